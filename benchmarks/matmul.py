@@ -1,0 +1,36 @@
+"""Time the CPU back end's matrix product by row count, on as many weights as SmolLM2-1.7B has."""
+
+import argparse
+import time
+
+import torch
+
+from outrider.kernels import select_kernels
+from outrider.kernels.interface import LinearSpec
+
+OUTPUTS, INPUTS, MATRICES = 8192, 2048, 102
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 5, 6, 8, 12, 64])
+    args = parser.parse_args()
+
+    weight = torch.randn(OUTPUTS, INPUTS).bfloat16()
+    print("rows (ms)", *(f"{rows:6}" for rows in args.rows))
+    for name in ("int8", "bfloat16"):
+        kernels = select_kernels(torch.device("cpu"), args.threads)
+        matrices = [kernels.linear(LinearSpec(weight, int8=name == "int8")) for _ in range(MATRICES)]
+        best = dict.fromkeys(args.rows, float("inf"))
+        for rows in args.rows * 5:
+            x = torch.randn(rows, INPUTS)
+            start = time.perf_counter()
+            for matrix in matrices:
+                matrix(x)
+            best[rows] = min(best[rows], time.perf_counter() - start)
+        print(f"{name:9}", *(f"{seconds * 1000:6.0f}" for seconds in best.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The HTTP and gRPC front ends: requests in, text out."""

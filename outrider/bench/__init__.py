@@ -1,0 +1,1 @@
+"""Timing any OpenAI-compatible server."""

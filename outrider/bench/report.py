@@ -1,0 +1,62 @@
+"""A run's figures, as JSON and as a table."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from outrider.bench.load import Run, Sample
+
+_COLUMNS = {
+    "requests": ("requests", "d"),
+    "tokens": ("tokens", "d"),
+    "decode_tok_s": ("decode tok/s", ".1f"),
+    "prefill_tok_s": ("prefill tok/s", ".1f"),
+    "median_first_token_s": ("first token s", ".2f"),
+    "acceptance_rate": ("accepted", ".0%"),
+    "mean_accepted_length": ("tok/round", ".2f"),
+}
+
+
+def _ratio(above: float, below: float) -> float | None:
+    return above / below if below else None
+
+
+def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Decoding is the tokens after the first over the time after the first. Prefill is all that came before."""
+    tokens = sum(s.output_tokens for s in samples)
+    rounds, drafted, accepted = (
+        sum(s.speculation.get(k, 0) for s in samples) for k in ("rounds", "drafted", "accepted")
+    )
+    return {
+        "requests": len(samples),
+        "tokens": tokens,
+        "cached_tokens": sum(s.cached_tokens for s in samples),
+        "decode_tok_s": _ratio(tokens - len(samples), sum(s.decode_seconds for s in samples)),
+        "prefill_tok_s": _ratio(sum(s.prompt_tokens for s in samples), sum(s.first_token_seconds for s in samples)),
+        "median_first_token_s": statistics.median(s.first_token_seconds for s in samples),
+        "acceptance_rate": _ratio(accepted, drafted),
+        "mean_accepted_length": _ratio(rounds + accepted, rounds),
+    }
+
+
+def summarize(run: Run) -> dict[str, Any]:
+    overall = _figures(run.samples)
+    categories = dict.fromkeys(sample.category for sample in run.samples)
+    return {
+        "model": run.model,
+        **overall,
+        "seconds": run.seconds,
+        "output_tok_s": overall["tokens"] / run.seconds,
+        "by_category": {name: _figures([s for s in run.samples if s.category == name]) for name in categories},
+    }
+
+
+def table(summary: dict[str, Any]) -> str:
+    rows = [["category", *(title for title, _ in _COLUMNS.values())]]
+    for name, figures in [*summary["by_category"].items(), ("all", summary)]:
+        cells = ("-" if figures[key] is None else format(figures[key], style) for key, (_, style) in _COLUMNS.items())
+        rows.append([name, *cells])
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+    total = f"{summary['output_tok_s']:.1f} output tokens/s over {summary['seconds']:.1f} s"
+    return "\n".join([*lines, "", f"{total}; {summary['cached_tokens']} prompt tokens were cached"])

@@ -1,0 +1,20 @@
+"""The `outrider` command. Commands import torch only when they run, so that `--help` is instant."""
+
+import logging
+import os
+
+import click
+
+from outrider.cli.bench import bench
+from outrider.cli.generate import generate
+from outrider.cli.serve import serve
+from outrider.version import __version__
+
+
+@click.group(commands=[serve, generate, bench], context_settings={"show_default": True, "max_content_width": 110})
+@click.version_option(__version__, prog_name="outrider")
+def main() -> None:
+    """A speculative-decoding LLM server: the same tokens, sooner."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)

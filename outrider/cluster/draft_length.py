@@ -1,0 +1,119 @@
+"""How far to draft when neither the request nor a schedule says: as far as measurements show to pay."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from outrider.cluster.costs import CostCurve
+from outrider.cluster.decoder import DecoderState
+from outrider.cluster.trees import follow, subtree
+from outrider.wire.worker_pb2 import Proposal, Tree
+
+_BANDS = 10
+_LEAST_GAIN = 1.03  # a smaller predicted speed-up is within the error of the prediction
+
+
+@dataclass
+class _Rate:
+    """A success rate over recent trials, which starts from a prior and falls back to it."""
+
+    hits: float = 0.0
+    trials: float = 0.0
+
+    def add(self, hits: int, trials: int, decay: float) -> None:
+        self.hits, self.trials = self.hits * decay + hits, self.trials * decay + trials
+
+    def estimate(self, prior: float, weight: float) -> float:
+        return (self.hits + prior * weight) / (self.trials + weight)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    max_len: int
+    floors: Sequence[float] = ()  # as in ProposeTask
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    allowances: Mapping[DecoderState, Allowance] = field(default_factory=dict)
+    speed: float = 0.0  # tokens a second that the round is expected to give, which is what time is worth
+
+
+class AdaptiveLength:
+    """Maximises tokens a second, given measured costs, recent acceptance and the drafter's confidence."""
+
+    def __init__(self) -> None:
+        self.verify_cost = CostCurve()  # by rows
+        self.step_cost = CostCurve()  # of one draft step, by requests
+        self._overall = _Rate()
+        self._by_request: defaultdict[DecoderState, _Rate] = defaultdict(_Rate)
+        self._by_band = [_Rate() for _ in range(_BANDS)]
+
+    def acceptance(self, state: DecoderState) -> float:
+        return self._by_request.get(state, _Rate()).estimate(self._overall.estimate(0.6, weight=1), weight=8)
+
+    def hit_rates(self) -> list[float]:
+        return [rate.estimate(0.2 + 0.8 * (band + 0.5) / _BANDS, weight=3) for band, rate in enumerate(self._by_band)]
+
+    def plan(self, limits: Mapping[DecoderState, int], rows: int) -> DraftPlan:
+        """Decide who drafts in a round that has `rows` rows anyway, and when each should stop."""
+        if not self.verify_cost(rows):
+            return DraftPlan({state: Allowance(min(limit, 1)) for state, limit in limits.items() if limit})
+        acceptance = {state: self.acceptance(state) for state in limits}
+        # The token at depth d is worth acceptance^d. Take tokens in order of worth, as far as is fastest.
+        offers = [(acceptance[s] ** depth, depth, s) for s, limit in limits.items() for depth in range(1, limit + 1)]
+        offers.sort(key=lambda offer: -offer[0])
+        speed, taken = _LEAST_GAIN * rows / self.verify_cost(rows), 0
+        tokens, steps, drafting = float(rows), 0, 0
+        for count, (worth, depth, _) in enumerate(offers, 1):
+            tokens, steps, drafting = tokens + worth, max(steps, depth), drafting + (depth == 1)
+            reached = tokens / (self.verify_cost(rows + count) + steps * self.step_cost(drafting))
+            if reached > speed:
+                speed, taken = reached, count
+
+        # Those are lengths for an average round. A confident drafter may go further, and an unsure one stops.
+        lengths = {state: depth for _, depth, state in offers[:taken]}
+        caps = {state: min(limits[state], 2 * length + 1) for state, length in lengths.items()}
+        prices = [speed * self._next_cost(rows, len(caps), depth) for depth in range(1, max(caps.values(), default=0))]
+        allowances = {s: Allowance(cap, [p / acceptance[s] for p in prices[: cap - 1]]) for s, cap in caps.items()}
+        return DraftPlan(allowances, speed)
+
+    def trim(self, proposals: Mapping[DecoderState, Proposal], rows: int, speed: float) -> dict[DecoderState, Tree]:
+        """Leave out the nodes that are not worth their rows, now that the drafter's confidence is known."""
+        hit_rates = self.hit_rates()
+        offers = []
+        for state, proposal in proposals.items():
+            chances = [1.0]
+            for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=True), 1):
+                chances.append(chances[parent] * hit_rates[band])
+                offers.append((chances[node], node, state))
+        offers.sort(key=lambda offer: -offer[0])  # stable, so a parent stays ahead of its children
+        best, taken, tokens = -speed * self.verify_cost(rows), 0, 0.0
+        for count, (worth, _, _) in enumerate(offers, 1):
+            tokens += worth
+            if (profit := tokens - speed * self.verify_cost(rows + count)) > best:
+                best, taken = profit, count
+        kept = defaultdict(list)
+        for _, node, state in offers[:taken]:
+            kept[state].append(node)
+        return {state: subtree(proposals[state].tree, nodes) for state, nodes in kept.items()}
+
+    def learn(self, state: DecoderState, proposal: Proposal, committed: Sequence[int]) -> None:
+        """Judge a whole proposal, trimmed or not, by the tokens that its round committed."""
+        path = follow(proposal.tree, committed)
+        judged = [0, *path][: len(committed)]  # the nodes whose true successor is known
+        for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=True), 1):
+            if parent in judged:
+                self._by_band[band].add(node in path, 1, decay=0.98)
+        trials = len(set(judged).intersection(proposal.tree.parents))
+        self._by_request[state].add(len(path), trials, decay=0.95)  # even with no trial, so that old misses fade
+        if trials:
+            self._overall.add(len(path), trials, decay=0.97)
+
+    def forget(self, state: DecoderState) -> None:
+        self._by_request.pop(state, None)
+
+    def _next_cost(self, rows: int, drafting: int, depth: int) -> float:
+        """One request's share of the seconds that drafting on from `depth` adds to the round."""
+        more_rows = self.verify_cost(rows + drafting * (depth + 1)) - self.verify_cost(rows + drafting * depth)
+        return (self.step_cost(drafting) + max(more_rows, 0)) / drafting

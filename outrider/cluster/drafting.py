@@ -1,0 +1,203 @@
+"""The propose step of a round. A drafter that is slow, late or dead costs speed only."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from outrider.cluster.decoder import DecoderState
+from outrider.cluster.draft_length import AdaptiveLength, Allowance
+from outrider.cluster.link import WorkerError, WorkerLink
+from outrider.cluster.mirror import CacheMirror
+from outrider.cluster.scheduler import Plan
+from outrider.cluster.trees import depths, subtree
+from outrider.config import Schedule
+from outrider.wire.worker_pb2 import Proposal, ProposeRequest, ProposeTask, Tree
+
+_SMALL_LAG = 16  # tokens that the drafter may catch up on while a round waits for it
+_PROBE_SHARE = 0.02  # of the target's time, which may go to a drafter that does not pay
+_JITTER = 0.02  # seconds
+
+Proposals = dict[DecoderState, Proposal]
+
+
+@dataclass(frozen=True)
+class DraftSettings:
+    max_draft_len: int = 8
+    schedule: Schedule | None = None
+    catch_up_chunk: int = 128  # tokens in one call
+
+
+class Drafting:
+    """At most one call is with the drafter at a time. A round that finds it busy decodes plainly."""
+
+    def __init__(self, link: WorkerLink, settings: DraftSettings, vocab_size: int) -> None:
+        self.link = link
+        self.cache = CacheMirror(link.epoch, link.info.pages)
+        self._settings = settings
+        self._vocab_size = vocab_size
+        self._adaptive = AdaptiveLength()
+        self._call: asyncio.Task[Proposals] | None = None
+        self._proposals: Proposals = {}
+        self._probe: DecoderState | None = None  # a request at length 0 that is due to try the drafter again
+        self._probe_credit = 0.0  # seconds
+
+    async def propose(self, plan: Plan) -> dict[DecoderState, Tree]:
+        limits = {work.state: self._limit(work.state) for work in plan if work.may_draft}
+        lengths = {state: self._given_length(state, len(plan)) for state in limits}
+        given = {state: Allowance(min(n, limits[state])) for state, n in lengths.items() if n and limits[state]}
+        free = {state: limit for state, limit in limits.items() if lengths[state] is None and limit}
+        rows = sum(work.end - work.start for work in plan) + sum(a.max_len for a in given.values())
+        chosen = self._adaptive.plan(free, rows)
+        allowances = {**given, **chosen.allowances}
+        if self._probe is None and self._probe_credit > 0:
+            self._probe = next((state for state in free if state not in allowances), None)
+        if self._probe in free:
+            allowances.setdefault(self._probe, Allowance(1))
+
+        pinned = [state for state in given if state.request.draft_len]
+        await self._wait_for(pinned)
+        self._proposals = await self._draft(allowances, None if pinned else self._patience(allowances, rows))
+        self._follow(plan)
+
+        trees = self._adaptive.trim({s: p for s, p in self._proposals.items() if s in free}, rows, chosen.speed)
+        return trees | {state: proposal.tree for state, proposal in self._proposals.items() if state in given}
+
+    def learn(self, plan: Plan, rows: int, seconds: float) -> None:
+        """After the commit: the target took `seconds` to verify `rows`."""
+        self._adaptive.verify_cost.observe(rows, seconds)
+        self._probe_credit = min(self._probe_credit + _PROBE_SHARE * seconds, seconds)
+        for work in plan:
+            if work.may_draft:
+                proposal = self._proposals.get(work.state, Proposal())
+                self._adaptive.learn(work.state, proposal, work.state.tokens[work.end :])
+
+    def release(self, state: DecoderState) -> None:
+        self.cache.release(state)
+        self._adaptive.forget(state)
+        if self._probe is state:
+            self._probe = None
+
+    async def close(self) -> None:
+        if self._call:
+            self._call.cancel()
+            await asyncio.wait([self._call])
+
+    def _limit(self, state: DecoderState) -> int:
+        """A draft leaves room for the target's own token, and stays within the drafter's context."""
+        request = state.request
+        cap = self._settings.max_draft_len if request.max_draft_len is None else request.max_draft_len
+        room = min(request.max_tokens - state.output_len - 1, self.link.info.max_len - len(state.tokens))
+        return max(0, min(self._settings.max_draft_len, cap, room))
+
+    def _given_length(self, state: DecoderState, batch_size: int) -> int | None:
+        if state.request.draft_len is not None:
+            return state.request.draft_len
+        return self._settings.schedule(batch_size) if self._settings.schedule else None
+
+    def _patience(self, allowances: Mapping[DecoderState, Allowance], rows: int) -> float:
+        steps = max((allowance.max_len for allowance in allowances.values()), default=0)
+        return 2 * steps * self._adaptive.step_cost(len(allowances)) + self._adaptive.verify_cost(rows) + _JITTER
+
+    def _is_free(self) -> bool:
+        if not self.link.ready or (self._call and not self._call.done()):
+            return False
+        if self._call:
+            self._call.result()  # a bug in a call that nobody waited for must not pass unseen
+        if self.cache.epoch != self.link.epoch:
+            self.cache = CacheMirror(self.link.epoch, self.link.info.pages)
+        return True
+
+    def _lag(self, state: DecoderState) -> int:
+        return len(state.tokens) - self.cache.computed(state)
+
+    async def _wait_for(self, pinned: list[DecoderState]) -> None:
+        """Requests with a fixed length wait until a healthy drafter is free and has caught up with them."""
+        while pinned:
+            if self._call:
+                await asyncio.wait([self._call])
+            if not self._catch_up([state for state in pinned if self._lag(state) > _SMALL_LAG]):
+                return
+
+    async def _draft(self, allowances: Mapping[DecoderState, Allowance], patience: float | None) -> Proposals:
+        if not allowances or not self._is_free():
+            return {}
+        tasks = {
+            state: self._task(state, len(state.tokens), allowance)
+            for state, allowance in allowances.items()
+            if self.cache.reserve(state, len(state.tokens) + allowance.max_len - 1) and self._lag(state) <= _SMALL_LAG
+        }
+        if not tasks:
+            return {}
+        call = self._start(tasks)
+        if self._probe in tasks:
+            self._probe = None
+        await asyncio.wait([call], timeout=patience)
+        return call.result() if call.done() else {}
+
+    def _follow(self, plan: Plan) -> None:
+        """While the target works, let the drafter catch up on the requests that are going to need it."""
+        behind = {}
+        for work in plan:
+            if (limit := self._limit(work.state)) and self._lag(work.state) > (_SMALL_LAG if work.may_draft else 1):
+                behind[work.state] = limit
+        lengths = {state: self._given_length(state, len(plan)) for state in behind}
+        paying = self._adaptive.plan({s: limit for s, limit in behind.items() if lengths[s] is None}, len(plan))
+        probe = self._probe if self._probe_credit > 0 else None
+        self._catch_up([state for state in behind if lengths[state] or state in paying.allowances or state is probe])
+
+    def _catch_up(self, states: list[DecoderState]) -> bool:
+        """Start a call that drafts nothing, and say whether there was anything to do."""
+        if not states or not self._is_free():
+            return False
+        tasks, budget = {}, self._settings.catch_up_chunk
+        for state in states:
+            if budget and self.cache.reserve(state, len(state.tokens)):
+                start = self.cache.computed(state)
+                if (end := min(len(state.tokens) - 1, start + budget)) > start:
+                    tasks[state] = self._task(state, end, Allowance(0))
+                    budget -= end - start
+        if tasks:
+            self._start(tasks)
+        return bool(tasks)
+
+    def _task(self, state: DecoderState, end: int, allowance: Allowance) -> ProposeTask:
+        return ProposeTask(sequence=self.cache.update(state, end), max_len=allowance.max_len, floors=allowance.floors)
+
+    def _start(self, tasks: Mapping[DecoderState, ProposeTask]) -> asyncio.Task[Proposals]:
+        hit_rates = self._adaptive.hit_rates()
+        request = ProposeRequest(call=self.cache.next_call(), tasks=tasks.values(), hit_rates=hit_rates)
+        self._call = asyncio.create_task(self._exchange(list(tasks), request, is_probe=self._probe in tasks))
+        return self._call
+
+    async def _exchange(self, states: list[DecoderState], request: ProposeRequest, is_probe: bool) -> Proposals:
+        """Runs to its end even if the round has stopped waiting, because the drafter's cache has moved on."""
+        started = time.monotonic()
+        try:
+            proposals = (await self.link.propose(request)).proposals
+        except WorkerError:
+            return {}
+        seconds = time.monotonic() - started
+        if len(proposals) != len(states) or not all(
+            self._is_sound(p, t, request) for p, t in zip(proposals, request.tasks, strict=True)
+        ):
+            self.link.fail("it sent a malformed proposal")
+            return {}
+        for state, task, proposal in zip(states, request.tasks, proposals, strict=True):
+            self.cache.acknowledge(state, task.sequence.end, subtree(proposal.tree, range(1, proposal.stored + 1)))
+        if steps := max(max(depths(proposal.tree)) for proposal in proposals):
+            self._adaptive.step_cost.observe(len(states), seconds / steps)
+        if is_probe:
+            self._probe_credit -= seconds
+        return dict(zip(states, proposals, strict=True))
+
+    def _is_sound(self, proposal: Proposal, task: ProposeTask, request: ProposeRequest) -> bool:
+        """What would crash the target must stop here."""
+        tree = proposal.tree
+        return (
+            max(proposal.stored, tree.scratch) <= len(tree.tokens) == len(tree.parents) == len(proposal.bands)
+            and all(parent <= index for index, parent in enumerate(tree.parents))
+            and max(depths(tree)) <= task.max_len
+            and max(tree.tokens, default=0) < self._vocab_size
+            and max(proposal.bands, default=0) < len(request.hit_rates)
+        )

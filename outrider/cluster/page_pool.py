@@ -1,0 +1,63 @@
+"""The allocator and prefix index for one worker's KV pages."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+
+def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and, through `previous`, all those before them."""
+    return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """Each page is in use (it has references), cached (none, but it is indexed), or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._references: Counter[int] = Counter()
+        self._blank = list(reversed(range(size)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def in_use(self) -> int:
+        return len(self._references)
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    def allocate(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_of[self._digest_of.pop(page)]
+        self._references[page] = 1
+        return page
+
+    def acquire(self, digest: bytes) -> int | None:
+        """A new reference to the page with this content, if there is one."""
+        page = self._page_of.get(digest)
+        if page is not None:
+            self._cached.pop(page, None)
+            self._references[page] += 1
+        return page
+
+    def index(self, page: int, digest: bytes) -> None:
+        """Offer a full page for sharing. It must never be written again."""
+        if digest not in self._page_of:
+            self._page_of[digest], self._digest_of[page] = page, digest
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a sequence's end is evicted before its start, which more will share
+            self._references[page] -= 1
+            if self._references[page] == 0:
+                del self._references[page]
+                if page in self._digest_of:
+                    self._cached[page] = None
+                else:
+                    self._blank.append(page)

@@ -1,0 +1,1 @@
+"""Running workers as Ray actors. Nothing else in the package imports Ray."""

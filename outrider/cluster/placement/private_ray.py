@@ -1,0 +1,95 @@
+"""A Ray of our own, which stays on loopback and leaves nothing behind."""
+
+import asyncio
+import logging
+import os
+import secrets
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+from outrider.cluster.placement import janitor
+from outrider.errors import StartupError, first_line
+
+_LONGEST_TEMP_PATH = 16  # Ray adds some 70 characters, and a Unix socket's path may have 103
+
+
+@contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _start(folder: Path) -> None:
+    # Unless its home has this file, Ray asks the metadata addresses of three clouds where it is running,
+    # even with usage statistics off.
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    settings = {
+        janitor.MARKER: str(folder),
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),  # packages that are installed under the real home
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "SPT_NOENV": "1",  # setting a process title must not overwrite the marker
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what keeps Ray on loopback
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM for a crash
+        "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers for what other programs use
+        "no_proxy": "127.0.0.1,localhost",
+    }
+    with _environment(settings):
+        import ray  # it reads some of these settings on import
+
+        if ray.is_initialized() or ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+            raise StartupError("Outrider starts a private Ray, and cannot in a process that already uses Ray")
+        ray.init(
+            address="local",
+            num_cpus=0,  # workers reserve none, and Ray would start an idle process for each
+            # Otherwise workers would import from the current folder first, whatever happens to be in it.
+            job_config=ray.job_config.JobConfig(_client_job=True),
+            include_dashboard=False,
+            object_store_memory=80 << 20,  # near the minimum: nothing travels this way
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(folder),
+        )
+
+
+def _stop(cleaner: subprocess.Popen[bytes]) -> None:
+    try:
+        if ray := sys.modules.get("ray"):
+            ray.shutdown()
+    finally:
+        cleaner.communicate()
+
+
+@asynccontextmanager
+async def private_ray() -> AsyncIterator[None]:
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+    folder = tempfile.mkdtemp(prefix="outr-", dir=None if short else "/tmp")
+    command = [sys.executable, "-P", janitor.__file__, folder, str(os.getpid())]
+    cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)  # noqa: ASYNC220
+    loop = asyncio.get_running_loop()
+    # Linux kills Ray's processes when the thread that started them ends, so they get one that lasts.
+    with ThreadPoolExecutor(1, "private-ray") as thread:
+        try:
+            try:
+                await loop.run_in_executor(thread, _start, Path(folder))
+            except Exception as error:
+                raise StartupError(f"cannot start Ray: {first_line(error)}") from error
+            yield
+        finally:
+            await loop.run_in_executor(thread, _stop, cleaner)

@@ -1,0 +1,126 @@
+"""Who runs in a round: continuous batching with chunked prefill, admission and preemption.
+
+One rule covers prefill, decoding and recovery: a request's computed tokens catch up with its known ones.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from outrider.cluster.decoder import DecoderState
+from outrider.cluster.mirror import CacheMirror
+from outrider.cluster.trees import subtree
+from outrider.errors import OverloadedError
+from outrider.wire.worker_pb2 import Tree
+
+CRASHES_UNTIL_ALONE = 2
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_num_seqs: int = 64
+    max_waiting: int = 1024
+    prefill_chunk: int = 64  # prompt tokens in one round, over all requests
+
+
+@dataclass(frozen=True)
+class Work:
+    """Compute a request's tokens [start, end)."""
+
+    state: DecoderState
+    start: int
+    end: int
+    may_draft: bool  # it reaches the last token, and that is not the prompt's: the first never waits for a drafter
+
+
+Plan = Sequence[Work]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, cache: CacheMirror, on_leave: Callable[[DecoderState], None]) -> None:
+        """`on_leave` is told of each request that stops running, for good or not."""
+        self.cache = cache
+        self.waiting: deque[DecoderState] = deque()
+        self.running: list[DecoderState] = []  # oldest first
+        self.preemptions = 0
+        self._limits = limits
+        self._on_leave = on_leave
+
+    def enqueue(self, state: DecoderState) -> None:
+        if len(self.waiting) + len(self.running) >= self._limits.max_waiting + self._limits.max_num_seqs:
+            raise OverloadedError(f"the queue is full: {len(self.waiting)} requests are waiting")
+        self.waiting.append(state)
+
+    def plan(self) -> Plan:
+        self._grow_or_preempt()
+        suspects = [state for state in self.running if state.crashes >= CRASHES_UNTIL_ALONE]
+        plan: list[Work] = []
+        budget = self._limits.prefill_chunk
+        candidates = iter(suspects[:1] or list(self.running))
+        while state := next(candidates, None) or (self._admit() if budget and not suspects else None):
+            if state.crashes >= CRASHES_UNTIL_ALONE and not suspects:
+                return self.plan()  # just admitted; it runs alone, so that another crash is surely its own
+            start, known = self.cache.computed(state), len(state.tokens)
+            end = known if known - start == 1 else min(known, start + budget)
+            if end > start:
+                plan.append(Work(state, start, end, may_draft=end == known and state.output_len > 0))
+                budget -= end - start if known - start > 1 else 0
+        return plan
+
+    def fit(self, work: Work, tree: Tree) -> Tree:
+        """As much of a tree as there are pages for. A guess never preempts a request."""
+        room = self.cache.room(work.state) - work.end
+        if room < len(tree.tokens):
+            tree = subtree(tree, range(1, room + 1))
+        self.cache.reserve(work.state, work.end + len(tree.tokens))
+        return tree
+
+    def drop(self, state: DecoderState) -> None:
+        """Forget a finished request that is waiting. One that is running goes at the next `retire`."""
+        if state in self.waiting:
+            self.waiting.remove(state)
+
+    def retire(self) -> None:
+        for state in [state for state in self.running if state.finished]:
+            self._leave(state)
+        if not self.running and self.cache.pool.available != self.cache.pool.size:
+            raise AssertionError(f"{self.cache.pool.size - self.cache.pool.available} pages have leaked")
+
+    def restart(self, cache: CacheMirror) -> None:
+        """The target has lost its cache, which is the same as preempting everything."""
+        while self.running:
+            self._preempt_youngest()
+        self.cache = cache
+
+    def _grow_or_preempt(self) -> None:
+        """Give each running request a slot for its newest token, at the expense of the youngest."""
+        index = 0
+        while index < len(self.running):
+            state = self.running[index]
+            if self.cache.reserve(state, len(state.tokens)):
+                index += 1
+            else:
+                self._preempt_youngest()
+                self.preemptions += 1
+
+    def _admit(self) -> DecoderState | None:
+        """In order of arrival, and only with pages for the whole prompt, so that no prefill is wasted."""
+        if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
+            return None
+        state = self.waiting[0]
+        if not self.cache.reserve(state, len(state.tokens)):
+            return None
+        self.running.append(self.waiting.popleft())
+        state.admit(self.cache.computed(state))
+        return state
+
+    def _preempt_youngest(self) -> None:
+        state = self.running[-1]
+        self._leave(state)
+        if not state.finished:
+            self.waiting.appendleft(state)
+
+    def _leave(self, state: DecoderState) -> None:
+        self.running.remove(state)
+        self.cache.release(state)
+        self._on_leave(state)

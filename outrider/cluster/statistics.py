@@ -1,0 +1,33 @@
+"""A request's acceptance statistics."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class AcceptanceStats:
+    """A token that the target supplied is never an accepted one, and drafts past a stop do not count."""
+
+    rounds: int = 0  # verifications that had a draft
+    drafted: int = 0
+    accepted_per_position: list[int] = field(default_factory=list)  # [i]: rounds that accepted more than i
+    replays: int = 0  # a paged cache rewinds in place, and needs none
+
+    def record(self, drafted: int, depth: int, accepted: int) -> None:
+        if drafted:
+            self.rounds += 1
+            self.drafted += drafted
+            self.accepted_per_position += [0] * (depth - len(self.accepted_per_position))
+            for position in range(accepted):
+                self.accepted_per_position[position] += 1
+
+    @property
+    def accepted(self) -> int:
+        return sum(self.accepted_per_position)
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return self.accepted / self.drafted if self.drafted else None
+
+    @property
+    def mean_accepted_length(self) -> float | None:
+        return 1 + self.accepted / self.rounds if self.rounds else None

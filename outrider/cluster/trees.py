@@ -1,0 +1,35 @@
+"""What the coordinator needs to know about a draft tree on the wire."""
+
+from collections.abc import Iterable, Sequence
+
+from outrider.wire.worker_pb2 import Tree
+
+
+def depths(tree: Tree) -> list[int]:
+    """Of each node, starting with the root's 0."""
+    found = [0]
+    for parent in tree.parents:
+        found.append(found[parent] + 1)
+    return found
+
+
+def follow(tree: Tree, tokens: Sequence[int]) -> list[int]:
+    """The longest path from the root that spells the start of `tokens`."""
+    path: list[int] = []
+    for node in range(1, 1 + len(tree.tokens) - tree.scratch):
+        if len(path) == len(tokens):
+            break
+        if tree.parents[node - 1] == (path[-1] if path else 0) and tree.tokens[node - 1] == tokens[len(path)]:
+            path.append(node)
+    return path
+
+
+def subtree(tree: Tree, nodes: Iterable[int]) -> Tree:
+    """The tree of these nodes, among which must be each one's parent."""
+    kept = sorted(nodes)
+    renumbered = {old: new for new, old in enumerate([0, *kept])}
+    return Tree(
+        tokens=[tree.tokens[node - 1] for node in kept],
+        parents=[renumbered[tree.parents[node - 1]] for node in kept],
+        scratch=sum(node > len(tree.tokens) - tree.scratch for node in kept),
+    )

@@ -1,0 +1,1 @@
+"""From logits to tokens: the logits pipeline, draft trees and acceptance. No I/O."""

@@ -1,0 +1,45 @@
+"""Draft trees and exact acceptance."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class DraftTree:
+    """Node 0 is the root, the last committed token. Node i + 1 has `tokens[i]` and hangs from `parents[i]`."""
+
+    tokens: tuple[int, ...] = ()
+    parents: tuple[int, ...] = ()
+    scratch: int = 0  # this many nodes at the end are computed, but never accepted
+
+    def __post_init__(self) -> None:
+        if len(self.parents) != len(self.tokens) or any(parent > i for i, parent in enumerate(self.parents)):
+            raise ValueError("each node of a tree needs one parent, which comes before it")
+        if self.scratch > len(self.tokens):
+            raise ValueError("a tree has more scratch nodes than nodes")
+
+    @property
+    def candidates(self) -> int:
+        """How many nodes, the root included, an accepted path may pass through."""
+        return 1 + len(self.tokens) - self.scratch
+
+    @cached_property
+    def masks(self) -> list[int]:
+        """For each node, bit j says whether it sees node j: itself and its ancestors."""
+        masks = [1]
+        for node, parent in enumerate(self.parents, 1):
+            masks.append(masks[parent] | 1 << node)
+        return masks
+
+    @cached_property
+    def depths(self) -> list[int]:
+        return [mask.bit_count() - 1 for mask in self.masks]
+
+    def accept(self, draws: Sequence[int]) -> list[int]:
+        """The accepted path. A child is accepted when it is the token that the target drew at its parent."""
+        path = [0]
+        for node in range(1, self.candidates):
+            if self.parents[node - 1] == path[-1] and self.tokens[node - 1] == draws[path[-1]]:
+                path.append(node)
+        return path[1:]

@@ -1,0 +1,199 @@
+/* Paged attention over trees.
+ *
+ * A sequence's cache is a list of entries: its context, then the nodes of its tree, parents first.
+ * A row's result must not depend on the siblings that lie between its ancestors, so:
+ *   - a score is one lane's sum over the head's dimensions, the same in any lane;
+ *   - the softmax denominator gives each weight the lane of its position, not of its entry;
+ *   - values are summed one entry after another, and a hidden entry adds an exact zero. */
+#pragma once
+
+_Static_assert(PAGE == PANEL, "a page of keys is read as a panel");
+
+#define HALF_MAX 65504.0f
+
+INLINE size_t page_index(const attention_args *a, int kv_head, int page) { return (size_t)kv_head * a->pages + page; }
+INLINE int value_width(const attention_args *a) { return round_up(a->head_dim, PANEL); }
+INLINE uint16_t *key_page(const attention_args *a, int kv_head, int page) {
+    return a->keys + page_index(a, kv_head, page) * a->head_dim * PAGE;
+}
+INLINE uint16_t *value_page(const attention_args *a, int kv_head, int page) {
+    return a->values + page_index(a, kv_head, page) * value_width(a) * PAGE;
+}
+INLINE float *head_of(const attention_args *a, int row, int head) {
+    return a->qkv + ((size_t)row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+}
+
+/* What is stored is always finite, so that zero times it is zero. */
+INLINE uint16_t to_stored(float x) { return to_half(x < HALF_MAX ? (x > -HALF_MAX ? x : -HALF_MAX) : HALF_MAX); }
+
+static void norm_and_rotate(const attention_args *a, float *restrict head, const float *norm, int position) {
+    if (norm) rms_norm(head, head, norm, a->head_dim, a->eps);
+    if (!a->rotary) return;
+    int half = a->head_dim / 2;
+    const float *cosines = a->rotary + (size_t)position * a->head_dim, *sines = cosines + half;
+    for (int i = 0; i < half; i++) {
+        float low = head[i], high = head[i + half];
+        head[i] = low * cosines[i] - high * sines[i];
+        head[i + half] = high * cosines[i] + low * sines[i];
+    }
+}
+
+/* Items are (KV head, row): rows of one page share cache lines, so threads take different heads. */
+static void rotate_and_store(const void *context, int begin, int end) {
+    const attention_args *a = context;
+    int group = a->heads / a->kv_heads;
+    for (int item = begin; item < end; item++) {
+        int kv_head = item / a->rows, row = item % a->rows;
+        for (int q = 0; q < group; q++)
+            norm_and_rotate(a, head_of(a, row, kv_head * group + q), a->q_norm, a->positions[row]);
+        float *key = head_of(a, row, a->heads + kv_head), *value = key + a->kv_heads * a->head_dim;
+        norm_and_rotate(a, key, a->k_norm, a->positions[row]);
+
+        int page = a->slots[row] / PAGE, offset = a->slots[row] % PAGE;
+        uint16_t *keys = key_page(a, kv_head, page) + offset;
+        uint16_t *values = value_page(a, kv_head, page) + offset * value_width(a);
+        for (int d = 0; d < a->head_dim; d++) keys[d * PAGE] = to_stored(key[d]);
+        for (int d = 0; d < value_width(a); d++) values[d] = d < a->head_dim ? to_stored(value[d]) : 0;
+    }
+}
+
+/* Up to TILE queries that read the same keys: (row, head) pairs of one sequence and one KV head. */
+typedef struct {
+    int sequence, kv_head, first_query, queries;
+} query_tile;
+
+typedef struct {
+    attention_args args;
+    query_tile *tiles;
+    _Atomic bool *failed;
+} attention_job;
+
+/* sums[r] += Σ factors[r * factor_stride + i] * (PANEL halves at data + i * data_stride), in order of i.
+ * Both products of attention have this form. */
+INLINE void accumulate(int rows, float *sums, size_t sum_stride, bool from_zero, const float *factors,
+                       size_t factor_stride, const uint16_t *data, int data_stride, int count, const uint16_t *ahead) {
+    vfloat s[TILE][SPAN], w[SPAN];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++)
+        s[r][v] = from_zero ? splat(0) : load(sums + r * sum_stride + v * LANES);
+    for (int i = 0; i < count; i++, data += data_stride) {
+        __builtin_prefetch(ahead + i * PANEL);
+        UNROLL for (int v = 0; v < SPAN; v++) w[v] = load_half(data + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vfloat factor = splat(factors[r * factor_stride + i]);
+            UNROLL for (int v = 0; v < SPAN; v++) s[r][v] = multiply_add(w[v], factor, s[r][v]);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++)
+        store(sums + r * sum_stride + v * LANES, s[r][v]);
+}
+
+INLINE int first_position(const attention_args *a, int row) {
+    return a->window ? max_int(0, a->positions[row] + 1 - a->window) : 0;
+}
+
+INLINE bool sees_node(const attention_args *a, int row, int node) {
+    return node < 32 * a->mask_words && ((uint32_t)a->masks[(size_t)row * a->mask_words + node / 32] >> node % 32 & 1);
+}
+
+/* One past the last entry that a row sees, which is its own. */
+INLINE int entry_end(const attention_args *a, int row) {
+    for (int word = a->mask_words - 1; word >= 0; word--) {
+        uint32_t bits = a->masks[(size_t)row * a->mask_words + word];
+        if (bits) return a->contexts[row] + 32 * word + 32 - __builtin_clz(bits);
+    }
+    return a->contexts[row];
+}
+
+/* Turn the scores of entries [begin, end), whole pages, into weights, and return their sum. */
+static float softmax(const attention_args *a, int row, float *scores, int begin, int end) {
+    int context = a->contexts[row], first = first_position(a, row);
+    for (int entry = begin; entry < min_int(first, context); entry++) scores[entry] = -INFINITY;
+    for (int entry = max_int(begin, context), position = context; entry < end; entry++)
+        if (!sees_node(a, row, entry - context) || position++ < first) scores[entry] = -INFINITY;
+
+    float most = max_of(scores + begin, end - begin), scale = 1 / sqrtf(a->head_dim);
+    int whole = context / LANES * LANES;
+    vfloat lanes = {0};
+    for (int entry = begin; entry < end; entry += LANES) {
+        vfloat weights = vexp((load(scores + entry) - most) * scale);
+        store(scores + entry, weights);
+        if (entry < whole) lanes += weights;
+    }
+    for (int entry = whole, position = whole; entry < end; entry++)
+        if (entry < context || sees_node(a, row, entry - context)) {
+            if (entry >= begin) lanes[position % LANES] += scores[entry];
+            position++;
+        }
+    return sum_lanes(lanes);
+}
+
+INLINE void attend_tile(int queries, const attention_args *a, const query_tile *tile, float *scratch) {
+    const int group = a->heads / a->kv_heads, dim = a->head_dim, width = value_width(a);
+    const size_t stride = (size_t)a->table_width * PAGE + PANEL;
+    const int32_t *table = a->page_tables + (size_t)tile->sequence * a->table_width;
+    float *q = scratch, *sums = q + TILE * width, *scores = sums + TILE * width, totals[TILE];
+
+    int rows[TILE], heads[TILE], begin = INT32_MAX, end = 0;
+    for (int i = 0; i < queries; i++) {
+        rows[i] = a->row_starts[tile->sequence] + (tile->first_query + i) / group;
+        heads[i] = tile->kv_head * group + (tile->first_query + i) % group;
+        memcpy(q + i * width, head_of(a, rows[i], heads[i]), dim * sizeof(float));
+        begin = min_int(begin, first_position(a, rows[i]));
+        end = max_int(end, entry_end(a, rows[i]));
+    }
+    int first_page = begin / PAGE, end_page = ceil_div(end, PAGE);
+
+    for (int p = first_page; p < end_page; p++) {
+        const uint16_t *ahead = p + 1 < end_page ? key_page(a, tile->kv_head, table[p + 1])
+                                                 : value_page(a, tile->kv_head, table[first_page]);
+        accumulate(queries, scores + p * PAGE, stride, true, q, width, key_page(a, tile->kv_head, table[p]), PAGE,
+                   dim, ahead);
+    }
+    for (int i = 0; i < queries; i++)
+        totals[i] = softmax(a, rows[i], scores + i * stride, first_page * PAGE, end_page * PAGE);
+
+    memset(sums, 0, queries * width * sizeof(float));
+    for (int p = first_page; p < end_page; p++) {
+        const uint16_t *values = value_page(a, tile->kv_head, table[p]);
+        const uint16_t *ahead = value_page(a, tile->kv_head, table[min_int(p + 1, end_page - 1)]);
+        for (int d = 0; d < width; d += PANEL)
+            accumulate(queries, sums + d, width, false, scores + p * PAGE, stride, values + d, width,
+                       min_int(PAGE, end - p * PAGE), ahead + d * PAGE);
+    }
+    for (int i = 0; i < queries; i++) {
+        float *out = a->out + ((size_t)rows[i] * a->heads + heads[i]) * dim;
+        for (int d = 0; d < dim; d++) out[d] = sums[i * width + d] / totals[i];
+    }
+}
+
+static void attend_tiles(const void *context, int begin, int end) {
+    const attention_job *job = context;
+    const attention_args *a = &job->args;
+    float *scratch = allocate(TILE * (2 * value_width(a) + (size_t)a->table_width * PAGE + PANEL) * sizeof(float));
+    if (!scratch) {
+        *job->failed = true;
+        return;
+    }
+    for (int t = begin; t < end; t++) WITH_TILE_ROWS(job->tiles[t].queries, attend_tile, a, &job->tiles[t], scratch);
+    free(scratch);
+}
+
+static bool attention(const attention_args *a) {
+    int group = a->heads / a->kv_heads, count = 0;
+    _Atomic bool failed = false;
+    size_t most_tiles = (size_t)a->kv_heads * (a->rows * group / TILE + a->sequences);
+    attention_job job = {.args = *a, .tiles = allocate(most_tiles * sizeof(query_tile)), .failed = &failed};
+    if (!job.tiles) return false;
+    for (int kv_head = 0; kv_head < a->kv_heads; kv_head++)
+        for (int sequence = 0; sequence < a->sequences; sequence++) {
+            int queries = (a->row_starts[sequence + 1] - a->row_starts[sequence]) * group;
+            for (int t = 0; t < ceil_div(queries, TILE); t++) {
+                int first = tile_start(t, queries);
+                job.tiles[count++] = (query_tile){sequence, kv_head, first, tile_start(t + 1, queries) - first};
+            }
+        }
+    parallel_for(rotate_and_store, a, a->kv_heads * a->rows, 8);
+    parallel_for(attend_tiles, &job, count, 1);
+    free(job.tiles);
+    return !failed;
+}

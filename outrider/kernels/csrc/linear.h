@@ -1,0 +1,186 @@
+/* Matrix products for a few rows at the price of one.
+ *
+ * Weights stream from memory once, a panel at a time, and every tile of rows passes over the panel
+ * while it is in cache. Each output is one lane's running sum over the inputs in order. With int8
+ * weights the rows are quantised to int16, and a group is summed exactly in 32-bit integers. */
+#pragma once
+
+#define PREFETCH_DISTANCE 4096
+#define GRAIN_BYTES 16384 /* less than this is not worth handing to another thread */
+
+typedef struct {
+    linear_args args;
+    int groups, tiles;
+    char *staged;  /* [tile][group][row of the tile][GROUP], float or int16 */
+    float *scales; /* [rows]: the worth of one int16 step */
+    float *normed; /* [tiles][groups * GROUP] of scratch */
+} linear_job;
+
+INLINE size_t staged_group_bytes(int format) { return GROUP * (format == INT8 ? 2 : 4); }
+
+static float stage_int16(char *staged, size_t stride, const float *x, int groups) {
+    float step = fmaxf(max_magnitude(x, groups * GROUP), 0x1p-100f) / 32767, inverse = 1 / step;
+    vfloat poison = {0}; /* NaN if any input is not finite, which integers would hide */
+    for (int g = 0; g < groups; g++, x += GROUP) {
+        int32_t steps[GROUP];
+        for (int i = 0; i < GROUP; i += LANES) {
+            store(steps + i, (vfloat)round_to_int(load(x + i) * inverse));
+            poison += load(x + i) * 0.0f;
+        }
+        for (int i = 0; i < GROUP; i++) ((int16_t *)(staged + g * stride))[i] = (int16_t)steps[i];
+    }
+    return step + sum_lanes(poison);
+}
+
+static void stage_tiles(const void *context, int begin, int end) {
+    const linear_job *job = context;
+    const linear_args *a = &job->args;
+    size_t padded = job->groups * GROUP, bytes = staged_group_bytes(a->format);
+    float *x = job->normed + begin * padded;
+    memset(x + a->inputs, 0, (padded - a->inputs) * sizeof(float));
+    for (int tile = begin; tile < end; tile++) {
+        int first = tile_start(tile, a->rows), height = tile_start(tile + 1, a->rows) - first;
+        for (int r = 0; r < height; r++) {
+            const float *row = a->x + (size_t)(first + r) * a->inputs;
+            if (a->norm)
+                rms_norm(x, row, a->norm, a->inputs, a->eps);
+            else
+                memcpy(x, row, a->inputs * sizeof(float));
+            char *staged = job->staged + ((size_t)first * job->groups + r) * bytes;
+            if (a->format == INT8)
+                job->scales[first + r] = stage_int16(staged, height * bytes, x, job->groups);
+            else
+                for (int g = 0; g < job->groups; g++) memcpy(staged + g * height * bytes, x + g * GROUP, bytes);
+        }
+    }
+}
+
+INLINE void load_columns(vfloat w[SPAN], const char *p, int format) {
+    UNROLL for (int v = 0; v < SPAN; v++) {
+        if (format == FLOAT32) w[v] = load(p + v * LANES * 4);
+        if (format == FLOAT16) w[v] = load_half(p + v * LANES * 2);
+        if (format == BFLOAT16) {
+            vuint words = (vuint)load(p + v % (SPAN / 2) * LANES * 4);
+            w[v] = (vfloat)(v < SPAN / 2 ? words << 16 : words & 0xffff0000);
+        }
+    }
+}
+
+/* One tile's pass over one panel. For each cache line that it reads, it prefetches `pace` bytes
+ * further from `ahead`. */
+typedef struct {
+    const char *weights, *staged, *ahead;
+    int groups, pace;
+} tile_pass;
+
+INLINE void multiply_floats(int rows, int format, tile_pass p, vfloat out[TILE][SPAN]) {
+    const int row_bytes = group_bytes(format) / GROUP, per_line = 64 / row_bytes;
+    const float *x = (const float *)p.staged;
+    vfloat sums[TILE][SPAN] = {0}, w[SPAN];
+    for (int g = 0; g < p.groups; g++, x += rows * GROUP)
+        for (int line = 0; line < GROUP; line += per_line, p.ahead += p.pace) {
+            __builtin_prefetch(p.ahead);
+            UNROLL for (int i = 0; i < per_line; i++, p.weights += row_bytes) {
+                load_columns(w, p.weights, format);
+                UNROLL for (int r = 0; r < rows; r++) {
+                    vfloat input = splat(x[r * GROUP + line + i]);
+                    UNROLL for (int v = 0; v < SPAN; v++) sums[r][v] = multiply_add(w[v], input, sums[r][v]);
+                }
+            }
+        }
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++) out[r][v] = sums[r][v];
+}
+
+INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][SPAN]) {
+    typedef int32_t __attribute__((may_alias)) pair;
+    const pair *x = (const pair *)p.staged;
+    memset(out, 0, rows * sizeof *out);
+    for (int g = 0; g < p.groups; g++, x += rows * GROUP / 2) {
+        const char *scales = p.weights;
+        p.weights += PANEL * 2;
+        __builtin_prefetch(p.ahead);
+        p.ahead += p.pace / 2;
+        vint sums[TILE][SPAN] = {0}, w[SPAN];
+        _Pragma("GCC unroll 1") for (int line = 0; line < GROUP / 2; line += 2, p.ahead += p.pace) {
+            __builtin_prefetch(p.ahead);
+            UNROLL for (int i = 0; i < 2; i++, p.weights += PANEL * 2) {
+                UNROLL for (int v = 0; v < SPAN; v++) w[v] = load_int8_pairs(p.weights + v * LANES * 2);
+                UNROLL for (int r = 0; r < rows; r++) {
+                    vint input = x[r * GROUP / 2 + line + i] + (vint){0};
+                    UNROLL for (int v = 0; v < SPAN; v++) sums[r][v] = add_pair_products(sums[r][v], w[v], input);
+                }
+            }
+        }
+        vfloat scale[SPAN];
+        load_columns(scale, scales, BFLOAT16);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++)
+            out[r][v] = multiply_add(to_float(sums[r][v]), scale[v], out[r][v]);
+    }
+}
+
+static __attribute__((noinline)) void multiply(int rows, int format, const tile_pass *p, vfloat out[TILE][SPAN]) {
+    switch (format) {
+        case INT8: WITH_TILE_ROWS(rows, multiply_int8, *p, out); break;
+        case BFLOAT16: WITH_TILE_ROWS(rows, multiply_floats, BFLOAT16, *p, out); break;
+        case FLOAT16: WITH_TILE_ROWS(rows, multiply_floats, FLOAT16, *p, out); break;
+        default: WITH_TILE_ROWS(rows, multiply_floats, FLOAT32, *p, out); break;
+    }
+}
+
+INLINE int panel_outputs(const linear_args *a) { return a->gated ? PANEL / 2 : PANEL; }
+
+INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]) {
+    const linear_args *a = &job->args;
+    for (int v = 0; v < SPAN; v++) {
+        if (a->format == INT8) y[v] *= job->scales[row];
+        if (a->bias) y[v] += load(a->bias + panel * PANEL + v * LANES);
+    }
+    if (a->gated)
+        for (int v = 0; v < SPAN / 2; v++) y[v] = y[v] / (1.0f + vexp(-y[v])) * y[v + SPAN / 2];
+
+    int column = panel * panel_outputs(a), width = min_int(panel_outputs(a), a->outputs - column), i = 0;
+    size_t at = (size_t)row * a->outputs + column;
+    for (; i + LANES <= width; i += LANES)
+        store(a->out + at + i, y[i / LANES] + (a->residual ? load(a->residual + at + i) : splat(0)));
+    for (; i < width; i++) a->out[at + i] = y[i / LANES][i % LANES] + (a->residual ? a->residual[at + i] : 0);
+}
+
+static void multiply_panels(const void *context, int begin, int end) {
+    const linear_job *job = context;
+    const linear_args *a = &job->args;
+    size_t panel_bytes = job->groups * group_bytes(a->format);
+    vfloat sums[TILE][SPAN];
+    for (int panel = begin; panel < end; panel++)
+        for (int tile = 0; tile < job->tiles; tile++) {
+            int first = tile_start(tile, a->rows), height = tile_start(tile + 1, a->rows) - first;
+            const char *weights = a->weights + panel * panel_bytes;
+            /* Several tiles share out the fetching of the next panel, so that memory never idles. */
+            size_t lead = job->tiles == 1 ? PREFETCH_DISTANCE : panel_bytes + tile * panel_bytes / job->tiles;
+            tile_pass pass = {
+                .weights = weights,
+                .staged = job->staged + (size_t)first * job->groups * staged_group_bytes(a->format),
+                .ahead = weights + lead,
+                .groups = job->groups,
+                .pace = ceil_div(64, job->tiles),
+            };
+            multiply(height, a->format, &pass, sums);
+            for (int r = 0; r < height; r++) finish_row(job, first + r, panel, sums[r]);
+        }
+}
+
+static bool linear(const linear_args *a) {
+    if (a->rows == 0) return true;
+    linear_job job = {.args = *a, .groups = ceil_div(a->inputs, GROUP), .tiles = ceil_div(a->rows, TILE)};
+    size_t staged_bytes = (size_t)a->rows * job.groups * staged_group_bytes(a->format);
+    size_t normed_floats = (size_t)job.tiles * job.groups * GROUP;
+    job.staged = allocate(staged_bytes + (normed_floats + a->rows) * sizeof(float));
+    if (!job.staged) return false;
+    job.normed = (float *)(job.staged + staged_bytes);
+    job.scales = job.normed + normed_floats;
+
+    parallel_for(stage_tiles, &job, job.tiles, 1);
+    int grain = ceil_div(GRAIN_BYTES, job.groups * group_bytes(a->format));
+    parallel_for(multiply_panels, &job, ceil_div(a->outputs, panel_outputs(a)), grain);
+    free(job.staged);
+    return true;
+}

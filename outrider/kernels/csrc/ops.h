@@ -1,0 +1,92 @@
+/* The operations of the CPU back end and their arguments. reference.py says what each one means.
+ *
+ * Every output element is reduced in one fixed order, by one thread, whatever else is in the
+ * call. That is what makes a row's result the same bits alone and in any batch. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+
+#define PANEL 16 /* output columns that are stored, and streamed, together */
+#define GROUP 64 /* inputs that share an int8 scale; inputs are padded to a multiple of it */
+#define PAGE 16  /* tokens in a KV page */
+#define TILE 6   /* rows whose sums stay in registers together */
+
+static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static inline int round_up(int a, int b) { return ceil_div(a, b) * b; }
+static inline int min_int(int a, int b) { return a < b ? a : b; }
+static inline int max_int(int a, int b) { return a > b ? a : b; }
+
+/* A packed matrix is [panel][group], and one group of one panel is:
+ *   FLOAT32, FLOAT16  [GROUP][PANEL]
+ *   BFLOAT16          [GROUP][PANEL / 2] words, holding column c low and column c + 8 high
+ *   INT8              one such bfloat16 row of scales, then [GROUP / 2][PANEL][2] */
+static inline size_t group_bytes(int format) {
+    if (format == INT8) return PANEL * 2 + PANEL * GROUP;
+    return PANEL * GROUP * (format == FLOAT32 ? 4 : 2);
+}
+
+typedef struct {
+    const char *source; /* [panels * PANEL, groups * GROUP] */
+    char *packed;
+    int source_format, format, panels, groups;
+} pack_args;
+
+typedef struct {
+    const char *weights;
+    const float *bias; /* [panels * PANEL], or NULL */
+    int format, inputs, outputs;
+    int gated;         /* each panel is 8 gate columns and their 8 up columns */
+    const float *x;    /* [rows, inputs] */
+    int rows;
+    const float *norm; /* [inputs], or NULL */
+    float eps;
+    const float *residual; /* [rows, outputs], or NULL */
+    float *out;            /* [rows, outputs] */
+} linear_args;
+
+typedef struct {
+    uint16_t *keys;   /* float16 [kv_heads, pages, head_dim, PAGE] */
+    uint16_t *values; /* float16 [kv_heads, pages, PAGE, head_dim rounded up to PANEL] */
+    int pages, heads, kv_heads, head_dim;
+    int window;                   /* 0 for none */
+    const float *rotary;          /* [positions, 2, head_dim / 2], or NULL */
+    const float *q_norm, *k_norm; /* [head_dim], or NULL */
+    float eps;
+    /* The fields of a RowLayout. */
+    int rows, sequences, mask_words, table_width;
+    const int32_t *positions, *slots, *contexts, *masks, *row_starts, *page_tables;
+    float *qkv; /* [rows, heads + 2 * kv_heads, head_dim]; overwritten */
+    float *out; /* [rows, heads, head_dim] */
+} attention_args;
+
+typedef struct {
+    float temperature, top_p;
+    int32_t top_k;
+    uint32_t key_low, key_high;
+} draw_rule;
+
+typedef struct {
+    const float *logits; /* `rows` rows of `vocab`, `stride` apart */
+    int rows, vocab, stride;
+    const draw_rule *rules;
+    int32_t *tokens;
+    float *confidences;
+} draw_args;
+
+/* Each returns false if it ran out of memory. */
+typedef struct {
+    const char *name;
+    bool (*pack)(const pack_args *);
+    bool (*linear)(const linear_args *);
+    bool (*attention)(const attention_args *);
+    bool (*draw)(const draw_args *);
+} instruction_set;
+
+extern const instruction_set portable_ops;
+#if defined(__x86_64__)
+extern const instruction_set avx2_ops;
+#endif

@@ -1,0 +1,114 @@
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+/* Long enough to bridge the Python between two kernels, short enough that a worker whose turn
+ * is over leaves the cores to the next one. */
+#define SPIN_NANOSECONDS 250000
+#define SPINS_PER_YIELD 64
+
+static struct {
+    range_fn fn;
+    const void *context;
+    int count;
+    atomic_int grain;
+    _Alignas(64) atomic_int unclaimed;
+    _Alignas(64) atomic_int unfinished;
+} job;
+
+static atomic_int thread_count = 1;
+static atomic_int sleepers;
+static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+
+static int64_t now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return (int64_t)t.tv_sec * 1000000000 + t.tv_nsec;
+}
+
+static void relax(unsigned spins) {
+    if (spins % SPINS_PER_YIELD == 0) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Ranges start long, for streaming, and shrink, for balance. Nobody waits for a thread that has
+ * claimed nothing, so a sleeping or descheduled helper delays no job. */
+static void work(void) {
+    int left = atomic_load(&job.unclaimed);
+    while (left > 0) {
+        int take = left / (2 * thread_count), grain = job.grain;
+        if (take < grain) take = grain < left ? grain : left;
+        if (!atomic_compare_exchange_weak(&job.unclaimed, &left, left - take)) continue;
+        /* The claim keeps the job alive, so only now may its fields be read. */
+        int begin = job.count - left;
+        job.fn(job.context, begin, begin + take);
+        atomic_fetch_sub(&job.unfinished, take);
+        left = atomic_load(&job.unclaimed);
+    }
+}
+
+static void await_job(void) {
+    int64_t bedtime = now() + SPIN_NANOSECONDS;
+    for (unsigned spins = 1; atomic_load(&job.unclaimed) == 0; spins++) {
+        relax(spins);
+        if (spins % SPINS_PER_YIELD || now() < bedtime) continue;
+        pthread_mutex_lock(&sleep_lock);
+        atomic_fetch_add(&sleepers, 1);
+        if (atomic_load(&job.unclaimed) == 0) pthread_cond_wait(&wake, &sleep_lock);
+        atomic_fetch_sub(&sleepers, 1);
+        pthread_mutex_unlock(&sleep_lock);
+        bedtime = now() + SPIN_NANOSECONDS;
+    }
+}
+
+static void *helper(void *unused) {
+    for (;;) {
+        await_job();
+        work();
+    }
+    return unused;
+}
+
+int pool_grow(int threads) {
+    pthread_mutex_lock(&one_job);
+    pthread_t thread;
+    while (thread_count < threads && pthread_create(&thread, NULL, helper, NULL) == 0) {
+        pthread_detach(thread);
+        thread_count++;
+    }
+    pthread_mutex_unlock(&one_job);
+    return thread_count;
+}
+
+void parallel_for(range_fn fn, const void *context, int count, int grain) {
+    if (count <= grain || thread_count == 1) {
+        if (count > 0) fn(context, 0, count);
+        return;
+    }
+    pthread_mutex_lock(&one_job);
+    job.fn = fn;
+    job.context = context;
+    job.count = count;
+    job.grain = grain > 0 ? grain : 1;
+    atomic_store(&job.unfinished, count);
+    atomic_store(&job.unclaimed, count);
+    if (atomic_load(&sleepers)) {
+        pthread_mutex_lock(&sleep_lock);
+        pthread_cond_broadcast(&wake);
+        pthread_mutex_unlock(&sleep_lock);
+    }
+    work();
+    for (unsigned spins = 1; atomic_load(&job.unfinished); spins++) relax(spins);
+    pthread_mutex_unlock(&one_job);
+}

@@ -1,0 +1,49 @@
+/* Vectors of LANES 32-bit elements. The kernels are written once against these types; each isa_*.c
+ * sets LANES, defines the few primitives that need an instruction of their own, and includes them. */
+#pragma once
+
+#include "ops.h"
+#include "pool.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define SPAN (PANEL / LANES) /* vectors across a panel, or a page */
+
+typedef float vfloat __attribute__((vector_size(4 * LANES)));
+typedef int32_t vint __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
+typedef float vunaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+INLINE vfloat load(const void *p) { return *(const vunaligned *)p; }
+INLINE void store(void *p, vfloat v) { *(vunaligned *)p = v; }
+INLINE vfloat splat(float x) { return x - (vfloat){0}; }
+INLINE vfloat to_float(vint v) { return __builtin_convertvector(v, vfloat); }
+INLINE vfloat choose(vint mask, vfloat yes, vfloat no) { return (vfloat)((mask & (vint)yes) | (~mask & (vint)no)); }
+
+INLINE uint32_t float_bits(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return bits;
+}
+
+INLINE float bits_float(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+INLINE void *allocate(size_t bytes) { return aligned_alloc(64, (bytes / 64 + 1) * 64); }
+
+/* Call `fn(n, ...)` with the row count as a constant, so that its sums become registers. */
+#define WITH_TILE_ROWS(rows, fn, ...)       \
+    switch (rows) {                         \
+        case 1: fn(1, __VA_ARGS__); break;  \
+        case 2: fn(2, __VA_ARGS__); break;  \
+        case 3: fn(3, __VA_ARGS__); break;  \
+        case 4: fn(4, __VA_ARGS__); break;  \
+        case 5: fn(5, __VA_ARGS__); break;  \
+        default: fn(6, __VA_ARGS__); break; \
+    }
+
+/* Rows are cut into tiles of nearly equal height: 7 rows make 3 + 4, not 6 + 1. */
+INLINE int tile_start(int tile, int rows) { return (int)((int64_t)tile * rows / ceil_div(rows, TILE)); }

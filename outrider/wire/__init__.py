@@ -1,0 +1,1 @@
+"""The wire messages, generated from proto/ by `make protos`, and the few helpers that both ends need."""

@@ -1,0 +1,1 @@
+"""The draft methods, each an implementation of `workers.draft.Drafter`."""

@@ -1,0 +1,82 @@
+"""What a worker knows of each sequence. All of it is a cache of the coordinator's state."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from outrider.decoding.pipeline import Site
+from outrider.models.transformer import Transformer
+from outrider.pages import PAGE_SIZE, slot_of
+from outrider.wire.worker_pb2 import Call, SequenceSettings, SequenceUpdate
+
+
+class StaleCallError(Exception):
+    """A call is repeated, out of order or from another epoch. Nothing was applied."""
+
+
+@dataclass
+class CachedSequence:
+    settings: SequenceSettings
+    tokens: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    start: int = 0  # the current call computes the tokens [start, end)
+    end: int = 0
+
+    def site(self, position: int) -> Site:
+        """Where in the output the token after `position` falls."""
+        return Site(self.settings.sampling, position + 1 - self.settings.prompt_len)
+
+
+class SequenceTable:
+    def __init__(self, model: Transformer) -> None:
+        self._model = model
+        self._sequences: dict[int, CachedSequence] = {}
+        self._epoch = 0
+        self._next_serial: int | None = None  # None while only a reset will do
+
+    def reset(self, epoch: int) -> None:
+        if epoch <= self._epoch:
+            raise StaleCallError(f"epoch {epoch} does not follow epoch {self._epoch}")
+        self._epoch, self._next_serial = epoch, 1
+        self._sequences.clear()
+
+    @contextmanager
+    def apply(self, call: Call, updates: Sequence[SequenceUpdate]) -> Iterator[list[CachedSequence]]:
+        """Bring the table and the KV cache up to date for one call. If the call fails, it may have been
+        applied in part, so no other is taken until a reset."""
+        if (call.epoch, call.serial) != (self._epoch, self._next_serial):
+            raise StaleCallError(
+                f"got call {call.serial} of epoch {call.epoch}, not call {self._next_serial} of epoch {self._epoch}"
+            )
+        self._next_serial = None
+        for released in call.released:
+            self._sequences.pop(released, None)
+        for update in updates:
+            if update.HasField("settings"):
+                settings = SequenceSettings()
+                settings.CopyFrom(update.settings)  # a view would keep the whole message alive
+                self._sequences[update.id] = CachedSequence(settings)
+        sequences = [self._sequences[update.id] for update in updates]
+
+        self._rewind(sequences, updates)
+        self._model.copy_slots(
+            [copy.source * PAGE_SIZE + i for copy in call.copies for i in range(PAGE_SIZE)],
+            [copy.destination * PAGE_SIZE + i for copy in call.copies for i in range(PAGE_SIZE)],
+        )
+        for sequence, update in zip(sequences, updates, strict=True):
+            sequence.tokens += update.append
+            sequence.pages[update.first_page :] = update.pages
+            sequence.start, sequence.end = update.rewind.keep + len(update.rewind.path), update.end
+            if not sequence.start < sequence.end <= len(sequence.tokens):
+                raise ValueError(f"cannot compute [{sequence.start}, {sequence.end}) of {len(sequence.tokens)} tokens")
+        yield sequences
+        self._next_serial = call.serial + 1
+
+    def _rewind(self, sequences: Sequence[CachedSequence], updates: Sequence[SequenceUpdate]) -> None:
+        """Dropped entries are simply overwritten later. Only a path that left the first branch has to move."""
+        sources, destinations = [], []
+        for sequence, update in zip(sequences, updates, strict=True):
+            for destination, source in enumerate(update.rewind.path, update.rewind.keep):
+                sources.append(slot_of(sequence.pages, source))
+                destinations.append(slot_of(sequence.pages, destination))
+        self._model.copy_slots(sources, destinations)
