@@ -11,6 +11,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError
+from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from outrider.errors import StartupError, first_line
@@ -18,6 +19,15 @@ from outrider.models.config import ModelConfig, check_architecture
 from outrider.models.weights import shard_names
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+class _BriefBar(tqdm):  # type: ignore[type-arg]
+    """Shown only on a terminal, and only if there turns out to be something to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        kwargs.update(disable=None, delay=1, leave=False)
+        super().__init__(*args, **kwargs)
 
 
 @contextmanager
@@ -52,7 +62,9 @@ class Checkpoint:
         on_hub = not folder.is_dir()
         if on_hub:
             with _explained(f"{name} is neither a folder nor a model that the Hugging Face Hub offers"):
-                found = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*")
+                found = snapshot_download(
+                    name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", tqdm_class=_BriefBar
+                )
             folder = Path(found)
         with _explained(f"cannot load {name}"):
             check_architecture(_read_json(folder / "config.json").get("model_type"))

@@ -104,11 +104,12 @@ INLINE int entry_end(const attention_args *a, int row) {
     return a->contexts[row];
 }
 
-/* Turn the scores of entries [begin, end), whole pages, into weights, and return their sum. */
+/* Turn the scores of entries [begin, end), whole pages that take in all of the tree, into weights.
+ * Returns their sum. */
 static float softmax(const attention_args *a, int row, float *scores, int begin, int end) {
     int context = a->contexts[row], first = first_position(a, row);
     for (int entry = begin; entry < min_int(first, context); entry++) scores[entry] = -INFINITY;
-    for (int entry = max_int(begin, context), position = context; entry < end; entry++)
+    for (int entry = context, position = context; entry < end; entry++)
         if (!sees_node(a, row, entry - context) || position++ < first) scores[entry] = -INFINITY;
 
     float most = max_of(scores + begin, end - begin), scale = 1 / sqrtf(a->head_dim);
@@ -120,10 +121,7 @@ static float softmax(const attention_args *a, int row, float *scores, int begin,
         if (entry < whole) lanes += weights;
     }
     for (int entry = whole, position = whole; entry < end; entry++)
-        if (entry < context || sees_node(a, row, entry - context)) {
-            if (entry >= begin) lanes[position % LANES] += scores[entry];
-            position++;
-        }
+        if (entry < context || sees_node(a, row, entry - context)) lanes[position++ % LANES] += scores[entry];
     return sum_lanes(lanes);
 }
 
@@ -138,7 +136,7 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
         rows[i] = a->row_starts[tile->sequence] + (tile->first_query + i) / group;
         heads[i] = tile->kv_head * group + (tile->first_query + i) % group;
         memcpy(q + i * width, head_of(a, rows[i], heads[i]), dim * sizeof(float));
-        begin = min_int(begin, first_position(a, rows[i]));
+        begin = min_int(begin, min_int(first_position(a, rows[i]), a->contexts[rows[i]]));
         end = max_int(end, entry_end(a, rows[i]));
     }
     int first_page = begin / PAGE, end_page = ceil_div(end, PAGE);

@@ -1,0 +1,171 @@
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from outrider.cluster.link import Deadlines
+from outrider.errors import OverloadedError, RequestError, UnavailableError
+from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
+from tests.support.local import finish, local_engine, random_tokens, until
+
+PROMPT = random_tokens(30)
+FIELDS = {"max_tokens": 60, "ignore_eos": True, "temperature": 0.8, "seed": 1}
+PINNED = FIELDS | {"speculation": {"draft_len": 3}}
+
+
+def intercept(host, method, before):
+    """Call `before(request, count)` ahead of each call. What it returns, if anything, is the reply."""
+    real, calls = getattr(host.worker, method), []
+
+    def wrapper(request):
+        calls.append(request)
+        return before(request, len(calls)) or real(request)
+
+    setattr(host.worker, method, wrapper)
+    return calls
+
+
+def crash():
+    raise RuntimeError("injected")
+
+
+async def test_no_round_waits_for_a_drafter_that_hangs(target):
+    thaw = threading.Event()
+    async with local_engine(target, target, draft_len_schedule="8:3") as local:
+        calls = intercept(local.hosts["draft"], "propose", lambda *_: thaw.wait() and None)
+        try:
+            completion = await local.complete(PROMPT, **FIELDS)
+            first_token = await local.complete(PROMPT, **PINNED | {"max_tokens": 1})
+        finally:
+            thaw.set()
+        assert (len(calls), completion.speculation.drafted) == (1, 0)
+        assert first_token.token_ids == completion.token_ids[:1]
+        later = await local.complete(PROMPT, **PINNED)
+        assert (later.token_ids, later.speculation.acceptance_rate) == (completion.token_ids, 1)
+
+
+BAD_REPLIES = {
+    "raises": crash,
+    "too few proposals": lambda: ProposeReply(),
+    "token out of range": lambda: ProposeReply(proposals=[Proposal(tree=Tree(tokens=[9999], parents=[0]), bands=[0])]),
+    "not a tree": lambda: ProposeReply(proposals=[Proposal(tree=Tree(tokens=[1], parents=[5]), bands=[0])]),
+    "too deep": lambda: ProposeReply(proposals=[Proposal(tree=Tree(tokens=[1] * 9, parents=range(9)), bands=[0] * 9)]),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_REPLIES)
+async def test_a_faulty_drafter_costs_speed_only_and_rejoins(target, fault):
+    async with local_engine(target, target) as local:
+        intercept(local.hosts["draft"], "propose", lambda _, count: BAD_REPLIES[fault]() if count == 4 else None)
+        completion = await local.complete(PROMPT, **PINNED)
+        assert completion.token_ids == (await local.plain(PROMPT, **FIELDS)).token_ids
+        await until(lambda: local.engine.status().workers[1].state == "ready")
+        assert (await local.complete(PROMPT, **PINNED)).speculation.accepted == 44
+        assert [host.worker.sequences._epoch for host in local.hosts.values()] == [1, 2]
+        await local.assert_idle()
+
+
+async def test_streams_outlive_a_failed_target_call(target):
+    async with local_engine(target, target) as local:
+        expected = await local.complete(PROMPT, **PINNED)
+        intercept(local.hosts["target"], "verify", lambda _, count: crash() if count in (3, 9) else None)
+        for completion in await asyncio.gather(*(local.complete(PROMPT, **PINNED) for _ in range(3))):
+            assert (completion.text, completion.speculation) == (expected.text, expected.speculation)
+        await local.assert_idle()
+
+
+async def test_a_target_that_misses_its_deadline_is_replaced(target):
+    thaw = threading.Event()
+    async with local_engine(target, deadlines=Deadlines(call=1, ping=1, retry=0.01)) as local:
+        expected = await local.complete(PROMPT, **FIELDS)
+        intercept(local.hosts["target"], "verify", lambda _, count: count == 5 and thaw.wait() and None)
+        try:
+            generation = await local.start(PROMPT, **FIELDS)
+            await until(lambda: not local.engine.coordinator.healthy)
+            assert (await finish(generation)).token_ids == expected.token_ids
+        finally:
+            thaw.set()
+        assert local.hosts["target"].replacements >= 1
+
+
+async def test_a_request_that_crashes_the_target_fails_alone(target):
+    def on_poison(request, _):
+        if any(task.sequence.append == [7, 7, 7] for task in request.tasks):
+            crash()
+
+    async with local_engine(target) as local:
+        expected = await local.complete(PROMPT, **FIELDS)
+        intercept(local.hosts["target"], "verify", on_poison)
+        prompts = [PROMPT, [7, 7, 7], PROMPT]
+        before, poison, after = await asyncio.gather(
+            *(local.complete(prompt, **FIELDS) for prompt in prompts), return_exceptions=True
+        )
+        assert before.token_ids == after.token_ids == expected.token_ids
+        assert type(poison) is RequestError
+        assert "injected" in str(poison)
+        await local.assert_idle()
+
+
+async def test_logits_that_are_not_finite_fail_one_request(target):
+    async with local_engine(target) as local:
+        local.hosts["target"].worker.model._embedding[1] = torch.nan
+        bad, good = await asyncio.gather(
+            local.complete([5, 1]), local.complete([5], max_tokens=3), return_exceptions=True
+        )
+        assert "not finite" in str(bad)
+        assert len(good.token_ids) == 3
+
+
+async def test_requests_fail_retryably_when_the_target_cannot_come_back(target):
+    async with local_engine(target) as local:
+        local.hosts["target"].make_worker = crash
+        local.hosts["target"].server.stop()
+        with pytest.raises(UnavailableError, match="target worker is down"):
+            await local.complete(PROMPT)
+
+
+async def test_the_queue_is_bounded_and_a_cancelled_request_leaves_it(target):
+    thaw = threading.Event()
+    async with local_engine(target, max_num_seqs=1, max_waiting=1) as local:
+        intercept(local.hosts["target"], "verify", lambda *_: thaw.wait() and None)
+        try:
+            running, waiting = [await local.start(PROMPT, **FIELDS) for _ in range(2)]
+            with pytest.raises(OverloadedError):
+                await local.start(PROMPT)
+            waiting.cancel()
+            late = await local.start(PROMPT, **FIELDS)
+        finally:
+            thaw.set()
+        assert (await finish(running)).token_ids == (await finish(late)).token_ids
+
+
+@pytest.mark.parametrize("round_number", [2, 12], ids=["in prefill", "in decode"])
+async def test_a_request_cancelled_during_a_call_frees_both_workers(target, round_number):
+    thaw = threading.Event()
+    async with local_engine(target, target, prefill_chunk=8) as local:
+        calls = intercept(local.hosts["target"], "verify", lambda _, n: n == round_number and thaw.wait() and None)
+        try:
+            generation = await local.start(PROMPT, **PINNED)
+            await until(lambda: len(calls) == round_number)
+            assert all(worker.kv_tokens_in_use for worker in local.engine.status().workers)
+            generation.cancel()
+        finally:
+            thaw.set()
+        await local.assert_idle()
+        assert len(calls) == round_number
+        assert (await local.complete(PROMPT, **PINNED)).speculation.acceptance_rate == 1
+        assert [len(host.worker.sequences._sequences) for host in local.hosts.values()] == [1, 1]
+
+
+async def test_the_prompt_crosses_the_wire_once_and_rewinds_ride_along(target, draft):
+    async with local_engine(target, draft, prefill_chunk=8) as local:
+        methods = {"target": "verify", "draft": "propose"}
+        logs = [intercept(local.hosts[role], method, lambda *_: None) for role, method in methods.items()]
+        completion = await local.complete(PROMPT, **PINNED)
+    for calls in logs:
+        updates = [task.sequence for call in calls for task in call.tasks]
+        sent = [token for update in updates for token in update.append]
+        assert sent == (PROMPT + completion.token_ids)[: len(sent)]
+        assert [update.HasField("settings") for update in updates] == [True] + [False] * (len(calls) - 1)
+        assert len(calls) <= 4 + completion.speculation.rounds + 1

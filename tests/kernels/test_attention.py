@@ -1,0 +1,91 @@
+import random
+
+import pytest
+import torch
+
+from outrider.decoding.tree import DraftTree
+from outrider.kernels.interface import AttentionSpec, Norm
+from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.reference import ReferenceKernels
+from outrider.models.rotary import rotary_table
+
+CPU = torch.device("cpu")
+SHAPES = [(4, 4, 64), (9, 3, 16), (8, 1, 20)]  # heads, KV heads, head_dim
+
+
+def make_spec(heads, kv_heads, head_dim, window=None, pages=40):
+    rotary = rotary_table({"rope_type": "default", "rope_theta": 1e4}, head_dim, 256)
+    norms = [Norm(torch.randn(head_dim), 1e-6) if heads == 9 else None for _ in range(2)]
+    return AttentionSpec(heads, kv_heads, head_dim, pages, torch.float32, rotary, window, *norms)
+
+
+def poisoned(kernels, spec):
+    attention = kernels.attention(spec)
+    attention.keys.fill_(torch.nan)
+    attention.values.fill_(torch.nan)
+    return attention
+
+
+def random_tree(rng, nodes):
+    return DraftTree((0,) * nodes, tuple(rng.randint(max(0, i - 4), i) for i in range(nodes)))
+
+
+def random_qkv(spec, rows):
+    return torch.randn(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+
+
+def attend(attention, qkv, *spans):
+    return attention(qkv.clone(), RowLayout.of(spans, CPU))
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 23])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_ragged_trees_match_the_reference_despite_nan_in_unused_slots(cpu, shape, window):
+    rng = random.Random(0)
+    spec = make_spec(*shape, window)
+    ours, reference = poisoned(cpu, spec), poisoned(ReferenceKernels(CPU), spec)
+    pages = rng.sample(range(40), 40)
+    tables, lengths = [pages[i::4] for i in range(4)], [1, 15, 16, 50]
+    prefill = [Span(table, 0, length) for table, length in zip(tables, lengths, strict=True)]
+    verify = [
+        Span(table, length, plain, random_tree(rng, nodes).masks)
+        for table, length, plain, nodes in zip(tables, lengths, [0, 3, 0, 1], [70, 0, 33, 5], strict=True)
+    ]
+    for spans in (prefill, verify):
+        qkv = random_qkv(spec, sum(span.plain + len(span.tree_masks) for span in spans))
+        torch.testing.assert_close(attend(ours, qkv, *spans), attend(reference, qkv, *spans), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("window", [None, 3, 19])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("context", [0, 13, 37])
+def test_a_node_has_the_same_bits_as_the_end_of_its_own_chain(cpu, shape, window, context):
+    spec = make_spec(*shape, window)
+    attention, tree, pages = poisoned(cpu, spec), random_tree(random.Random(context), 40), range(10)
+    qkv = random_qkv(spec, context + 41)
+    together = attend(attention, qkv, Span(pages, 0, context, tree.masks))
+    for node, mask in enumerate(tree.masks):
+        for depth, ancestor in enumerate(j for j in range(41) if mask >> j & 1):
+            alone = attend(attention, qkv[None, context + ancestor], Span(pages, context + depth, 1))
+        assert torch.equal(alone[0], together[context + node])
+
+
+def test_a_pool_above_two_to_the_31_elements(cpu):
+    """Untouched memory costs nothing, so the pool can be real."""
+    big, small = make_spec(2, 2, 64, pages=2**20 + 8), make_spec(2, 2, 64)
+    attention, qkv = cpu.attention(big), random_qkv(big, 20)
+    assert attention.keys.numel() > 2**31
+    far = attend(attention, qkv, Span([2**20 + 7, 2**20 + 3], 0, 20))
+    assert torch.equal(far, attend(cpu.attention(small), qkv, Span([0, 1], 0, 20)))
+
+
+def test_values_beyond_float16_are_clamped(kernels):
+    spec = make_spec(4, 4, 64)
+    assert attend(kernels.attention(spec), random_qkv(spec, 5) * 1e6, Span([0], 0, 5)).isfinite().all()
+
+
+def test_pages_and_positions_out_of_range_never_reach_c(cpu):
+    spec = make_spec(4, 4, 64)
+    for span in [Span([40], 0, 1), Span([0], 16, 1), Span(range(20), 256, 1)]:
+        with pytest.raises(ValueError, match=r"out of range|cannot hold"):
+            attend(cpu.attention(spec), random_qkv(spec, 1), span)

@@ -1,0 +1,56 @@
+import json
+import re
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from outrider.bench.prompts import Prompt, read_prompts
+from outrider.cli import main
+from outrider.errors import OutriderError
+from tests.support.server import OUTRIDER
+
+
+def test_generate_with_a_real_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    flags = ["--draft", name, "--draft-len-schedule", "1:3", "--quantization", "int8", "--max-tokens", "40"]
+    command = [*OUTRIDER, "generate", name, *flags, "--raw", "--prompt", "1, 2, 3, 4,"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith(" 5, 6, 7, 8, 9, 10,")
+    assert re.search(r"decode +40 tokens, [\d.]+ tokens/s\nacceptance +(\d+) of \1 drafted", done.stderr)
+
+
+def test_bench_prints_a_table_and_writes_json(server, tmp_path):
+    extra = json.dumps({"ignore_eos": True, "speculation": {"draft_len": 2}})
+    flags = ["--limit", "6", "--concurrency", "3", "--max-tokens", "10", "--extra-body", extra]
+    result = CliRunner().invoke(main, ["bench", f"{server.url}/v1", *flags, "--json", str(tmp_path / "out.json")])
+    assert re.search(r"^all +6 +60 .* 100% +3\.00$", result.stdout, re.MULTILINE)
+    figures = json.loads((tmp_path / "out.json").read_text())
+    assert (figures["model"], figures["tokens"], figures["by_category"]["writing"]["requests"]) == ("tiny", 60, 2)
+    assert figures["output_tok_s"] == 60 / figures["seconds"]
+
+
+def test_bench_says_what_the_server_refused(server):
+    result = CliRunner().invoke(main, ["bench", server.url, "--temperature", "-1"])
+    assert result.exit_code == 1
+    assert re.fullmatch(r"Error: .* answered 400: .*temperature.*\n", result.stderr)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_file_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes('{"prompt": "é\u2028", "id": 1}\r\n\r\n{"prompt": "b", "category": "c"}'.encode(encoding))
+    assert read_prompts(path) == [Prompt("é\u2028"), Prompt("b", "c")]
+
+
+@pytest.mark.parametrize("line", ["plain text", "[]", '{"text": "a"}', '{"prompt": "a", "request": 1}'])
+def test_a_bad_line_of_a_prompt_file_is_named(tmp_path, line):
+    (path := tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n' + line)
+    with pytest.raises(OutriderError, match="line 2"):
+        read_prompts(path)
+
+
+def test_a_malformed_schedule_is_a_usage_error():
+    result = CliRunner().invoke(main, ["serve", "model", "--draft-len-schedule", "4"])
+    assert result.exit_code == 2
+    assert "BATCH:LENGTH" in result.stderr

@@ -1,0 +1,131 @@
+import contextlib
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+
+import outrider
+from outrider.cluster.placement.actors import gpu_shares
+from outrider.cluster.placement.janitor import MARKER
+from tests.server.test_http import chat
+from tests.support.server import OUTRIDER, Server, alive, wait_until
+
+
+def is_loopback(text):
+    return ipaddress.ip_address(text.removeprefix("::ffff:")).is_loopback
+
+
+def test_the_server_connects_and_listens_on_loopback_only(server, sandbox):
+    chat(server)
+    pids, calls, addresses = zip(*map(str.split, (sandbox / "network.log").read_text().splitlines()), strict=True)
+    assert {str(worker["pid"]) for worker in server.status()["workers"]} < set(pids)
+    assert {"bind", "connect"} <= set(calls)
+    assert [address for address in addresses if not is_loopback(address)] == []
+    sockets = [connection for process in server.family() for connection in process.net_connections()]
+    assert sum(connection.status == psutil.CONN_LISTEN for connection in sockets) > 4
+    assert [connection for connection in sockets if not is_loopback(connection.laddr.ip)] == []
+    assert list((sandbox / "home").iterdir()) == []
+
+
+@pytest.mark.parametrize(("role", "sent"), [("draft", signal.SIGKILL), ("target", signal.SIGSTOP)])
+def test_a_stream_outlives_a_dead_or_frozen_worker(server, role, sent):
+    fields = {"max_tokens": 2000, "ignore_eos": True, "seed": 1, "speculation": {"draft_len": 2}}
+    victim = psutil.Process(server.worker(role)["pid"])
+    with outrider.Client(server.grpc) as client:
+        expected, stream = client.generate("a", **fields), client.stream("a", **fields)
+        chunks = [next(stream)]
+        victim.send_signal(sent)
+        if role == "target":
+            wait_until(lambda: server.http.get("/health").status_code == 503)
+        chunks += stream
+        assert [token for chunk in chunks for token in chunk.token_ids] == expected.token_ids
+        wait_until(lambda: server.worker(role)["state"] == "ready" and server.worker(role)["pid"] != victim.pid)
+        assert client.generate("a", **fields).speculation == expected.speculation
+    wait_until(lambda: not alive([victim]))
+
+
+def ray_folder(family):
+    for process in family[1:]:
+        with contextlib.suppress(psutil.Error, KeyError):
+            return Path(process.environ()[MARKER])
+    return None
+
+
+def assert_all_gone(family, folder):
+    wait_until(lambda: not alive(family), seconds=30)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_no_process_port_or_file_is_left(long_model, tmp_path, sent):
+    (tmp_path / "safetensors.py").write_text("raise SystemExit('the current folder is not for imports')")
+    with Server(long_model, cwd=tmp_path, env={"PYTHONSAFEPATH": "1"}) as server:
+        server.wait_ready()
+        stream = server.openai.completions.create(
+            model=server.model, prompt="a", max_tokens=90000, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(stream)
+        family = server.family()
+        folder = ray_folder(family)
+        assert folder.exists()
+        (os.killpg if sent == signal.SIGINT else os.kill)(server.process.pid, sent)  # Ctrl-C goes to the group
+        if sent != signal.SIGKILL:
+            with pytest.raises(openai.APIError, match="the server is stopping"):
+                list(stream)
+            assert server.process.wait(30) == 0
+            assert alive(family) == []
+            assert "Traceback" not in server.log
+        assert_all_gone(family, folder)
+        for address in (server.url.removeprefix("http://"), server.grpc):
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(address.split(":"))
+
+
+def test_health_is_503_while_loading_and_a_signal_then_is_clean(target):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with Server(target, "--port", port) as server:
+        folder = wait_until(lambda: ray_folder(server.family()))
+        assert httpx.get(f"http://127.0.0.1:{port}/health", timeout=60, trust_env=False).status_code == 503
+        family = server.family()
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert_all_gone(family, folder)
+
+
+def refusal(*arguments):
+    command = [*OUTRIDER, "serve", "--port", "0", "--grpc-port", "0", *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=200, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
+    assert done.returncode == 1
+    [line] = done.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use_stops_the_start(server, target, flag):
+    port = (server.url if flag == "--port" else server.grpc).rsplit(":", 1)[1]
+    assert refusal(target, flag, port) == f"Error: cannot listen on 127.0.0.1:{port} ({flag}): Address already in use"
+
+
+def test_an_unknown_model_stops_the_start():
+    assert "nobody/nothing is neither a folder nor a model" in refusal("nobody/nothing")
+
+
+def test_too_little_memory_stops_the_start(target):
+    assert "not enough memory on the CPU" in refusal(target, "--kv-cache-tokens", 10**12)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "workers", "shares"), [(0, 2, [0, 0]), (1, 1, [1]), (1, 2, [0.5, 0.5]), (4, 2, [1, 1])]
+)
+def test_workers_get_the_gpus_that_ray_has(gpus, workers, shares):
+    assert gpu_shares(gpus, workers) == shares

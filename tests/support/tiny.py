@@ -1,0 +1,55 @@
+"""Tiny random checkpoints with a real tokenizer."""
+
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 320
+EOS = 0
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+CORPUS = ["the rider rides ahead of the herd, and the herd follows where the road is right; user assistant thinking"]
+
+
+@functools.cache
+def tokenizer():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=["<|end|>", "<|start|>"], initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator([*CORPUS, "quick brown foxes jump over lazy dogs"], trainer)
+    assert bpe.get_vocab_size() == VOCAB
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def save_model(folder, model_type="llama", *, dtype=torch.float32, noise=0.0, shard="1GB", **options):
+    """The same arguments give the same model. With `noise`, it agrees with that one only part of the time."""
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "pad_token_id": None,
+        "eos_token_id": EOS,
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | options))
+    with torch.no_grad():
+        for index, (name, weight) in enumerate(model.named_parameters()):
+            seeded = torch.Generator().manual_seed(index)
+            weight.normal_(1 if "norm" in name else 0, 0.15, generator=seeded)
+            weight += noise * torch.randn(weight.shape, generator=seeded)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
