@@ -81,8 +81,10 @@ class CpuLinear:
         stored = _FORMATS[torch.int8 if spec.int8 else source.dtype]
         self._packed = arena.take(round(source.numel() * _bytes_per_weight(source.dtype, spec.int8)))
         shape = (source.shape[0] // _PANEL, source.shape[1] // INT8_GROUP)
-        _native.pack(self._set, source.data_ptr(), self._packed.data_ptr(), _FORMATS[source.dtype], stored, *shape)
-        self._matrix = (self._packed.data_ptr(), _address(self._bias), stored, self._inputs, self._outputs, spec.gated)
+        self._probe, self._correction = functional.pad(spec.probe(), (0, padding)), torch.zeros(len(source))
+        packed, rank_one = self._packed.data_ptr(), (self._probe.data_ptr(), self._correction.data_ptr())
+        _native.pack(self._set, source.data_ptr(), packed, _FORMATS[source.dtype], stored, *shape, *rank_one)
+        self._matrix = (packed, _address(self._bias), *rank_one, stored, self._inputs, self._outputs, spec.gated)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]

@@ -33,6 +33,14 @@ class LinearSpec:
     norm: Norm | None = None
     gated: bool = False
     int8: bool = False
+    exact_for: Tensor | None = None  # [inputs]: an input whose rounding error int8 cancels, with a term of rank one
+
+    def probe(self) -> Tensor:
+        """The direction in which the weights see `exact_for`: a unit vector, or zeros."""
+        if self.exact_for is None:
+            return torch.zeros(self.weight.shape[1])
+        seen = self.exact_for.float().cpu() * (self.norm.weight.float() if self.norm else 1)
+        return torch.nn.functional.normalize(seen.nan_to_num(0, 0, 0), dim=0)
 
 
 @dataclass(frozen=True)

@@ -36,21 +36,27 @@ def _moved(norm: Norm | None, device: torch.device) -> Norm | None:
 class ReferenceLinear:
     def __init__(self, spec: LinearSpec, device: torch.device, dtype: torch.dtype) -> None:
         weight = spec.weight.to(device)
-        self._scales: Tensor | None
-        self._weight, self._scales = quantize(weight) if spec.int8 else (weight.to(dtype, copy=True), None)
+        self._int8 = spec.int8
+        if spec.int8:
+            self._weight, self._scales = quantize(weight)
+            self._probe = spec.probe().to(device)
+            self._correction = (weight - self._dequantized()) @ self._probe
+        else:
+            self._weight = weight.to(dtype, copy=True)
         self._bias = None if spec.bias is None else spec.bias.to(device, dtype, copy=True)
         self._norm = _moved(spec.norm, device)
         self._gated = spec.gated
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weight = self._weight
-        if self._scales is not None:
-            weight = (weight * self._scales.float()).flatten(1)[:, : x.shape[1]]
+        weight = self._dequantized().addr(self._correction, self._probe) if self._int8 else self._weight
         y = functional.linear(_rms_norm(x, self._norm), weight.to(x.dtype), self._bias)
         if self._gated:
             gate, up = y.chunk(2, dim=1)
             y = functional.silu(gate) * up
         return y if residual is None else y + residual
+
+    def _dequantized(self) -> Tensor:
+        return (self._weight * self._scales.float()).flatten(1)[:, : len(self._probe)]
 
 
 class ReferenceAttention:

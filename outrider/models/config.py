@@ -31,6 +31,7 @@ class ModelConfig:
     max_positions: int
     tied_embeddings: bool
     qk_norm: bool
+    first_token: int  # one that sequences tend to start with
 
     @classmethod
     def from_transformers(cls, config: Any) -> "ModelConfig":
@@ -72,6 +73,7 @@ class ModelConfig:
             max_positions=max_positions,
             tied_embeddings=config.tie_word_embeddings,
             qk_norm=config.model_type == "qwen3",
+            first_token=(config.bos_token_id or 0) % config.vocab_size,
         )
 
     @property

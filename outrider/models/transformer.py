@@ -1,7 +1,7 @@
 """The native model: a decoder-only transformer whose options cover every supported architecture."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,49 @@ class Output(NamedTuple):
     hidden_states: dict[int, Tensor]  # for each layer asked for, its input: [rows, hidden]
 
 
+@dataclass(frozen=True)
+class _Builder:
+    """Builds the layers in order, passing a sequence's first token through each as it is made.
+
+    That token's activations are a hundred times the others': an early layer writes them and a late one takes them
+    away again. Rounding to int8 would leave a large remainder, so each matrix is made exact for that one input.
+    """
+
+    config: ModelConfig
+    weights: Weights
+    kernels: Kernels
+    int8: bool
+
+    def norm(self, name: str, width: int) -> Norm:
+        return Norm(self.weights.read(f"{name}.weight", width), self.config.norm_eps)
+
+    def linear(self, x: Tensor, outputs: dict[str, int], norm: str | None = None, gated: bool = False) -> Linear:
+        """Several projections of the same input become one matrix."""
+        read, inputs = self.weights.read, x.shape[1]
+        weight = torch.cat([read(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        biases = [read(f"{name}.bias", size) for name, size in outputs.items() if f"{name}.bias" in self.weights]
+        bias, before = torch.cat(biases) if biases else None, self.norm(norm, inputs) if norm else None
+        return self.kernels.linear(LinearSpec(weight, bias, before, gated, self.int8, exact_for=x[0]))
+
+    def layer(self, at: str, x: Tensor, attention: AttentionSpec) -> tuple[Layer, Tensor]:
+        config = self.config
+        if config.qk_norm:
+            q_norm, k_norm = (self.norm(f"{at}.self_attn.{name}_norm", config.head_dim) for name in "qk")
+            attention = replace(attention, q_norm=q_norm, k_norm=k_norm)
+        heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
+        widths = {f"{at}.self_attn.{name}_proj": count * config.head_dim for name, count in heads.items()}
+        qkv = self.linear(x, widths, f"{at}.input_layernorm")
+        attend = self.kernels.attention(attention)
+        attended = attend(qkv(x), RowLayout.of([Span([0], 0, 1)], self.kernels.device))
+        output = self.linear(attended, {f"{at}.self_attn.o_proj": config.hidden_size})
+        x = output(attended, residual=x)
+        widths = {f"{at}.mlp.{name}_proj": config.intermediate_size for name in ("gate", "up")}
+        gate_up = self.linear(x, widths, f"{at}.post_attention_layernorm", gated=True)
+        gated = gate_up(x)
+        down = self.linear(gated, {f"{at}.mlp.down_proj": config.hidden_size})
+        return Layer(qkv, attend, output, gate_up, down), down(gated, residual=x)
+
+
 class Transformer:
     """Owns its weights and its pool of KV pages. Which pages a sequence uses is the caller's business."""
 
@@ -37,47 +80,19 @@ class Transformer:
         self, config: ModelConfig, weights: Weights, kernels: Kernels, *, pages: int, max_len: int, int8: bool = False
     ) -> None:
         self.config, self.kernels, self.pages, self.max_len = config, kernels, pages, max_len
-        hidden, dtype = config.hidden_size, weights.dtype(EMBEDDING)
-        q_width, kv_width, mlp = (
-            config.heads * config.head_dim,
-            config.kv_heads * config.head_dim,
-            config.intermediate_size,
-        )
+        self._embedding = weights.read(EMBEDDING, config.vocab_size, config.hidden_size).to(kernels.device, copy=True)
+        self._dtype = kernels.activation_dtype(self._embedding.dtype)
         rotary = rotary_table(config.rope, config.head_dim, max_len).to(kernels.device)
+        shape = AttentionSpec(config.heads, config.kv_heads, config.head_dim, pages, self._embedding.dtype)
 
-        def norm(name: str, width: int = hidden) -> Norm:
-            return Norm(weights.read(f"{name}.weight", width), config.norm_eps)
-
-        def linear(outputs: dict[str, int], inputs: int, norm: Norm | None = None, gated: bool = False) -> Linear:
-            """Several projections of the same input become one matrix."""
-            weight = torch.cat([weights.read(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-            biases = [weights.read(f"{name}.bias", size) for name, size in outputs.items() if f"{name}.bias" in weights]
-            return kernels.linear(LinearSpec(weight, torch.cat(biases) if biases else None, norm, gated, int8))
-
-        def layer(index: int) -> Layer:
-            at, options = f"model.layers.{index}", config.layers[index]
-            attention = AttentionSpec(
-                *(config.heads, config.kv_heads, config.head_dim, pages, dtype),
-                rotary=rotary if options.rotary else None,
-                window=options.window,
-                q_norm=norm(f"{at}.self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-                k_norm=norm(f"{at}.self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-            )
-            qkv = {f"{at}.self_attn.{x}_proj": size for x, size in (("q", q_width), ("k", kv_width), ("v", kv_width))}
-            gate_up = {f"{at}.mlp.gate_proj": mlp, f"{at}.mlp.up_proj": mlp}
-            return Layer(
-                qkv=linear(qkv, hidden, norm(f"{at}.input_layernorm")),
-                attention=kernels.attention(attention),
-                output=linear({f"{at}.self_attn.o_proj": hidden}, q_width),
-                gate_up=linear(gate_up, hidden, norm(f"{at}.post_attention_layernorm"), gated=True),
-                down=linear({f"{at}.mlp.down_proj": hidden}, mlp),
-            )
-
-        self._dtype = kernels.activation_dtype(dtype)
-        self._embedding = weights.read(EMBEDDING, config.vocab_size, hidden).to(kernels.device, copy=True)
-        self.layers = [layer(index) for index in range(len(config.layers))]
+        builder, x = _Builder(config, weights, kernels, int8), self._embed([config.first_token])
+        self.layers: list[Layer] = []
+        for index, options in enumerate(config.layers):
+            attention = replace(shape, rotary=rotary if options.rotary else None, window=options.window)
+            layer, x = builder.layer(f"model.layers.{index}", x, attention)
+            self.layers.append(layer)
         head = "model.embed_tokens" if config.tied_embeddings and "lm_head.weight" not in weights else "lm_head"
-        self._head = linear({head: config.vocab_size}, hidden, norm("model.norm"))
+        self._head = builder.linear(x, {head: config.vocab_size}, "model.norm")
 
     @torch.inference_mode()
     def forward(
@@ -85,7 +100,7 @@ class Transformer:
     ) -> Output:
         """Compute a row for each token, laid out as `spans` says, and store its KV."""
         layout = RowLayout.of(spans, self.kernels.device)
-        x = self._embedding[self._indices(tokens)].to(self._dtype)
+        x = self._embed(tokens)
         states = {}
         for index, layer in enumerate(self.layers):
             if index in hidden_layers:
@@ -101,6 +116,9 @@ class Transformer:
             slots = self._indices(sources), self._indices(destinations)
             for layer in self.layers:
                 layer.attention.copy_slots(*slots)
+
+    def _embed(self, tokens: Sequence[int]) -> Tensor:
+        return self._embedding[self._indices(tokens)].to(self._dtype)
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.kernels.device)

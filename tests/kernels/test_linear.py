@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,7 +14,8 @@ def spec(outputs, inputs, dtype, int8, fused):
     weight = (torch.randn(outputs * (1 + fused), inputs) / inputs**0.5).to(dtype)
     if not fused:
         return LinearSpec(weight, int8=int8)
-    return LinearSpec(weight, torch.randn(len(weight)), Norm(torch.randn(inputs), 1e-5), gated=True, int8=int8)
+    norm = Norm(torch.randn(inputs), 1e-5)
+    return LinearSpec(weight, torch.randn(len(weight)), norm, gated=True, int8=int8, exact_for=torch.randn(inputs))
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -36,6 +39,13 @@ def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype, int8):
     alone = torch.cat([linear(row[None]) for row in x])
     for rows in range(2, 21):
         assert torch.equal(linear(x[:rows]), alone[:rows])
+
+
+def test_int8_is_exact_for_the_input_that_it_is_told_of(kernels):
+    rounded = spec(64, 256, torch.float32, int8=True, fused=True)
+    x = torch.stack([rounded.exact_for, torch.randn(256)])
+    errors = (kernels.linear(rounded)(x) - REFERENCE.linear(replace(rounded, int8=False))(x)).abs().amax(1)
+    assert errors[0] < errors[1] / 30
 
 
 def test_int8_sums_cannot_overflow(cpu):

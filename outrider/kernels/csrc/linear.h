@@ -13,6 +13,7 @@ typedef struct {
     int groups, tiles;
     char *staged;  /* [tile][group][row of the tile][GROUP], float or int16 */
     float *scales; /* [rows]: the worth of one int16 step */
+    float *along;  /* [rows]: each row's component along the probe */
     float *normed; /* [tiles][groups * GROUP] of scratch */
 } linear_job;
 
@@ -20,16 +21,18 @@ INLINE size_t staged_group_bytes(int format) { return GROUP * (format == INT8 ? 
 
 static float stage_int16(char *staged, size_t stride, const float *x, int groups) {
     float step = fmaxf(max_magnitude(x, groups * GROUP), 0x1p-100f) / 32767, inverse = 1 / step;
-    vfloat poison = {0}; /* NaN if any input is not finite, which integers would hide */
     for (int g = 0; g < groups; g++, x += GROUP) {
         int32_t steps[GROUP];
-        for (int i = 0; i < GROUP; i += LANES) {
-            store(steps + i, (vfloat)round_to_int(load(x + i) * inverse));
-            poison += load(x + i) * 0.0f;
-        }
+        for (int i = 0; i < GROUP; i += LANES) store(steps + i, (vfloat)round_to_int(load(x + i) * inverse));
         for (int i = 0; i < GROUP; i++) ((int16_t *)(staged + g * stride))[i] = (int16_t)steps[i];
     }
-    return step + sum_lanes(poison);
+    return step;
+}
+
+static float dot(const float *a, const float *b, int count) {
+    vfloat sum = {0};
+    for (int i = 0; i < count; i += LANES) sum = multiply_add(load(a + i), load(b + i), sum);
+    return sum_lanes(sum);
 }
 
 static void stage_tiles(const void *context, int begin, int end) {
@@ -47,10 +50,12 @@ static void stage_tiles(const void *context, int begin, int end) {
             else
                 memcpy(x, row, a->inputs * sizeof(float));
             char *staged = job->staged + ((size_t)first * job->groups + r) * bytes;
-            if (a->format == INT8)
+            if (a->format == INT8) {
                 job->scales[first + r] = stage_int16(staged, height * bytes, x, job->groups);
-            else
+                job->along[first + r] = dot(x, a->probe, padded); /* also carries a NaN, which integers would hide */
+            } else {
                 for (int g = 0; g < job->groups; g++) memcpy(staged + g * height * bytes, x + g * GROUP, bytes);
+            }
         }
     }
 }
@@ -132,7 +137,8 @@ INLINE int panel_outputs(const linear_args *a) { return a->gated ? PANEL / 2 : P
 INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]) {
     const linear_args *a = &job->args;
     for (int v = 0; v < SPAN; v++) {
-        if (a->format == INT8) y[v] *= job->scales[row];
+        if (a->format == INT8)
+            y[v] = y[v] * job->scales[row] + load(a->correction + panel * PANEL + v * LANES) * job->along[row];
         if (a->bias) y[v] += load(a->bias + panel * PANEL + v * LANES);
     }
     if (a->gated)
@@ -173,10 +179,11 @@ static bool linear(const linear_args *a) {
     linear_job job = {.args = *a, .groups = ceil_div(a->inputs, GROUP), .tiles = ceil_div(a->rows, TILE)};
     size_t staged_bytes = (size_t)a->rows * job.groups * staged_group_bytes(a->format);
     size_t normed_floats = (size_t)job.tiles * job.groups * GROUP;
-    job.staged = allocate(staged_bytes + (normed_floats + a->rows) * sizeof(float));
+    job.staged = allocate(staged_bytes + (normed_floats + 2 * a->rows) * sizeof(float));
     if (!job.staged) return false;
     job.normed = (float *)(job.staged + staged_bytes);
     job.scales = job.normed + normed_floats;
+    job.along = job.scales + a->rows;
 
     parallel_for(stage_tiles, &job, job.tiles, 1);
     int grain = ceil_div(GRAIN_BYTES, job.groups * group_bytes(a->format));

@@ -44,10 +44,11 @@ static int set_at(PyObject *number, void *set) {
         return done ? Py_NewRef(Py_None) : PyErr_NoMemory();                                   \
     }
 
-OPERATION(pack, "O&O&iiii", AT(source), AT(packed), &a.source_format, &a.format, &a.panels, &a.groups)
+OPERATION(pack, "O&O&iiiiO&O&", AT(source), AT(packed), &a.source_format, &a.format, &a.panels, &a.groups, AT(probe),
+          AT(correction))
 
-OPERATION(linear, "(O&O&iiip)O&iO&fO&O&", AT(weights), AT(bias), &a.format, &a.inputs, &a.outputs, &a.gated, AT(x),
-          &a.rows, AT(norm), &a.eps, AT(residual), AT(out))
+OPERATION(linear, "(O&O&O&O&iiip)O&iO&fO&O&", AT(weights), AT(bias), AT(probe), AT(correction), &a.format, &a.inputs,
+          &a.outputs, &a.gated, AT(x), &a.rows, AT(norm), &a.eps, AT(residual), AT(out))
 
 OPERATION(attention, "(O&O&iiiiiO&O&O&f)(iiiiO&O&O&O&O&O&)O&O&", AT(keys), AT(values), &a.pages, &a.heads,
           &a.kv_heads, &a.head_dim, &a.window, AT(rotary), AT(q_norm), AT(k_norm), &a.eps, &a.rows, &a.sequences,

@@ -33,11 +33,14 @@ typedef struct {
     const char *source; /* [panels * PANEL, groups * GROUP] */
     char *packed;
     int source_format, format, panels, groups;
+    const float *probe; /* INT8 only: a unit vector, [groups * GROUP] */
+    float *correction;  /* INT8 only: [panels * PANEL] zeros, which receive (exact - quantised) * probe */
 } pack_args;
 
 typedef struct {
     const char *weights;
     const float *bias; /* [panels * PANEL], or NULL */
+    const float *probe, *correction; /* as in pack_args */
     int format, inputs, outputs;
     int gated;         /* each panel is 8 gate columns and their 8 up columns */
     const float *x;    /* [rows, inputs] */

@@ -4,7 +4,8 @@
 /* Where a column sits in a row of bfloat16 words. */
 INLINE int word_half(int column) { return column % (PANEL / 2) * 2 + column / (PANEL / 2); }
 
-static void quantize_group(char *group, int column, const char *source, int source_format) {
+/* Returns the product of the rounding errors with `probe`. */
+static float quantize_group(char *group, int column, const char *source, int source_format, const float *probe) {
     float w[GROUP];
     if (source_format == FLOAT32) memcpy(w, source, sizeof w);
     if (source_format == FLOAT16)
@@ -17,12 +18,18 @@ static void quantize_group(char *group, int column, const char *source, int sour
     ((uint16_t *)group)[word_half(column)] = scale >> 16;
 
     int32_t steps[GROUP];
-    for (int i = 0; i < GROUP; i += LANES) store(steps + i, (vfloat)round_to_int(load(w + i) / bits_float(scale)));
+    vfloat error = {0};
+    for (int i = 0; i < GROUP; i += LANES) {
+        vint rounded = round_to_int(load(w + i) / bits_float(scale));
+        store(steps + i, (vfloat)rounded);
+        error += (load(w + i) - to_float(rounded) * bits_float(scale)) * load(probe + i);
+    }
     int8_t(*pairs)[PANEL][2] = (void *)(group + PANEL * 2);
     for (int i = 0; i < GROUP / 2; i++) {
         pairs[i][column][0] = (int8_t)steps[2 * i];
         pairs[i][column][1] = (int8_t)steps[2 * i + 1];
     }
+    return sum_lanes(error);
 }
 
 static void pack_panels(const void *context, int begin, int end) {
@@ -35,7 +42,8 @@ static void pack_panels(const void *context, int begin, int end) {
                 char *group = a->packed + (panel * a->groups + g) * group_bytes(a->format);
                 int place = a->format == BFLOAT16 ? word_half(column) : column;
                 if (a->format == INT8)
-                    quantize_group(group, column, source, a->source_format);
+                    a->correction[panel * PANEL + column] +=
+                        quantize_group(group, column, source, a->source_format, a->probe + g * GROUP);
                 else if (a->format == FLOAT32)
                     for (int i = 0; i < GROUP; i++) ((float *)group)[i * PANEL + place] = ((const float *)source)[i];
                 else
