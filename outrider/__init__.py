@@ -16,9 +16,11 @@ from outrider.version import __version__
 
 if TYPE_CHECKING:
     from outrider.client import AsyncClient, Client
+    from outrider.llm import LLM
     from outrider.results import Chunk, Completion
 
 __all__ = [
+    "LLM",
     "AsyncClient",
     "Chunk",
     "Client",
@@ -34,7 +36,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that models and kernels can be used where gRPC is not installed.
-_LAZY = {"AsyncClient": "client", "Client": "client", "Chunk": "results", "Completion": "results"}
+_LAZY = {"LLM": "llm", "AsyncClient": "client", "Client": "client", "Chunk": "results", "Completion": "results"}
 
 if not TYPE_CHECKING:
 

@@ -6,10 +6,10 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from outrider.errors import InvalidRequestError, RequestError
+from outrider.errors import RequestError
 from outrider.results import Chunk, Completion
 from outrider.wire import inference_pb2 as wire
-from outrider.wire.fields import all_fields
+from outrider.wire.fields import all_fields, message_from
 from outrider.wire.inference_pb2_grpc import InferenceStub
 from outrider.wire.transport import CHANNEL_OPTIONS, STATUS_CODES
 
@@ -31,17 +31,42 @@ class RequestFields(TypedDict, total=False):
     ignore_eos: bool
     stop_token_ids: Sequence[int]
     speculation: Mapping[str, int]
+    n: int
+    min_p: float | None
+    logit_bias: Mapping[int, float]
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    min_tokens: int
+    bad_words: Sequence[str]
+    stop: str | Sequence[str]
+    logprobs: int | None
+    prompt_logprobs: int | None
+    timeout: float | None
+    use_beam_search: bool
+    beam_width: int | Sequence[int]
+    length_penalty: float
+    early_stopping: bool | str
+    response_format: Mapping[str, Any]
+    structured_outputs: Mapping[str, Any]
+    reasoning_config: Mapping[str, Any]
+    thinking_token_budget: int | None
+    reasoning_effort: str | None
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any]
+    continue_final_message: bool
+    add_generation_prompt: bool
 
 
 def build_request(prompt: Prompt | None, fields: RequestFields) -> wire.GenerateRequest:
-    request = wire.GenerateRequest()
     named: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, **fields}
-    for name, value in named.items():
-        try:
-            request.MergeFrom(wire.GenerateRequest(**{name: value}))
-        except (TypeError, ValueError) as error:
-            raise InvalidRequestError(f"{name}: {error}", name) from None
-    return request
+    if isinstance(named.get("logprobs"), bool):
+        named["logprobs"] = 0 if named["logprobs"] else None
+    if isinstance(seed := named.get("seed"), int) and 2**63 <= seed < 2**64:
+        named["seed"] -= 2**64  # the same seed
+    return message_from(wire.GenerateRequest, named)
 
 
 @contextmanager
@@ -64,7 +89,7 @@ class Client:
         self._timeout = timeout
 
     def generate(self, prompt: Prompt | None = None, **fields: Unpack[RequestFields]) -> Completion:
-        return Completion.of(self._responses(build_request(prompt, fields)))
+        return Completion.collect(self._responses(build_request(prompt, fields)))
 
     def stream(self, prompt: Prompt | None = None, **fields: Unpack[RequestFields]) -> Generator[Chunk, None, None]:
         """Closing the generator cancels the request."""
@@ -73,6 +98,17 @@ class Client:
     def status(self) -> dict[str, Any]:
         with _typed_errors():
             return all_fields(self._stub.Status(wire.StatusRequest(), timeout=self._timeout))
+
+    def tokenize(self, prompt: str | None = None, **fields: Any) -> list[int]:
+        """Give `messages` in place of a prompt to see what the chat template makes of them."""
+        request = message_from(wire.TokenizeRequest, {"prompt": prompt, **fields})
+        with _typed_errors():
+            return list(self._stub.Tokenize(request, timeout=self._timeout).tokens)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        request = message_from(wire.DetokenizeRequest, {"tokens": tokens})
+        with _typed_errors():
+            return self._stub.Detokenize(request, timeout=self._timeout).prompt
 
     def close(self) -> None:
         self._channel.close()
@@ -101,7 +137,7 @@ class AsyncClient:
         self._timeout = timeout
 
     async def generate(self, prompt: Prompt | None = None, **fields: Unpack[RequestFields]) -> Completion:
-        return Completion.of([response async for response in self._responses(build_request(prompt, fields))])
+        return Completion.collect([response async for response in self._responses(build_request(prompt, fields))])
 
     def stream(self, prompt: Prompt | None = None, **fields: Unpack[RequestFields]) -> AsyncGenerator[Chunk, None]:
         """Closing the generator cancels the request."""
@@ -110,6 +146,16 @@ class AsyncClient:
     async def status(self) -> dict[str, Any]:
         with _typed_errors():
             return all_fields(await self._stub.Status(wire.StatusRequest(), timeout=self._timeout))
+
+    async def tokenize(self, prompt: str | None = None, **fields: Any) -> list[int]:
+        request = message_from(wire.TokenizeRequest, {"prompt": prompt, **fields})
+        with _typed_errors():
+            return list((await self._stub.Tokenize(request, timeout=self._timeout)).tokens)
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        request = message_from(wire.DetokenizeRequest, {"tokens": tokens})
+        with _typed_errors():
+            return (await self._stub.Detokenize(request, timeout=self._timeout)).prompt
 
     async def close(self) -> None:
         await self._channel.close()

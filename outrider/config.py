@@ -1,7 +1,13 @@
 """What an engine is started with."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, get_args
+
+from outrider.errors import StartupError
+from outrider.pages import Window
+
+LONGEST_DRAFT = 64
 
 Quantization = Literal["none", "int8"]
 
@@ -18,8 +24,12 @@ class Schedule:
             steps = sorted((int(size), int(length)) for size, length in (step.split(":") for step in text.split(",")))
         except ValueError:
             raise ValueError(f"{text!r} is not a list of BATCH:LENGTH, such as 4:4,8:2,32:1") from None
-        if steps[0][0] < 1 or min(length for _, length in steps) < 0 or len(dict(steps)) < len(steps):
-            raise ValueError(f"{text!r} needs distinct batch sizes of 1 or more, and lengths of 0 or more")
+        if (
+            steps[0][0] < 1
+            or not all(0 <= length <= LONGEST_DRAFT for _, length in steps)
+            or len(dict(steps)) < len(steps)
+        ):
+            raise ValueError(f"{text!r} needs distinct batch sizes of 1 or more, and lengths from 0 to {LONGEST_DRAFT}")
         return cls(tuple(steps))
 
     def __call__(self, batch_size: int) -> int:
@@ -46,6 +56,26 @@ class EngineConfig:
     prefill_chunk: int | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = None
+    reasoning_config: str | Mapping[str, Any] | None = None
+    attention_window: int | None = None
+    attention_sinks: int = 4
+    request_timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("quantization", "draft_quantization"):
+            if getattr(self, name) not in (None, *get_args(Quantization)):
+                raise StartupError(f"{name} must be 'none' or 'int8', not {getattr(self, name)!r}")
+        if self.max_num_seqs < 1:
+            raise StartupError("max_num_seqs must be 1 or more")
+        if self.window and self.window.recent <= self.longest_draft:
+            least = self.attention_sinks + self.longest_draft + 1
+            raise StartupError(
+                f"--attention-window must be at least {least}: more than the sinks and the longest draft"
+            )
+
+    @property
+    def window(self) -> Window | None:
+        return Window(self.attention_window, self.attention_sinks) if self.attention_window else None
 
     @property
     def schedule(self) -> Schedule | None:

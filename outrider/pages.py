@@ -4,8 +4,24 @@ A sequence's cache is a list of *entries*. Its page table maps each entry to a *
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 PAGE_SIZE = 16
+
+
+class Window(NamedTuple):
+    """A token sees `size` positions: the sequence's first `sinks`, and the most recent."""
+
+    size: int
+    sinks: int
+
+    @property
+    def recent(self) -> int:
+        return self.size - self.sinks
+
+    def unseen_pages(self, position: int) -> range:
+        """The pages that no token from `position` on will read."""
+        return range(pages_for(self.sinks), (position + 1 - self.recent) // PAGE_SIZE)
 
 
 def pages_for(entries: int) -> int:

@@ -1,13 +1,21 @@
-"""What the Python clients return."""
+"""What the Python interfaces return."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Literal
 
 from outrider.wire import inference_pb2 as wire
 from outrider.wire.fields import all_fields
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+_FINISH_REASONS: dict[int, FinishReason] = {
+    wire.FINISH_REASON_LENGTH: "length",
+    wire.FINISH_REASON_TIMED_OUT: "length",
+    wire.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int
 
 
 @dataclass(frozen=True)
@@ -38,47 +47,127 @@ class Timings:
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """What is new in a stream. The fields from `finish_reason` on are set in the last chunk only."""
+class TokenLogprob:
+    token_id: int
+    token: bytes
+    logprob: float | None  # None for the first token of a prompt
+    top: list["TokenLogprob"]
 
-    text: str
-    token_ids: list[int]
+    @property
+    def text(self) -> str:
+        return self.token.decode(errors="replace")
+
+    @staticmethod
+    def of(entry: wire.TokenLogprob) -> "TokenLogprob":
+        logprob = entry.logprob if entry.HasField("logprob") else None
+        return TokenLogprob(entry.token_id, entry.token, logprob, [*map(TokenLogprob.of, entry.top)])
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """In a stream, only a call's first piece has its `id` and `name`."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """What is new in one choice. The fields from `finish_reason` on are set in that choice's last chunk only."""
+
+    index: int = 0
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    stop_reason: int | None = None
+    stop_reason: int | str | None = None  # the stop token or string, or "timeout"
+    cumulative_logprob: float | None = None
     usage: Usage | None = None
     speculation: SpeculationStats | None = None
     timings: Timings | None = None
     system_fingerprint: str | None = None
 
     @staticmethod
-    def of(response: wire.GenerateResponse) -> "Chunk":
-        if response.HasField("summary"):
-            return Chunk(**vars(Completion.of([response])))
-        return Chunk(response.text, list(response.token_ids))
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    stop_reason: int | None
-    usage: Usage
-    speculation: SpeculationStats
-    timings: Timings
-    system_fingerprint: str
-
-    @staticmethod
-    def of(stream: Iterable[wire.GenerateResponse]) -> "Completion":
-        responses = list(stream)
-        summary = responses[-1].summary
-        return Completion(
+    def of(*responses: wire.GenerateResponse) -> "Chunk":
+        """Consecutive responses of one choice, joined."""
+        pieces = defaultdict(list)
+        for piece in (piece for response in responses for piece in response.tool_calls):
+            pieces[piece.index].append(piece)
+        chunk = Chunk(
+            index=responses[0].index,
             text="".join(response.text for response in responses),
             token_ids=[token for response in responses for token in response.token_ids],
-            finish_reason="length" if summary.finish_reason == wire.FINISH_REASON_LENGTH else "stop",
-            stop_reason=summary.stop_token_id if summary.HasField("stop_token_id") else None,
+            reasoning="".join(response.reasoning for response in responses),
+            tool_calls=[ToolCall(i, p[0].id, p[0].name, "".join(x.arguments for x in p)) for i, p in pieces.items()],
+            logprobs=[TokenLogprob.of(entry) for response in responses for entry in response.logprobs],
+            prompt_logprobs=[*map(TokenLogprob.of, responses[0].prompt_logprobs)],
+        )
+        if not responses[-1].HasField("summary"):
+            return chunk
+        summary = responses[-1].summary
+        stop = summary.WhichOneof("stop_reason")
+        timed_out = summary.finish_reason == wire.FINISH_REASON_TIMED_OUT
+        return replace(
+            chunk,
+            finish_reason=_FINISH_REASONS.get(summary.finish_reason, "stop"),
+            stop_reason=getattr(summary, stop) if stop else "timeout" if timed_out else None,
+            cumulative_logprob=summary.cumulative_logprob if summary.HasField("cumulative_logprob") else None,
             usage=Usage(**all_fields(summary.usage)),
             speculation=SpeculationStats(**all_fields(summary.speculation)),
             timings=Timings(**all_fields(summary.timings)),
             system_fingerprint=summary.system_fingerprint,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion(Chunk):
+    """A whole response. Its own text, tokens and the like are its first choice's; its figures cover all of them."""
+
+    choices: list[Chunk]
+    finish_reason: FinishReason
+    usage: Usage
+    speculation: SpeculationStats
+    timings: Timings
+
+    @staticmethod
+    def collect(stream: Iterable[wire.GenerateResponse]) -> "Completion":
+        by_choice = defaultdict(list)
+        for response in stream:
+            by_choice[response.index].append(response)
+        choices = [Chunk.of(*by_choice[index]) for index in sorted(by_choice)]
+        return Completion(**vars(choices[0]) | vars(Totals.of(choices, len(choices))), choices=choices)
+
+
+@dataclass(frozen=True)
+class Totals:
+    usage: Usage
+    speculation: SpeculationStats
+    timings: Timings
+
+    @staticmethod
+    def of(last_chunks: Sequence[Chunk], n: int) -> "Totals":
+        """Each run of `n` choices has one prompt."""
+        usages = [chunk.usage for chunk in last_chunks if chunk.usage]
+        stats = [chunk.speculation for chunk in last_chunks if chunk.speculation]
+        prompts = [chunk.usage for chunk in last_chunks if chunk.usage and chunk.index % n == 0]
+        rounds, drafted, accepted = (sum(getattr(s, name) for s in stats) for name in ("rounds", "drafted", "accepted"))
+        usage = Usage(
+            prompt_tokens=sum(u.prompt_tokens for u in prompts),
+            completion_tokens=sum(u.completion_tokens for u in usages),
+            cached_tokens=sum(u.cached_tokens for u in prompts),
+            reasoning_tokens=sum(u.reasoning_tokens for u in usages),
+        )
+        speculation = SpeculationStats(
+            *(rounds, drafted, accepted),
+            accepted_per_position=[*map(sum, zip_longest(*(s.accepted_per_position for s in stats), fillvalue=0))],
+            replays=sum(s.replays for s in stats),
+            acceptance_rate=accepted / drafted if drafted else None,
+            mean_accepted_length=1 + accepted / rounds if rounds else None,
+        )
+        slowest = max((c.timings for c in last_chunks if c.timings), key=lambda t: t.queue + t.prefill + t.decode)
+        return Totals(usage, speculation, slowest)

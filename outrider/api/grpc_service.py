@@ -11,11 +11,10 @@ from grpc_reflection.v1alpha import reflection
 
 from outrider.api.engine import EngineSlot
 from outrider.api.listening import MAX_REQUEST_BYTES, listening_socket
-from outrider.api.schema import Chat, Options, Text
-from outrider.errors import InvalidRequestError, RequestError, StartupError
+from outrider.api.messages import parse_request
+from outrider.errors import RequestError, StartupError
 from outrider.wire import inference_pb2 as wire
 from outrider.wire import inference_pb2_grpc
-from outrider.wire.fields import all_fields
 from outrider.wire.transport import STATUS_CODES, host_and_port, server_options
 
 _SERVICE = wire.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -24,22 +23,13 @@ _HEALTH_INTERVAL = 0.1  # seconds
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def parse_request(request: wire.GenerateRequest) -> tuple[Chat | Text, Options]:
-    fields = all_fields(request)
-    messages, prompt, token_ids = (fields.pop(name) for name in ("messages", "prompt", "prompt_token_ids"))
-    if bool(messages) + (prompt is not None) + bool(token_ids) != 1:
-        raise InvalidRequestError("give exactly one of messages, prompt and prompt_token_ids", "prompt")
-    source = Chat.parse({"messages": messages}) if messages else Text.parse({"prompt": token_ids or prompt})
-    return source, Options.parse(fields)
-
-
 class InferenceService(inference_pb2_grpc.InferenceServicer):
     def __init__(self, slot: EngineSlot) -> None:
         self._slot = slot
 
     async def Generate(self, request: wire.GenerateRequest, context: Context) -> AsyncIterator[wire.GenerateResponse]:
         async with _status_on_error(context):
-            generation = await self._slot.get().generate(*parse_request(request))
+            generation = await self._slot.get().generate(*await asyncio.to_thread(parse_request, request))
             context.add_done_callback(lambda _: generation.cancel())  # type: ignore[arg-type]
             async for response in generation:
                 yield response
@@ -48,13 +38,27 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         async with _status_on_error(context):
             return self._slot.get().status()
 
+    async def Tokenize(self, request: wire.TokenizeRequest, context: Context) -> wire.TokenizeResponse:
+        async with _status_on_error(context):
+            model = self._slot.get().model
+            return wire.TokenizeResponse(
+                tokens=await asyncio.to_thread(lambda: model.tokenize(parse_request(request)[0]))
+            )
+
+    async def Detokenize(self, request: wire.DetokenizeRequest, context: Context) -> wire.DetokenizeResponse:
+        async with _status_on_error(context):
+            text = await asyncio.to_thread(self._slot.get().model.detokenize, list(request.tokens))
+            return wire.DetokenizeResponse(prompt=text)
+
 
 @asynccontextmanager
 async def _status_on_error(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
-        await context.abort(STATUS_CODES[type(error)], str(error)[:1000])  # it travels in a header
+        await context.abort(
+            STATUS_CODES[type(error)], str(error)[:600].encode(errors="replace").decode()
+        )  # it travels in a header
 
 
 async def _report_health(slot: EngineSlot, servicer: Any) -> None:

@@ -6,7 +6,7 @@ import socket
 from outrider.errors import StartupError
 from outrider.wire.transport import host_and_port
 
-MAX_REQUEST_BYTES = 32 << 20
+MAX_REQUEST_BYTES = 16 << 20
 
 
 def listening_socket(host: str, port: int, flag: str) -> socket.socket:

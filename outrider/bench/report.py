@@ -22,7 +22,7 @@ def _ratio(above: float, below: float) -> float | None:
 
 
 def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
-    """Decoding is the tokens after the first over the time after the first. Prefill is all that came before."""
+    """Decoding is the tokens after the first over the time after the first. Prefill leaves out cached tokens."""
     tokens = sum(s.output_tokens for s in samples)
     rounds, drafted, accepted = (
         sum(s.speculation.get(k, 0) for s in samples) for k in ("rounds", "drafted", "accepted")
@@ -32,7 +32,9 @@ def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
         "tokens": tokens,
         "cached_tokens": sum(s.cached_tokens for s in samples),
         "decode_tok_s": _ratio(tokens - len(samples), sum(s.decode_seconds for s in samples)),
-        "prefill_tok_s": _ratio(sum(s.prompt_tokens for s in samples), sum(s.first_token_seconds for s in samples)),
+        "prefill_tok_s": _ratio(
+            sum(s.prompt_tokens - s.cached_tokens for s in samples), sum(s.first_token_seconds for s in samples)
+        ),
         "median_first_token_s": statistics.median(s.first_token_seconds for s in samples),
         "acceptance_rate": _ratio(accepted, drafted),
         "mean_accepted_length": _ratio(rounds + accepted, rounds),

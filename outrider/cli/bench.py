@@ -31,7 +31,9 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str) -
 @click.option("--model", help="[default: the first that the server lists]")
 @click.option("--extra-body", metavar="JSON", default="{}", callback=_json_object, help="More fields for each request.")
 @click.option("--api-key", help="Sent as a bearer token.")
-@click.option("--json", "json_file", type=click.File("w"), help="Also write the figures here; - is standard output.")
+@click.option(
+    "--json", "json_file", type=click.File("w", lazy=False), help="Also write the figures here; - is standard output."
+)
 def bench(
     url: str,
     prompts: Path,

@@ -1,18 +1,30 @@
 """What the commands that start an engine share: its flags, and a clean way to stop."""
 
 import asyncio
+import functools
 import signal
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from outrider.config import EngineConfig, Schedule
+from outrider.config import LONGEST_DRAFT, EngineConfig, Schedule
 from outrider.errors import OutriderError
+
+if TYPE_CHECKING:
+    from outrider.results import Chunk
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 POSITIVE = click.IntRange(min=1)
+_SAMPLING = {
+    "max_tokens": int,
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "seed": int,
+    "thinking_token_budget": int,
+}
 _PRECISION = click.Choice(["none", "int8"])
 
 
@@ -25,15 +37,17 @@ def _check_schedule(_context: click.Context, _option: click.Parameter, text: str
     return text
 
 
-def engine_options(command: Command) -> Command:
+def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
     """The fields of `EngineConfig`."""
     option = click.option
     decorators = [
-        click.argument("model"),
+        click.argument("model", required=model_required),
         option("--draft", metavar="MODEL", help="A small model with the same tokenizer. Without it, decode plainly."),
         option("--quantization", type=_PRECISION, default="none", help="'none' is the checkpoint's own precision."),
         option("--draft-quantization", type=_PRECISION, help="The drafter's.  [default: as --quantization]"),
-        option("--max-draft-len", type=click.IntRange(0, 64), help="[default: 8, or the schedule's longest]"),
+        option(
+            "--max-draft-len", type=click.IntRange(0, LONGEST_DRAFT), help="[default: 8, or the schedule's longest]"
+        ),
         option(
             "--draft-len-schedule",
             metavar="BATCH:LEN,...",
@@ -47,12 +61,44 @@ def engine_options(command: Command) -> Command:
         option("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),
         option("--revision", help="The branch, tag or commit of MODEL on the hub."),
         option("--chat-template", metavar="FILE", help="A Jinja template, or its text, to use for the model's own."),
+        option(
+            "--reasoning-config",
+            metavar="JSON",
+            help="start, end, separator, answer_tags.  [default: from the template]",
+        ),
+        option("--attention-window", type=POSITIVE, help="Attend to this many tokens only, in bounded memory."),
+        option("--attention-sinks", type=click.IntRange(min=0), default=4, help="How many of them are the first."),
         option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto"),
         option("--threads", type=click.IntRange(1, 1024), help="For each worker.  [default: the physical cores]"),
     ]
-    for decorator in reversed(decorators):
-        command = decorator(command)
+    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def sampling_options(command: Command) -> Command:
+    for name, kind in reversed(_SAMPLING.items()):
+        command = click.option(f"--{name.replace('_', '-')}", type=kind)(command)
     return command
+
+
+def split_fields(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take the request's fields out of a command's flags, leaving the engine's."""
+    return {name: value for name in _SAMPLING if (value := flags.pop(name)) is not None}
+
+
+def describe(last: "Chunk") -> str:
+    usage, timings, stats = last.usage, last.timings, last.speculation
+    assert usage and timings and stats
+    computed = usage.prompt_tokens - usage.cached_tokens
+    lines = [f"prefill     {computed} tokens, {computed / timings.prefill:.1f} tokens/s"]
+    if timings.decode:
+        speed = (usage.completion_tokens - 1) / timings.decode
+        lines.append(f"decode      {usage.completion_tokens} tokens, {speed:.1f} tokens/s")
+    if stats.drafted:
+        share = f"{stats.accepted} of {stats.drafted} drafted tokens ({stats.acceptance_rate:.0%})"
+        lines.append(f"acceptance  {share}, {stats.mean_accepted_length:.2f} tokens a round")
+    else:
+        lines.append("acceptance  nothing was drafted")
+    return "\n".join(lines)
 
 
 def run_until_signal(work: Coroutine[Any, Any, None]) -> bool:

@@ -3,70 +3,97 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from outrider.cluster.decoder import DecoderState
-from outrider.cluster.detokenizer import Decode
+from outrider.cluster.beams import BeamSearch
+from outrider.cluster.decoder import FinishReason
 from outrider.cluster.drafting import Drafting
+from outrider.cluster.family import Family
 from outrider.cluster.link import WorkerError, WorkerLink
-from outrider.cluster.mirror import CacheMirror
+from outrider.cluster.mirror import CacheMirror, Eviction
 from outrider.cluster.request import Request
-from outrider.cluster.scheduler import CRASHES_UNTIL_ALONE, Limits, Plan, Scheduler
+from outrider.cluster.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
 from outrider.errors import RequestError, UnavailableError
 from outrider.pages import PAGE_SIZE
+from outrider.text.vocabulary import Vocabulary
 from outrider.wire.inference_pb2 import StatusResponse, WorkerStatus
 from outrider.wire.worker_pb2 import Tree, Verdict, VerifyRequest, VerifyTask
 
 
 class Coordinator:
-    def __init__(self, target: WorkerLink, drafting: Drafting | None, limits: Limits, decode: Decode) -> None:
+    def __init__(
+        self,
+        target: WorkerLink,
+        drafting: Drafting | None,
+        limits: Limits,
+        vocabulary: Vocabulary,
+        eviction: Eviction | None,
+    ) -> None:
         """The links must be connected. `run` closes them."""
         self._target = target
         self._drafting = drafting
-        self._decode = decode
+        self._vocabulary = vocabulary
+        self._eviction = eviction
         self._scheduler = Scheduler(limits, self._blank_cache(), drafting.release if drafting else lambda _: None)
         self._ids = itertools.count(1)
         self._has_work = asyncio.Event()
         self._stopped = False
 
     async def _round(self) -> None:
-        plan = self._scheduler.plan()
+        scheduler, drafting = self._scheduler, self._drafting
+        plan = scheduler.plan()
 
-        proposals = await self._drafting.propose(plan) if self._drafting else {}
-        trees = [self._scheduler.fit(work, proposals.get(work.state, Tree())) for work in plan]
+        proposals = await drafting.propose(plan) if drafting else dict.fromkeys(plan, Tree())
+        trees = {work: scheduler.fit(work, tree) for work, tree in proposals.items()}
+        if not trees:
+            await asyncio.sleep(0)
+            return
 
         started = time.monotonic()
         try:
-            verdicts = await self._verify(plan, trees)
+            verdicts = await self._verify(trees)
         except WorkerError as error:
-            return self._blame(plan, error)
+            self._blame(trees, error)
+            return
         seconds = time.monotonic() - started
 
-        for work, tree, verdict in zip(plan, trees, verdicts, strict=True):
-            self._scheduler.cache.acknowledge(work.state, work.end, tree)
-            work.state.commit(tree, verdict)
-        if self._drafting:
-            rows = sum(work.end - work.start + len(tree.tokens) for work, tree in zip(plan, trees, strict=True))
-            self._drafting.learn(plan, rows, seconds)
-        return None
+        for (work, tree), verdict in zip(trees.items(), verdicts, strict=True):
+            self._commit(work, tree, verdict)
+        if drafting:
+            drafting.learn(trees, seconds)
 
-    async def _verify(self, plan: Plan, trees: Sequence[Tree]) -> Sequence[Verdict]:
+    async def _verify(self, trees: Mapping[Work, Tree]) -> Sequence[Verdict]:
         cache = self._scheduler.cache
         tasks = [
-            VerifyTask(sequence=cache.update(work.state, work.end), tree=tree)
-            for work, tree in zip(plan, trees, strict=True)
+            VerifyTask(
+                sequence=cache.update(work.state, work.end),
+                tree=tree,
+                readouts=work.state.family.readouts(work.start, work.end),
+                candidates=work.state.family.candidates(),
+            )
+            for work, tree in trees.items()
         ]
         return (await self._target.verify(VerifyRequest(call=cache.next_call(), tasks=tasks))).verdicts
 
-    def _blame(self, plan: Plan, error: WorkerError) -> None:
+    def _commit(self, work: Work, tree: Tree, verdict: Verdict) -> None:
+        state, scheduler = work.state, self._scheduler
+        scheduler.cache.acknowledge(state, work.end, tree)
+        state.crashes = [end for end in state.crashes if end > work.end]
+        scheduler.fork(state.family.commit(state, tree, verdict, work.decodes))
+        if state.family.error:
+            scheduler.drop(state.family)
+
+    def _blame(self, works: Iterable[Work], error: WorkerError) -> None:
         """The requests of a failed call are retried. Only one that also fails when it runs alone is given up."""
-        for work in plan:
-            work.state.crashes += 1
-            if work.state.crashes > CRASHES_UNTIL_ALONE:
-                work.state.fail(RequestError(f"this request keeps failing in the target worker: {error}"))
+        for work in works:
+            state = work.state
+            state.crashes = [*state.crashes, work.end]
+            if len(state.crashes) > CRASHES_UNTIL_ALONE:
+                state.family.fail(RequestError(f"this request keeps failing in the target worker: {error}"))
+                self._scheduler.drop(state.family)
 
     async def run(self) -> None:
-        """Serve until cancelled."""
+        """Serve until cancelled, or until the target cannot be restarted."""
         links = [self._target, *([self._drafting.link] if self._drafting else [])]
         try:
             async with asyncio.TaskGroup() as supervisors:
@@ -75,6 +102,8 @@ class Coordinator:
                 while True:
                     await self._until_ready()
                     await self._round()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
         finally:
             self._stopped = True
             self._fail_all("the server is stopping")
@@ -99,19 +128,26 @@ class Coordinator:
             else:
                 return
 
-    def submit(self, request: Request) -> DecoderState:
+    def submit(self, request: Request) -> Family:
         if self._stopped:
             raise UnavailableError("the server is stopping")
-        state = DecoderState(next(self._ids), request, self._decode)
-        self._scheduler.enqueue(state)
+        if request.beams:
+            family: Family = BeamSearch(request, request.beams, self._vocabulary, self._ids)
+        else:
+            family = Family(request, self._vocabulary, self._ids)
+        self._scheduler.enqueue(family.members[0])
+        if request.timeout:
+            family.timer = asyncio.get_running_loop().call_later(
+                request.timeout, self.end, family, FinishReason.TIMED_OUT
+            )
         self._has_work.set()
-        return state
+        return family
 
-    def cancel(self, state: DecoderState) -> None:
+    def end(self, family: Family, reason: FinishReason) -> None:
         """Does nothing to a request that has finished."""
-        if not state.finished:
-            state.cancel()
-            self._scheduler.drop(state)
+        if not family.finished:
+            family.end(reason)
+            self._scheduler.drop(family)
 
     @property
     def healthy(self) -> bool:
@@ -130,11 +166,11 @@ class Coordinator:
         )
 
     def _blank_cache(self) -> CacheMirror:
-        return CacheMirror(self._target.epoch, self._target.info.pages)
+        return CacheMirror(self._target.epoch, self._target.info.pages, self._eviction)
 
     def _fail_all(self, reason: str) -> None:
         for state in [*self._scheduler.running, *self._scheduler.waiting]:
-            state.fail(UnavailableError(reason))
+            state.family.fail(UnavailableError(reason))
         self._scheduler.waiting.clear()
 
 

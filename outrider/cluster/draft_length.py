@@ -10,6 +10,7 @@ from outrider.cluster.trees import follow, subtree
 from outrider.wire.worker_pb2 import Proposal, Tree
 
 _BANDS = 10
+_PRIORS = [*(0.2 + 0.8 * (band + 0.5) / _BANDS for band in range(_BANDS)), 0.9]
 _LEAST_GAIN = 1.03  # a smaller predicted speed-up is within the error of the prediction
 
 
@@ -47,13 +48,13 @@ class AdaptiveLength:
         self.step_cost = CostCurve()  # of one draft step, by requests
         self._overall = _Rate()
         self._by_request: defaultdict[DecoderState, _Rate] = defaultdict(_Rate)
-        self._by_band = [_Rate() for _ in range(_BANDS)]
+        self._by_band = [_Rate() for _ in range(_BANDS + 1)]  # the last is for forced text
 
     def acceptance(self, state: DecoderState) -> float:
         return self._by_request.get(state, _Rate()).estimate(self._overall.estimate(0.6, weight=1), weight=8)
 
     def hit_rates(self) -> list[float]:
-        return [rate.estimate(0.2 + 0.8 * (band + 0.5) / _BANDS, weight=3) for band, rate in enumerate(self._by_band)]
+        return [rate.estimate(prior, weight=3) for rate, prior in zip(self._by_band, _PRIORS, strict=True)]
 
     def plan(self, limits: Mapping[DecoderState, int], rows: int) -> DraftPlan:
         """Decide who drafts in a round that has `rows` rows anyway, and when each should stop."""

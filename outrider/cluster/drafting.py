@@ -8,17 +8,15 @@ from dataclasses import dataclass
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.draft_length import AdaptiveLength, Allowance
 from outrider.cluster.link import WorkerError, WorkerLink
-from outrider.cluster.mirror import CacheMirror
-from outrider.cluster.scheduler import Plan
+from outrider.cluster.mirror import CacheMirror, Eviction
+from outrider.cluster.scheduler import Plan, Work
 from outrider.cluster.trees import depths, subtree
 from outrider.config import Schedule
 from outrider.wire.worker_pb2 import Proposal, ProposeRequest, ProposeTask, Tree
 
-_SMALL_LAG = 16  # tokens that the drafter may catch up on while a round waits for it
+SMALL_LAG = 16  # tokens that the drafter may catch up on while a round waits for it
 _PROBE_SHARE = 0.02  # of the target's time, which may go to a drafter that does not pay
 _JITTER = 0.02  # seconds
-
-Proposals = dict[DecoderState, Proposal]
 
 
 @dataclass(frozen=True)
@@ -31,18 +29,22 @@ class DraftSettings:
 class Drafting:
     """At most one call is with the drafter at a time. A round that finds it busy decodes plainly."""
 
-    def __init__(self, link: WorkerLink, settings: DraftSettings, vocab_size: int) -> None:
+    def __init__(
+        self, link: WorkerLink, settings: DraftSettings, vocab_size: int, eviction: Eviction | None = None
+    ) -> None:
         self.link = link
-        self.cache = CacheMirror(link.epoch, link.info.pages)
+        self.cache = CacheMirror(link.epoch, link.info.pages, eviction)
+        self._eviction = eviction
         self._settings = settings
         self._vocab_size = vocab_size
         self._adaptive = AdaptiveLength()
-        self._call: asyncio.Task[Proposals] | None = None
-        self._proposals: Proposals = {}
+        self._call: asyncio.Task[None] | None = None
+        self._proposals: dict[DecoderState, tuple[int, Proposal]] = {}  # each with the length that it follows
         self._probe: DecoderState | None = None  # a request at length 0 that is due to try the drafter again
         self._probe_credit = 0.0  # seconds
 
-    async def propose(self, plan: Plan) -> dict[DecoderState, Tree]:
+    async def propose(self, plan: Plan) -> dict[Work, Tree]:
+        """A tree for each of the round's works. One with a fixed length sits out until the drafter has served it."""
         limits = {work.state: self._limit(work.state) for work in plan if work.may_draft}
         lengths = {state: self._given_length(state, len(plan)) for state in limits}
         given = {state: Allowance(min(n, limits[state])) for state, n in lengths.items() if n and limits[state]}
@@ -50,31 +52,39 @@ class Drafting:
         rows = sum(work.end - work.start for work in plan) + sum(a.max_len for a in given.values())
         chosen = self._adaptive.plan(free, rows)
         allowances = {**given, **chosen.allowances}
-        if self._probe is None and self._probe_credit > 0:
-            self._probe = next((state for state in free if state not in allowances), None)
-        if self._probe in free:
+        if self._probe not in free:
+            self._probe = next((s for s in free if s not in allowances), None) if self._probe_credit > 0 else None
+        if self._probe:
             allowances.setdefault(self._probe, Allowance(1))
 
-        pinned = [state for state in given if state.request.draft_len]
-        await self._wait_for(pinned)
-        self._proposals = await self._draft(allowances, None if pinned else self._patience(allowances, rows))
+        behind = {state for state in allowances if self._lag(state) > SMALL_LAG}
+        asking = {s: allowance for s, allowance in allowances.items() if s not in behind and not self._proposal(s)}
+        await self._draft(asking, self._patience(asking, rows))
         self._follow(plan)
 
-        trees = self._adaptive.trim({s: p for s, p in self._proposals.items() if s in free}, rows, chosen.speed)
-        return trees | {state: proposal.tree for state, proposal in self._proposals.items() if state in given}
+        proposals = {state: proposal for state in limits if (proposal := self._proposal(state))}
+        trees = {state: proposal.tree for state, proposal in proposals.items() if state in given}
+        trees |= self._adaptive.trim({s: p for s, p in proposals.items() if s in free}, rows, chosen.speed)
+        unserved = [state for state in given if state.request.draft_len and state not in trees and self.link.ready]
+        out = {s for s in unserved if not self._is_free() or (s in behind and self._lag(s) <= SMALL_LAG)}
+        if len(out) == len(plan) and self._call:
+            await asyncio.wait([self._call], timeout=_JITTER)  # briefly, since other requests may arrive
+        return {work: trees.get(work.state, Tree()) for work in plan if work.state not in out}
 
-    def learn(self, plan: Plan, rows: int, seconds: float) -> None:
-        """After the commit: the target took `seconds` to verify `rows`."""
-        self._adaptive.verify_cost.observe(rows, seconds)
+    def learn(self, trees: Mapping[Work, Tree], seconds: float) -> None:
+        """After the commit: the target took `seconds` to verify these."""
+        self._adaptive.verify_cost.observe(sum(w.end - w.start + len(t.tokens) for w, t in trees.items()), seconds)
         self._probe_credit = min(self._probe_credit + _PROBE_SHARE * seconds, seconds)
-        for work in plan:
+        for work in trees:
+            length, proposal = self._proposals.pop(work.state, (0, Proposal()))
             if work.may_draft:
-                proposal = self._proposals.get(work.state, Proposal())
-                self._adaptive.learn(work.state, proposal, work.state.tokens[work.end :])
+                judged = proposal if length == work.end else Proposal()
+                self._adaptive.learn(work.state, judged, work.state.tokens[work.end :])
 
     def release(self, state: DecoderState) -> None:
         self.cache.release(state)
         self._adaptive.forget(state)
+        self._proposals.pop(state, None)
         if self._probe is state:
             self._probe = None
 
@@ -105,51 +115,46 @@ class Drafting:
         if self._call:
             self._call.result()  # a bug in a call that nobody waited for must not pass unseen
         if self.cache.epoch != self.link.epoch:
-            self.cache = CacheMirror(self.link.epoch, self.link.info.pages)
+            self.cache = CacheMirror(self.link.epoch, self.link.info.pages, self._eviction)
         return True
 
     def _lag(self, state: DecoderState) -> int:
         return len(state.tokens) - self.cache.computed(state)
 
-    async def _wait_for(self, pinned: list[DecoderState]) -> None:
-        """Requests with a fixed length wait until a healthy drafter is free and has caught up with them."""
-        while pinned:
-            if self._call:
-                await asyncio.wait([self._call])
-            if not self._catch_up([state for state in pinned if self._lag(state) > _SMALL_LAG]):
-                return
+    def _proposal(self, state: DecoderState) -> Proposal | None:
+        length, proposal = self._proposals.get(state, (0, None))
+        return proposal if length == len(state.tokens) else None
 
-    async def _draft(self, allowances: Mapping[DecoderState, Allowance], patience: float | None) -> Proposals:
+    async def _draft(self, allowances: Mapping[DecoderState, Allowance], patience: float) -> None:
         if not allowances or not self._is_free():
-            return {}
+            return
         tasks = {
             state: self._task(state, len(state.tokens), allowance)
             for state, allowance in allowances.items()
-            if self.cache.reserve(state, len(state.tokens) + allowance.max_len - 1) and self._lag(state) <= _SMALL_LAG
+            if self.cache.reserve(state, len(state.tokens) + allowance.max_len - 1)
         }
         if not tasks:
-            return {}
+            return
         call = self._start(tasks)
         if self._probe in tasks:
             self._probe = None
         await asyncio.wait([call], timeout=patience)
-        return call.result() if call.done() else {}
 
     def _follow(self, plan: Plan) -> None:
         """While the target works, let the drafter catch up on the requests that are going to need it."""
         behind = {}
         for work in plan:
-            if (limit := self._limit(work.state)) and self._lag(work.state) > (_SMALL_LAG if work.may_draft else 1):
+            if (limit := self._limit(work.state)) and self._lag(work.state) > (SMALL_LAG if work.may_draft else 1):
                 behind[work.state] = limit
         lengths = {state: self._given_length(state, len(plan)) for state in behind}
         paying = self._adaptive.plan({s: limit for s, limit in behind.items() if lengths[s] is None}, len(plan))
         probe = self._probe if self._probe_credit > 0 else None
         self._catch_up([state for state in behind if lengths[state] or state in paying.allowances or state is probe])
 
-    def _catch_up(self, states: list[DecoderState]) -> bool:
-        """Start a call that drafts nothing, and say whether there was anything to do."""
+    def _catch_up(self, states: list[DecoderState]) -> None:
+        """Start a call that drafts nothing."""
         if not states or not self._is_free():
-            return False
+            return
         tasks, budget = {}, self._settings.catch_up_chunk
         for state in states:
             if budget and self.cache.reserve(state, len(state.tokens)):
@@ -159,37 +164,42 @@ class Drafting:
                     budget -= end - start
         if tasks:
             self._start(tasks)
-        return bool(tasks)
 
     def _task(self, state: DecoderState, end: int, allowance: Allowance) -> ProposeTask:
-        return ProposeTask(sequence=self.cache.update(state, end), max_len=allowance.max_len, floors=allowance.floors)
+        return ProposeTask(
+            sequence=self.cache.update(state, end),
+            max_len=allowance.max_len,
+            floors=allowance.floors,
+            shortcut=state.request.draft_len is None,
+        )
 
-    def _start(self, tasks: Mapping[DecoderState, ProposeTask]) -> asyncio.Task[Proposals]:
+    def _start(self, tasks: Mapping[DecoderState, ProposeTask]) -> asyncio.Task[None]:
         hit_rates = self._adaptive.hit_rates()
         request = ProposeRequest(call=self.cache.next_call(), tasks=tasks.values(), hit_rates=hit_rates)
         self._call = asyncio.create_task(self._exchange(list(tasks), request, is_probe=self._probe in tasks))
         return self._call
 
-    async def _exchange(self, states: list[DecoderState], request: ProposeRequest, is_probe: bool) -> Proposals:
+    async def _exchange(self, states: list[DecoderState], request: ProposeRequest, is_probe: bool) -> None:
         """Runs to its end even if the round has stopped waiting, because the drafter's cache has moved on."""
         started = time.monotonic()
         try:
-            proposals = (await self.link.propose(request)).proposals
+            reply = await self.link.propose(request)
         except WorkerError:
-            return {}
-        seconds = time.monotonic() - started
+            return
+        seconds, proposals = time.monotonic() - started, reply.proposals
         if len(proposals) != len(states) or not all(
             self._is_sound(p, t, request) for p, t in zip(proposals, request.tasks, strict=True)
         ):
             self.link.fail("it sent a malformed proposal")
-            return {}
+            return
         for state, task, proposal in zip(states, request.tasks, proposals, strict=True):
             self.cache.acknowledge(state, task.sequence.end, subtree(proposal.tree, range(1, proposal.stored + 1)))
-        if steps := max(max(depths(proposal.tree)) for proposal in proposals):
-            self._adaptive.step_cost.observe(len(states), seconds / steps)
+            if task.max_len and state in self.cache:
+                self._proposals[state] = task.sequence.end, proposal
+        if reply.steps and any(task.max_len for task in request.tasks):
+            self._adaptive.step_cost.observe(len(states), seconds / reply.steps)
         if is_probe:
             self._probe_credit -= seconds
-        return dict(zip(states, proposals, strict=True))
 
     def _is_sound(self, proposal: Proposal, task: ProposeTask, request: ProposeRequest) -> bool:
         """What would crash the target must stop here."""

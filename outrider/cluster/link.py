@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import grpc
 
-from outrider.errors import first_line
+from outrider.errors import OutriderError, first_line
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.transport import CHANNEL_OPTIONS
 from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WorkerStub
@@ -36,9 +38,11 @@ class Deadlines:
     """In seconds."""
 
     call: float = 300.0  # a chunk of prefill on the reference kernels can take minutes
+    stall: float = 30.0  # that a call may go without finishing a layer
     ping: float = 10.0
     ping_interval: float = 1.0
     retry: float = 0.2
+    attempts: int = 3  # at restarting the target
 
 
 class WorkerLink:
@@ -48,6 +52,7 @@ class WorkerLink:
         self.info = wire.ResetReply()
         self.ready = False
         self._host = host
+        self._call_started: float | None = None
         self._deadlines = deadlines
         self._failed = asyncio.Event()
         self._attempted = asyncio.Event()
@@ -68,11 +73,11 @@ class WorkerLink:
 
     async def verify(self, request: wire.VerifyRequest) -> wire.VerifyReply:
         self._check(request.call)
-        return await self._reply(self._target.Verify(request, timeout=self._deadlines.call))
+        return await self._work(self._target.Verify(request, timeout=self._deadlines.call))
 
     async def propose(self, request: wire.ProposeRequest) -> wire.ProposeReply:
         self._check(request.call)
-        return await self._reply(self._drafter.Propose(request, timeout=self._deadlines.call))
+        return await self._work(self._drafter.Propose(request, timeout=self._deadlines.call))
 
     def fail(self, reason: str) -> None:
         if self.ready:
@@ -92,18 +97,25 @@ class WorkerLink:
         """Runs for as long as the link is open."""
         while True:
             await self._watch()
-            pause = self._deadlines.retry
-            while not self.ready:
+            for attempt in itertools.count():
+                if self.ready:
+                    break
+                if self.role == "target" and attempt == self._deadlines.attempts:  # better to exit, and be restarted
+                    raise OutriderError(f"giving up: the target worker failed to restart {attempt} times")
                 await self._channel.close()  # which ends any call that still waits for a frozen worker
-                await asyncio.sleep(pause)
+                await asyncio.sleep(min(self._deadlines.retry * 2 ** min(attempt, 16), 30))
                 await self._recover()
                 self._attempted.set()
-                pause = min(2 * pause, 30)
 
     async def _watch(self) -> None:
+        progress, moved = 0, time.monotonic()
         while self.ready:
             with contextlib.suppress(WorkerError):
-                await self._reply(self._control.Ping(wire.PingRequest(), timeout=self._deadlines.ping))
+                reply = await self._reply(self._control.Ping(wire.PingRequest(), timeout=self._deadlines.ping))
+                if reply.progress != progress:
+                    progress, moved = reply.progress, time.monotonic()
+                elif self._call_started and time.monotonic() - max(moved, self._call_started) > self._deadlines.stall:
+                    self.fail(f"a call has made no progress for {self._deadlines.stall:g} s")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._deadlines.ping_interval):
                     await self._failed.wait()
@@ -123,6 +135,13 @@ class WorkerLink:
     def _check(self, call: wire.Call) -> None:
         if not self.ready or call.epoch != self.epoch:
             raise WorkerError(f"epoch {call.epoch} of the {self.role} worker is over")
+
+    async def _work(self, call: Awaitable[Reply]) -> Reply:
+        self._call_started = time.monotonic()
+        try:
+            return await self._reply(call)
+        finally:
+            self._call_started = None
 
     async def _reply(self, call: Awaitable[Reply]) -> Reply:
         try:

@@ -1,12 +1,27 @@
 """The coordinator's record of what one worker holds, from which it writes the deltas of each call."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from outrider.cluster.decoder import DecoderState
+from outrider.cluster.family import Fork
 from outrider.cluster.page_pool import PagePool, page_digest
 from outrider.cluster.trees import follow
-from outrider.pages import PAGE_SIZE, pages_for
-from outrider.wire.worker_pb2 import Call, Rewind, SequenceSettings, SequenceUpdate, Tree
+from outrider.pages import PAGE_SIZE, Window, pages_for
+from outrider.wire import worker_pb2 as wire
+from outrider.wire.worker_pb2 import Call, PageCopy, Rewind, SequenceUpdate, Tree
+
+
+class Eviction(NamedTuple):
+    """With an attention window a sequence has pages only for its sinks, its window, and a little way ahead."""
+
+    window: Window
+    lookahead: int  # the most entries that one call adds
+
+    @property
+    def pages(self) -> int:
+        """The most that a sequence has at once."""
+        return pages_for(self.window.sinks) + pages_for(self.window.recent + self.lookahead) + 1
 
 
 @dataclass
@@ -17,6 +32,10 @@ class _Held:
     tree: Tree = field(default_factory=Tree)  # the nodes in the entries after those
     tokens_sent: int = 0
     pages_sent: int = 0
+    evicted: range = range(0)  # indices of pages that have left the window; their numbers are stale
+
+    def owned(self) -> list[int]:
+        return self.pages[: self.evicted.start] + self.pages[self.evicted.stop :]
 
     def next_digest(self, tokens: list[int]) -> bytes:
         start = len(self.digests) * PAGE_SIZE
@@ -34,20 +53,28 @@ class CacheMirror:
     """Serves the target and the drafter alike, for one epoch. A request that the worker does not hold,
     whether it is new, was preempted or outlived a crash, is rebuilt from its tokens in the same way."""
 
-    def __init__(self, epoch: int, pages: int) -> None:
+    def __init__(self, epoch: int, pages: int, eviction: Eviction | None = None) -> None:
         self.epoch = epoch
+        self._eviction = eviction
+        self._forks: list[wire.Fork] = []
+        self._copies: dict[int, int] = {}  # by destination
         self.pool = PagePool(pages)
         self._held: dict[DecoderState, _Held] = {}
         self._released: list[int] = []
         self._serial = 0
 
+    def __contains__(self, state: DecoderState) -> bool:
+        return state in self._held
+
     def reserve(self, state: DecoderState, entries: int) -> bool:
         """Make room for this many entries. A new request starts from whatever prefix is cached."""
-        held = self._held.get(state) or self._cached_prefix(state.tokens)
+        held = self._held.get(state) or self._cached_prefix(state)
+        if self._eviction:
+            entries = min(entries, self._evict(held, state.tokens, self._eviction))
         missing = pages_for(entries) - len(held.pages)
         if missing > self.pool.available:
             if state not in self._held:
-                self.pool.release(held.pages)
+                self.pool.release(held.owned())
             return False
         held.pages += [self.pool.allocate() for _ in range(missing)]
         self._held[state] = held
@@ -55,7 +82,25 @@ class CacheMirror:
 
     def room(self, state: DecoderState) -> int:
         """How many entries a request that is held could have."""
-        return (len(self._held[state].pages) + self.pool.available) * PAGE_SIZE
+        room = (len(self._held[state].pages) + self.pool.available) * PAGE_SIZE
+        return min(room, self.computed(state) + self._eviction.lookahead) if self._eviction else room
+
+    def fork(self, fork: Fork) -> bool:
+        """Share the parent's pages, copying only one that both may write. False if the child must be rebuilt."""
+        entries = len(fork.child.tokens) - 1
+        full, shared = entries // PAGE_SIZE, pages_for(entries) if fork.inherits else entries // PAGE_SIZE
+        parent = self._held.get(fork.parent)
+        if not parent or (shared < pages_for(entries) and not self.pool.available):
+            return False
+        child = _Held(parent.pages[:shared], parent.digests[:full], entries, Tree(), parent.tokens_sent, shared)
+        child.evicted = parent.evicted
+        self.pool.share(child.owned())
+        if shared < pages_for(entries):
+            child.pages.append(self.pool.allocate())
+            self._copies[child.pages[-1]] = parent.pages[full]
+        self._held[fork.child] = child
+        self._forks.append(wire.Fork(parent=fork.parent.id, child=fork.child.id, choice=fork.child.choice))
+        return True
 
     def computed(self, state: DecoderState) -> int:
         """How many of a request's tokens the worker need not compute again."""
@@ -67,28 +112,31 @@ class CacheMirror:
     def release(self, state: DecoderState) -> None:
         if held := self._held.pop(state, None):
             self._index(held, state.tokens, held.rewind(state.tokens).keep)
-            self.pool.release(held.pages)
+            self.pool.release(held.owned())
             if held.tokens_sent:
                 self._released.append(state.id)
 
     def next_call(self) -> Call:
         self._serial += 1
-        released, self._released = self._released, []
-        return Call(epoch=self.epoch, serial=self._serial, released=released)
+        copies = [PageCopy(source=source, destination=destination) for destination, source in self._copies.items()]
+        call = Call(epoch=self.epoch, serial=self._serial, released=self._released, copies=copies, forks=self._forks)
+        self._released, self._copies, self._forks = [], {}, []
+        return call
 
     def update(self, state: DecoderState, end: int) -> SequenceUpdate:
         """What to tell the worker so that it computes up to `end`. `acknowledge` its reply."""
-        held, request = self._held[state], state.request
-        settings = SequenceSettings(prompt_len=len(request.prompt), sampling=request.sampling)
+        held = self._held[state]
         update = SequenceUpdate(
             id=state.id,
-            settings=None if held.tokens_sent else settings,
+            settings=None if held.tokens_sent else state.request.settings,
             rewind=held.rewind(state.tokens),
             append=state.tokens[held.tokens_sent :],
             first_page=held.pages_sent,
             pages=held.pages[held.pages_sent :],
             end=end,
         )
+        if not held.tokens_sent:
+            update.settings.choice = state.choice
         held.computed, held.tree = update.rewind.keep, Tree()
         held.tokens_sent, held.pages_sent = len(state.tokens), len(held.pages)
         return update
@@ -100,9 +148,20 @@ class CacheMirror:
             held.computed, held.tree = end, stored
             self._index(held, state.tokens, end)
 
-    def _cached_prefix(self, tokens: list[int]) -> _Held:
-        held = _Held()
-        while held.computed + PAGE_SIZE < len(tokens):  # the last token is always computed, for its logits
+    def _evict(self, held: _Held, tokens: list[int], eviction: Eviction) -> int:
+        """Give up the pages that no later row sees, and say how far ahead there may be pages."""
+        rewind = held.rewind(tokens)
+        unseen = eviction.window.unseen_pages(rewind.keep)
+        if len(unseen) > len(held.evicted):
+            self._index(held, tokens, rewind.keep)
+            self.pool.release(held.pages[unseen.start + len(held.evicted) : unseen.stop])
+            held.evicted = unseen
+        return rewind.keep + len(rewind.path) + eviction.lookahead
+
+    def _cached_prefix(self, state: DecoderState) -> _Held:
+        held, tokens, scored = _Held(), state.tokens, state.family.scored
+        reusable = len(tokens) - 1 if scored is None else scored  # rows whose logits are needed must be computed
+        while held.computed + PAGE_SIZE <= reusable:
             digest = held.next_digest(tokens)
             if (page := self.pool.acquire(digest)) is None:
                 break

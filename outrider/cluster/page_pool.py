@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
@@ -46,6 +46,10 @@ class PagePool:
             self._cached.pop(page, None)
             self._references[page] += 1
         return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        """One more reference to each of these pages, which are in use."""
+        self._references.update(pages)
 
     def index(self, page: int, digest: bytes) -> None:
         """Offer a full page for sharing. It must never be written again."""

@@ -1,16 +1,30 @@
 """A request as the coordinator takes it: tokenised, checked, and with every default filled in."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from outrider.wire.worker_pb2 import Sampling
+from outrider.wire.worker_pb2 import SequenceSettings
+
+
+@dataclass(frozen=True)
+class BeamSettings:
+    widths: tuple[int, ...]  # by step; the last repeats
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
     max_tokens: int
-    sampling: Sampling
+    settings: SequenceSettings  # what the workers need to know
+    n: int = 1
+    beams: BeamSettings | None = None
     eos_token_ids: frozenset[int] = frozenset()
     stop_token_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    split_reasoning: bool = False  # or else it stays in the text, with its markers
+    prompt_logprobs: int | None = None
+    timeout: float | None = None
     max_draft_len: int | None = None  # caps the draft length
     draft_len: int | None = None  # fixes it

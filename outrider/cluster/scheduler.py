@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from outrider.cluster.decoder import DecoderState
+from outrider.cluster.family import Family, Fork
 from outrider.cluster.mirror import CacheMirror
 from outrider.cluster.trees import subtree
 from outrider.errors import OverloadedError
@@ -23,14 +24,15 @@ class Limits:
     prefill_chunk: int = 64  # prompt tokens in one round, over all requests
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Work:
     """Compute a request's tokens [start, end)."""
 
     state: DecoderState
     start: int
     end: int
-    may_draft: bool  # it reaches the last token, and that is not the prompt's: the first never waits for a drafter
+    decodes: bool  # it reaches the last token
+    may_draft: bool  # and that is not the prompt's: the first token never waits for a drafter
 
 
 Plan = Sequence[Work]
@@ -53,32 +55,44 @@ class Scheduler:
 
     def plan(self) -> Plan:
         self._grow_or_preempt()
-        suspects = [state for state in self.running if state.crashes >= CRASHES_UNTIL_ALONE]
+        self._make_way_for_beams()
+        suspects = [state for state in self.running if len(state.crashes) >= CRASHES_UNTIL_ALONE]
         plan: list[Work] = []
         budget = self._limits.prefill_chunk
-        candidates = iter(suspects[:1] or list(self.running))
+        candidates = iter(suspects[:1] or [state for state in self.running if not state.parked])
         while state := next(candidates, None) or (self._admit() if budget and not suspects else None):
-            if state.crashes >= CRASHES_UNTIL_ALONE and not suspects:
+            if len(state.crashes) >= CRASHES_UNTIL_ALONE and not suspects:
                 return self.plan()  # just admitted; it runs alone, so that another crash is surely its own
             start, known = self.cache.computed(state), len(state.tokens)
             end = known if known - start == 1 else min(known, start + budget)
             if end > start:
-                plan.append(Work(state, start, end, may_draft=end == known and state.output_len > 0))
+                plan.append(Work(state, start, end, end == known, may_draft=end == known and state.output_len > 0))
                 budget -= end - start if known - start > 1 else 0
         return plan
 
     def fit(self, work: Work, tree: Tree) -> Tree:
-        """As much of a tree as there are pages for. A guess never preempts a request."""
+        """As much of a tree as there are pages for. No request is preempted for it."""
         room = self.cache.room(work.state) - work.end
         if room < len(tree.tokens):
             tree = subtree(tree, range(1, room + 1))
         self.cache.reserve(work.state, work.end + len(tree.tokens))
         return tree
 
-    def drop(self, state: DecoderState) -> None:
-        """Forget a finished request that is waiting. One that is running goes at the next `retire`."""
-        if state in self.waiting:
-            self.waiting.remove(state)
+    def fork(self, forks: Sequence[Fork]) -> None:
+        """A child runs beside its parent if there is room. If not, it is as if it had been preempted."""
+        seats = self._limits.max_num_seqs - sum(not state.finished for state in self.running) if forks else 0
+        for fork in forks:
+            if fork.child.finished:
+                continue
+            if seats > 0 and self.cache.fork(fork):
+                self.running.insert(self.running.index(fork.parent), fork.child)
+                seats -= 1
+            else:
+                self.waiting.appendleft(fork.child)
+
+    def drop(self, family: Family) -> None:
+        """Forget a finished request's waiting sequences. Those that are running go at the next `retire`."""
+        self.waiting = deque(state for state in self.waiting if state.family is not family)
 
     def retire(self) -> None:
         for state in [state for state in self.running if state.finished]:
@@ -103,6 +117,14 @@ class Scheduler:
                 self._preempt_youngest()
                 self.preemptions += 1
 
+    def _make_way_for_beams(self) -> None:
+        """A parked beam must not hold the pages or the seat that the beam it waits for needs."""
+        if parked := [state for state in self.running if state.parked]:
+            held_up = {state.family for state in self.waiting}
+            for state in parked:
+                if state.family in held_up:
+                    self._leave(state)
+
     def _admit(self) -> DecoderState | None:
         """In order of arrival, and only with pages for the whole prompt, so that no prefill is wasted."""
         if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
@@ -111,13 +133,13 @@ class Scheduler:
         if not self.cache.reserve(state, len(state.tokens)):
             return None
         self.running.append(self.waiting.popleft())
-        state.admit(self.cache.computed(state))
+        state.family.admit(self.cache.computed(state))
         return state
 
     def _preempt_youngest(self) -> None:
         state = self.running[-1]
         self._leave(state)
-        if not state.finished:
+        if not state.finished and not state.parked:
             self.waiting.appendleft(state)
 
     def _leave(self, state: DecoderState) -> None:

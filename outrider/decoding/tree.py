@@ -33,8 +33,12 @@ class DraftTree:
         return masks
 
     @cached_property
-    def depths(self) -> list[int]:
-        return [mask.bit_count() - 1 for mask in self.masks]
+    def paths(self) -> list[tuple[int, ...]]:
+        """For each node, the tokens from the root's child down to it."""
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            paths.append((*paths[parent], token))
+        return paths
 
     def accept(self, draws: Sequence[int]) -> list[int]:
         """The accepted path. A child is accepted when it is the token that the target drew at its parent."""

@@ -21,7 +21,7 @@ from outrider.pages import PAGE_SIZE
 # These mirror csrc/ops.h.
 _PANEL = 16
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
-_DRAW_RULE = struct.Struct("<ffiQ")
+_DRAW_RULE = struct.Struct("<ffiQf")
 
 _ARENA_BYTES = 256 << 20
 
@@ -113,7 +113,7 @@ class CpuAttention:
         self.values = torch.empty((spec.kv_heads, spec.pages, PAGE_SIZE, value_width), dtype=torch.float16)
         self._layer = (
             *map(_address, (self.keys, self.values)),
-            *(spec.pages, spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0),
+            *(spec.pages, spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.sinks),
             *map(_address, (spec.rotary, *self._norms)),
             spec.q_norm.eps if spec.q_norm else 0.0,
         )

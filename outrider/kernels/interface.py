@@ -52,6 +52,7 @@ class AttentionSpec:
     dtype: torch.dtype  # of the checkpoint
     rotary: Tensor | None = None  # [positions, 2 (cosines, sines), head_dim / 2], float32, on the device
     window: int | None = None  # how many positions a token sees, counting its own
+    sinks: int = 0  # how many of those are the sequence's first; no tree may be deeper than the rest
     q_norm: Norm | None = None
     k_norm: Norm | None = None
 
@@ -61,6 +62,7 @@ class DrawRule(NamedTuple):
     top_p: float = 1.0
     top_k: int = 0
     noise_key: int = 0
+    min_p: float = 0.0
 
 
 class Draw(NamedTuple):
@@ -102,4 +104,4 @@ class Kernels(Protocol):
     def attention(self, spec: AttentionSpec) -> Attention: ...
 
     def draw(self, logits: Tensor, rules: Sequence[DrawRule]) -> list[Draw]:
-        """For each row: argmax(logits after temperature, top-k and top-p + keyed Gumbel noise)."""
+        """For each row: argmax(logits after temperature, top-k, top-p and min-p + keyed Gumbel noise)."""

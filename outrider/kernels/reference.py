@@ -3,6 +3,7 @@
 It is not row-invariant, because torch picks its summation order by shape.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -71,7 +72,7 @@ class ReferenceAttention:
     def __call__(self, qkv: Tensor, layout: RowLayout) -> Tensor:
         spec = self._spec
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        q = self._rotate(_rms_norm(q, self._q_norm), layout.positions)
+        q = _rms_norm(q, self._q_norm)
         k = self._rotate(_rms_norm(k, self._k_norm), layout.positions)
         largest = torch.finfo(self.keys.dtype).max
         self.keys[layout.slots] = k.clamp(-largest, largest).to(self.keys.dtype)
@@ -83,11 +84,20 @@ class ReferenceAttention:
             count = span.plain + len(span.tree_masks)
             rows = slice(first, first + count)
             entries = torch.arange(span.start + count, device=q.device)
-            slots = table[entries // PAGE_SIZE] * PAGE_SIZE + entries % PAGE_SIZE
-            qs, ks, vs = (t.to(q.dtype).transpose(0, 1) for t in (q[rows], self.keys[slots], self.values[slots]))
             visible = self._visible(layout, rows, entries)
-            out = functional.scaled_dot_product_attention(qs, ks, vs, attn_mask=visible, enable_gqa=True)
-            outputs.append(out.transpose(0, 1).flatten(1))
+            seen = visible.any(0)  # the pages of the others may be evicted
+            slots = (table[entries // PAGE_SIZE] * PAGE_SIZE + entries % PAGE_SIZE)[seen]
+            keys, values = (
+                pool[slots].to(q.dtype).repeat_interleave(spec.heads // spec.kv_heads, dim=1)
+                for pool in (self.keys, self.values)
+            )
+            positions = layout.positions[rows]
+            scores = torch.einsum("rhd,ehd->hre", self._rotate(q[rows], positions), keys).float()
+            if spec.window and spec.sinks:  # they seem to sit just before the window
+                shifted = self._rotate(q[rows], positions.clamp(max=spec.window - 1))
+                scores[..., : spec.sinks] = torch.einsum("rhd,ehd->hre", shifted, keys[: spec.sinks])
+            weights = (scores / spec.head_dim**0.5).masked_fill(~visible[:, seen], -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hre,ehd->rhd", weights.to(q.dtype), values).flatten(1))
             first += count
         return torch.cat(outputs)
 
@@ -110,7 +120,8 @@ class ReferenceAttention:
         visible = (nodes < 0) | (words >> nodes % 32 & 1).bool()
         if self._spec.window is not None:
             positions = visible.cumsum(1) - 1
-            visible &= positions > layout.positions[rows, None] - self._spec.window
+            recent = self._spec.window - self._spec.sinks
+            visible &= (positions < self._spec.sinks) | (positions > layout.positions[rows, None] - recent)
         return visible
 
 
@@ -124,6 +135,8 @@ def _noisy_scores(logits: Tensor, rule: DrawRule) -> Tensor:
         ranked = scores.sort(descending=True).values
         last = (ranked.softmax(0).cumsum(0) < rule.top_p).sum().clamp(max=len(scores) - 1)
         scores = scores.masked_fill(scores < ranked[last], -torch.inf)
+    if rule.min_p > 0:
+        scores = scores.masked_fill(scores < math.log(rule.min_p), -torch.inf)
     return scores + gumbel_noise(rule.noise_key, torch.arange(len(scores), device=scores.device))
 
 

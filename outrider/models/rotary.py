@@ -52,5 +52,5 @@ def rotary_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
     slowed = ROPE_TYPES[rope["rope_type"]](frequencies, rope)
     frequencies = torch.lerp(frequencies, frequencies / rope.get("factor", 1), slowed)
-    angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1) * _amplitude(rope)
+    angles = torch.outer(torch.arange(positions).double(), frequencies.double())
+    return torch.stack([angles.cos().float(), angles.sin().float()], dim=1) * _amplitude(rope)

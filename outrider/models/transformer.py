@@ -12,6 +12,7 @@ from outrider.kernels.layout import RowLayout, Span
 from outrider.models.config import ModelConfig
 from outrider.models.rotary import rotary_table
 from outrider.models.weights import Weights
+from outrider.pages import Window
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -77,9 +78,18 @@ class Transformer:
     """Owns its weights and its pool of KV pages. Which pages a sequence uses is the caller's business."""
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels, *, pages: int, max_len: int, int8: bool = False
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        *,
+        pages: int,
+        max_len: int,
+        int8: bool = False,
+        window: Window | None = None,
     ) -> None:
         self.config, self.kernels, self.pages, self.max_len = config, kernels, pages, max_len
+        self.layers_computed = 0
         self._embedding = weights.read(EMBEDDING, config.vocab_size, config.hidden_size).to(kernels.device, copy=True)
         self._dtype = kernels.activation_dtype(self._embedding.dtype)
         rotary = rotary_table(config.rope, config.head_dim, max_len).to(kernels.device)
@@ -89,6 +99,8 @@ class Transformer:
         self.layers: list[Layer] = []
         for index, options in enumerate(config.layers):
             attention = replace(shape, rotary=rotary if options.rotary else None, window=options.window)
+            if window and (options.window or max_len) > window.recent:
+                attention = replace(attention, window=window.size, sinks=window.sinks)
             layer, x = builder.layer(f"model.layers.{index}", x, attention)
             self.layers.append(layer)
         head = "model.embed_tokens" if config.tied_embeddings and "lm_head.weight" not in weights else "lm_head"
@@ -107,6 +119,7 @@ class Transformer:
                 states[index] = x
             x = layer.output(layer.attention(layer.qkv(x), layout), residual=x)
             x = layer.down(layer.gate_up(x), residual=x)
+            self.layers_computed += 1
         if len(self.layers) in hidden_layers:
             states[len(self.layers)] = x
         return Output(self._head(x[self._indices(logit_rows)]), states)

@@ -44,6 +44,16 @@ class InferenceStub:
                 request_serializer=outrider_dot_wire_dot_inference__pb2.StatusRequest.SerializeToString,
                 response_deserializer=outrider_dot_wire_dot_inference__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/outrider.v1.Inference/Tokenize',
+                request_serializer=outrider_dot_wire_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=outrider_dot_wire_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/outrider.v1.Inference/Detokenize',
+                request_serializer=outrider_dot_wire_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=outrider_dot_wire_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -62,6 +72,18 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -74,6 +96,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=outrider_dot_wire_dot_inference__pb2.StatusRequest.FromString,
                     response_serializer=outrider_dot_wire_dot_inference__pb2.StatusResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=outrider_dot_wire_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=outrider_dot_wire_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=outrider_dot_wire_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=outrider_dot_wire_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -130,6 +162,60 @@ class Inference:
             '/outrider.v1.Inference/Status',
             outrider_dot_wire_dot_inference__pb2.StatusRequest.SerializeToString,
             outrider_dot_wire_dot_inference__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.v1.Inference/Tokenize',
+            outrider_dot_wire_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            outrider_dot_wire_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.v1.Inference/Detokenize',
+            outrider_dot_wire_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            outrider_dot_wire_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -12,6 +12,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -22,6 +23,27 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Phase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PHASE_ANSWER: _Phase.ValueType  # 0
+    PHASE_OPENING: _Phase.ValueType  # 1
+    PHASE_THINKING: _Phase.ValueType  # 2
+    PHASE_BOUNDARY: _Phase.ValueType  # 3
+    PHASE_TAG: _Phase.ValueType  # 4
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
+
+PHASE_ANSWER: Phase.ValueType  # 0
+PHASE_OPENING: Phase.ValueType  # 1
+PHASE_THINKING: Phase.ValueType  # 2
+PHASE_BOUNDARY: Phase.ValueType  # 3
+PHASE_TAG: Phase.ValueType  # 4
+Global___Phase: _TypeAlias = Phase  # noqa: Y015
 
 @_typing.final
 class ResetRequest(_message.Message):
@@ -96,12 +118,17 @@ Global___PingRequest: _TypeAlias = PingRequest  # noqa: Y015
 class PingReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    progress: _builtins.int
+    """Keeps rising during a call, unless the worker is stuck."""
     def __init__(
         self,
+        *,
+        progress: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -109,8 +136,8 @@ Global___PingReply: _TypeAlias = PingReply  # noqa: Y015
 
 @_typing.final
 class Call(_message.Message):
-    """Heads every Verify and Propose. The worker applies, in this order: `released`, each sequence's
-    rewind, `copies`, and each sequence's new tokens and pages.
+    """Heads every Verify and Propose. The worker applies, in this order: `forks`, `released`, each
+    sequence's rewind, `copies`, and each sequence's new tokens and pages.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -119,6 +146,7 @@ class Call(_message.Message):
     SERIAL_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
+    FORKS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """A call is refused with FAILED_PRECONDITION, and changes nothing, unless it has the worker's epoch and
     the next serial, counting from 1. After any other failure the worker refuses all calls until a Reset.
@@ -130,6 +158,8 @@ class Call(_message.Message):
 
     @_builtins.property
     def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]: ...
+    @_builtins.property
+    def forks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fork]: ...
     def __init__(
         self,
         *,
@@ -137,14 +167,42 @@ class Call(_message.Message):
         serial: _builtins.int = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
         copies: _abc.Iterable[Global___PageCopy] | None = ...,
+        forks: _abc.Iterable[Global___Fork] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "epoch", b"epoch", "released", b"released", "serial", b"serial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "epoch", b"epoch", "forks", b"forks", "released", b"released", "serial", b"serial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Fork(_message.Message):
+    """Starts a sequence with another's settings, tokens and page table, so that they need not be sent again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARENT_FIELD_NUMBER: _builtins.int
+    CHILD_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    parent: _builtins.int
+    child: _builtins.int
+    choice: _builtins.int
+    def __init__(
+        self,
+        *,
+        parent: _builtins.int = ...,
+        child: _builtins.int = ...,
+        choice: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child", b"child", "choice", b"choice", "parent", b"parent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fork: _TypeAlias = Fork  # noqa: Y015
 
 @_typing.final
 class PageCopy(_message.Message):
@@ -188,7 +246,7 @@ class SequenceUpdate(_message.Message):
     """Compute the KV of the tokens before this position that the rewind did not keep."""
     @_builtins.property
     def settings(self) -> Global___SequenceSettings:
-        """Only in the first update of a sequence."""
+        """Only in the first update of a sequence that was not forked."""
 
     @_builtins.property
     def rewind(self) -> Global___Rewind: ...
@@ -223,20 +281,40 @@ class SequenceSettings(_message.Message):
 
     PROMPT_LEN_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     prompt_len: _builtins.int
+    choice: _builtins.int
+    """Which of a request's n outputs this is."""
+    logprobs: _builtins.int
+    """Report each output token's log probability, and this many of the best alternatives."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def grammar(self) -> Global___Grammar:
+        """What the answer must match."""
+
+    @_builtins.property
+    def reasoning(self) -> Global___Reasoning: ...
     def __init__(
         self,
         *,
         prompt_len: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
+        choice: _builtins.int = ...,
+        logprobs: _builtins.int | None = ...,
+        grammar: Global___Grammar | None = ...,
+        reasoning: Global___Reasoning | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "grammar", b"grammar", "logprobs", b"logprobs", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_len", b"prompt_len", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "choice", b"choice", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_len", b"prompt_len", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
+    _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
 
 Global___SequenceSettings: _TypeAlias = SequenceSettings  # noqa: Y015
 
@@ -244,19 +322,57 @@ Global___SequenceSettings: _TypeAlias = SequenceSettings  # noqa: Y015
 class Sampling(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
-    CHOICE_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    END_TOKENS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
     """0 keeps every token."""
     top_p: _builtins.float
     seed: _builtins.int
-    """With a token's index in the output, these key its Gumbel noise."""
-    choice: _builtins.int
+    """With the choice and a token's index in the output, this keys its Gumbel noise."""
+    min_p: _builtins.float
+    repetition_penalty: _builtins.float
+    presence_penalty: _builtins.float
+    frequency_penalty: _builtins.float
+    min_tokens: _builtins.int
+    """`end_tokens` are banned until the output has `min_tokens`."""
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenSequence]: ...
+    @_builtins.property
+    def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -264,15 +380,114 @@ class Sampling(_message.Message):
         top_k: _builtins.int = ...,
         top_p: _builtins.float = ...,
         seed: _builtins.int = ...,
-        choice: _builtins.int = ...,
+        min_p: _builtins.float = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        repetition_penalty: _builtins.float | None = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        bad_words: _abc.Iterable[Global___TokenSequence] | None = ...,
+        min_tokens: _builtins.int = ...,
+        end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "repetition_penalty", b"repetition_penalty"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "bad_words", b"bad_words", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
+    _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
+
+Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class TokenSequence(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+Global___TokenSequence: _TypeAlias = TokenSequence  # noqa: Y015
+
+@_typing.final
+class Grammar(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    COMPILED_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """Equal keys mean equal grammars."""
+    compiled: _builtins.bytes
+    """As xgrammar serialises a compiled one."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        compiled: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiled", b"compiled", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Grammar: _TypeAlias = Grammar  # noqa: Y015
+
+@_typing.final
+class Reasoning(_message.Message):
+    """Markers are UTF-8 text. The default message means no reasoning: all of the output is the answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_PHASE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    SEPARATOR_FIELD_NUMBER: _builtins.int
+    ANSWER_TAGS_FIELD_NUMBER: _builtins.int
+    KEPT_TAGS_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    first_phase: Global___Phase.ValueType
+    """Where the prompt ends."""
+    start: _builtins.bytes
+    end: _builtins.bytes
+    separator: _builtins.bytes
+    budget: _builtins.int
+    @_builtins.property
+    def answer_tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def kept_tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Those of `answer_tags` that count as the first text of the answer."""
+
+    def __init__(
+        self,
+        *,
+        first_phase: Global___Phase.ValueType = ...,
+        start: _builtins.bytes = ...,
+        end: _builtins.bytes = ...,
+        separator: _builtins.bytes = ...,
+        answer_tags: _abc.Iterable[_builtins.bytes] | None = ...,
+        kept_tags: _abc.Iterable[_builtins.bytes] | None = ...,
+        budget: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "answer_tags", b"answer_tags", "budget", b"budget", "end", b"end", "first_phase", b"first_phase", "kept_tags", b"kept_tags", "separator", b"separator", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
+    _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__budget) -> _WhichOneofReturnType__budget | None: ...
+
+Global___Reasoning: _TypeAlias = Reasoning  # noqa: Y015
 
 @_typing.final
 class Rewind(_message.Message):
@@ -368,6 +583,9 @@ class VerifyTask(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     READOUTS_FIELD_NUMBER: _builtins.int
     HIDDEN_LAYERS_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    candidates: _builtins.int
+    """For beam search: draw nothing, and return this many of the best next tokens."""
     @_builtins.property
     def sequence(self) -> Global___SequenceUpdate: ...
     @_builtins.property
@@ -385,10 +603,11 @@ class VerifyTask(_message.Message):
         tree: Global___Tree | None = ...,
         readouts: _abc.Iterable[Global___Readout] | None = ...,
         hidden_layers: _abc.Iterable[_builtins.int] | None = ...,
+        candidates: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_layers", b"hidden_layers", "readouts", b"readouts", "sequence", b"sequence", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "hidden_layers", b"hidden_layers", "readouts", b"readouts", "sequence", b"sequence", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,8 +706,13 @@ class Verdict(_message.Message):
     READINGS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ERROR_CODE_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why this sequence alone cannot go on after `tokens`."""
+    error_code: _builtins.str
+    """Set if the request is to blame for `error`."""
     @_builtins.property
     def path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The accepted nodes, from the root's child down."""
@@ -505,6 +729,14 @@ class Verdict(_message.Message):
     def hidden_states(self) -> Global___HiddenStates:
         """Of the computed tokens and the accepted nodes."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]:
+        """One for each of `tokens`, if the sequence's settings ask for them."""
+
+    @_builtins.property
+    def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
+        """Best first. There are fewer than were asked for if the constraints allow no more."""
+
     def __init__(
         self,
         *,
@@ -513,14 +745,44 @@ class Verdict(_message.Message):
         readings: _abc.Iterable[Global___Reading] | None = ...,
         hidden_states: Global___HiddenStates | None = ...,
         error: _builtins.str = ...,
+        error_code: _builtins.str = ...,
+        logprobs: _abc.Iterable[Global___Reading] | None = ...,
+        candidates: _abc.Iterable[Global___Candidate] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "hidden_states", b"hidden_states", "path", b"path", "readings", b"readings", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "error", b"error", "error_code", b"error_code", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "path", b"path", "readings", b"readings", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+@_typing.final
+class Candidate(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    token: _builtins.int
+    score: _builtins.float
+    """Its log probability, after bias and penalties."""
+    @_builtins.property
+    def logprobs(self) -> Global___Reading: ...
+    def __init__(
+        self,
+        *,
+        token: _builtins.int = ...,
+        score: _builtins.float = ...,
+        logprobs: Global___Reading | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "score", b"score", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Candidate: _TypeAlias = Candidate  # noqa: Y015
 
 @_typing.final
 class HiddenStates(_message.Message):
@@ -563,7 +825,9 @@ class ProposeRequest(_message.Message):
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposeTask]: ...
     @_builtins.property
     def hit_rates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """How often the drafter's tokens have been right lately, in equal bands of its confidence from 0 to 1."""
+        """How often the drafter's tokens have been right lately, in equal bands of its confidence from 0 to 1.
+        One more band, the last, is for text that a constraint forces.
+        """
 
     def __init__(
         self,
@@ -588,8 +852,11 @@ class ProposeTask(_message.Message):
     MAX_LEN_FIELD_NUMBER: _builtins.int
     FLOORS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    SHORTCUT_FIELD_NUMBER: _builtins.int
     max_len: _builtins.int
     """The deepest that the tree may be. At 0 the drafter only catches up."""
+    shortcut: _builtins.bool
+    """Propose text that a constraint forces without consulting the model."""
     @_builtins.property
     def sequence(self) -> Global___SequenceUpdate: ...
     @_builtins.property
@@ -607,10 +874,11 @@ class ProposeTask(_message.Message):
         max_len: _builtins.int = ...,
         floors: _abc.Iterable[_builtins.float] | None = ...,
         hidden_states: _abc.Iterable[Global___HiddenStates] | None = ...,
+        shortcut: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floors", b"floors", "hidden_states", b"hidden_states", "max_len", b"max_len", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["floors", b"floors", "hidden_states", b"hidden_states", "max_len", b"max_len", "sequence", b"sequence", "shortcut", b"shortcut"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -621,6 +889,9 @@ class ProposeReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PROPOSALS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """How many passes of its model the drafter made."""
     @_builtins.property
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Proposal]:
         """One for each task."""
@@ -629,10 +900,11 @@ class ProposeReply(_message.Message):
         self,
         *,
         proposals: _abc.Iterable[Global___Proposal] | None = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposals", b"proposals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposals", b"proposals", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

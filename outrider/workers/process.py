@@ -14,6 +14,8 @@ from outrider.kernels.reference import ReferenceKernels
 from outrider.models.config import ModelConfig
 from outrider.models.transformer import EMBEDDING, Transformer
 from outrider.models.weights import Weights
+from outrider.pages import Window
+from outrider.text.vocabulary import Vocabulary
 from outrider.workers.draft import DraftWorker
 from outrider.workers.drafters.model import ModelDrafter
 from outrider.workers.memory import Footprint
@@ -27,7 +29,8 @@ class WorkerConfig:
     role: Literal["draft", "target"]
     folder: Path
     model: ModelConfig
-    vocab_size: int
+    vocabulary: Vocabulary
+    window: Window | None
     max_len: int
     int8: bool
     threads: int | None
@@ -57,14 +60,25 @@ class WorkerProcess:
         # Beside native kernels, torch's own threads would only spin on their cores.
         torch.set_num_threads(self._threads if isinstance(self._kernels, ReferenceKernels) else 1)
         weights = Weights(config.folder, self._report)
-        model = Transformer(config.model, weights, self._kernels, pages=pages, max_len=config.max_len, int8=config.int8)
+        model = Transformer(
+            config.model,
+            weights,
+            self._kernels,
+            pages=pages,
+            max_len=config.max_len,
+            int8=config.int8,
+            window=config.window,
+        )
         model.forward([0], [Span([0], 0, 1)], [0])  # the first pass is slow, and would mislead the cost model
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what loading has freed
+        worker: TargetWorker | DraftWorker
         if config.role == "target":
-            self._server = WorkerServer(TargetWorker(model, config.vocab_size))
+            worker = TargetWorker(model, config.vocabulary)
         else:
-            self._server = WorkerServer(DraftWorker(ModelDrafter(model, config.vocab_size)))
+            worker = DraftWorker(ModelDrafter(model, config.vocabulary))
+        _ = worker.pipeline.matchers  # importing xgrammar takes a second, which must not stall a round
+        self._server = WorkerServer(worker)
         return self._server.address
 
     def progress(self) -> float:

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from outrider.decoding.pipeline import Site
+from outrider.decoding.history import History
+from outrider.decoding.pipeline import LogitsPipeline
 from outrider.models.transformer import Transformer
 from outrider.pages import PAGE_SIZE, slot_of
-from outrider.wire.worker_pb2 import Call, SequenceSettings, SequenceUpdate
+from outrider.wire.worker_pb2 import Call, SequenceUpdate
 
 
 class StaleCallError(Exception):
@@ -16,20 +17,20 @@ class StaleCallError(Exception):
 
 @dataclass
 class CachedSequence:
-    settings: SequenceSettings
-    tokens: list[int] = field(default_factory=list)
+    history: History
     pages: list[int] = field(default_factory=list)
     start: int = 0  # the current call computes the tokens [start, end)
     end: int = 0
 
-    def site(self, position: int) -> Site:
-        """Where in the output the token after `position` falls."""
-        return Site(self.settings.sampling, position + 1 - self.settings.prompt_len)
+    @property
+    def unseen(self) -> list[int]:
+        return self.history.tokens[self.start : self.end]
 
 
 class SequenceTable:
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: Transformer, pipeline: LogitsPipeline) -> None:
         self._model = model
+        self._pipeline = pipeline
         self._sequences: dict[int, CachedSequence] = {}
         self._epoch = 0
         self._next_serial: int | None = None  # None while only a reset will do
@@ -49,13 +50,14 @@ class SequenceTable:
                 f"got call {call.serial} of epoch {call.epoch}, not call {self._next_serial} of epoch {self._epoch}"
             )
         self._next_serial = None
+        for fork in call.forks:
+            parent = self._sequences[fork.parent]
+            self._sequences[fork.child] = CachedSequence(parent.history.fork(fork.choice), list(parent.pages))
         for released in call.released:
             self._sequences.pop(released, None)
         for update in updates:
             if update.HasField("settings"):
-                settings = SequenceSettings()
-                settings.CopyFrom(update.settings)  # a view would keep the whole message alive
-                self._sequences[update.id] = CachedSequence(settings)
+                self._sequences[update.id] = CachedSequence(self._pipeline.history(update.settings))
         sequences = [self._sequences[update.id] for update in updates]
 
         self._rewind(sequences, updates)
@@ -64,12 +66,15 @@ class SequenceTable:
             [copy.destination * PAGE_SIZE + i for copy in call.copies for i in range(PAGE_SIZE)],
         )
         for sequence, update in zip(sequences, updates, strict=True):
-            sequence.tokens += update.append
+            sequence.history.append(update.append)
             sequence.pages[update.first_page :] = update.pages
             sequence.start, sequence.end = update.rewind.keep + len(update.rewind.path), update.end
-            if not sequence.start < sequence.end <= len(sequence.tokens):
-                raise ValueError(f"cannot compute [{sequence.start}, {sequence.end}) of {len(sequence.tokens)} tokens")
+            known = len(sequence.history.tokens)
+            if not sequence.start < sequence.end <= known:
+                raise ValueError(f"cannot compute [{sequence.start}, {sequence.end}) of {known} tokens")
         yield sequences
+        for sequence in sequences:
+            sequence.history.walk_to(())  # a round ends at exactly the committed tokens
         self._next_serial = call.serial + 1
 
     def _rewind(self, sequences: Sequence[CachedSequence], updates: Sequence[SequenceUpdate]) -> None:

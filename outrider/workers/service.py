@@ -39,7 +39,7 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
         self._server.stop(grace=None).wait()
 
     def Ping(self, request: wire.PingRequest, context: grpc.ServicerContext) -> wire.PingReply:
-        return wire.PingReply()
+        return wire.PingReply(progress=self._worker.model.layers_computed)
 
     def Reset(self, request: wire.ResetRequest, context: grpc.ServicerContext) -> wire.ResetReply:
         model = self._worker.model

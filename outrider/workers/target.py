@@ -1,17 +1,16 @@
 """The target worker: one forward pass verifies every tree and prefills every chunk of a batch."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from outrider.decoding.pipeline import LogitsPipeline, Site
+from outrider.decoding.pipeline import Failure, LogitsPipeline, Pick, Site
 from outrider.decoding.tree import DraftTree
-from outrider.kernels.interface import Draw
 from outrider.kernels.layout import Span
 from outrider.models.transformer import Transformer
+from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import HiddenStates, Verdict, VerifyReply, VerifyRequest, VerifyTask
 from outrider.workers.sequences import CachedSequence, SequenceTable
 
@@ -31,24 +30,35 @@ class _Rows:
 
     @property
     def decodes(self) -> bool:
-        return self.sequence.end == len(self.sequence.tokens)
+        return self.sequence.end == len(self.sequence.history.tokens)
 
     def span(self) -> Span:
         return Span(self.sequence.pages, self.sequence.start, self.root - self.first, self.tree.masks)
 
     def sites(self) -> dict[int, Site]:
-        """The rows that need logits."""
-        rows = [*range(self.root, self.root + self.tree.candidates)] if self.decodes else []
-        rows += [self.first + readout.row for readout in self.task.readouts]
-        offsets = {row: self.tree.depths[row - self.root] if row > self.root else row - self.root for row in rows}
-        return {row: self.sequence.site(self.sequence.end - 1 + offset) for row, offset in offsets.items()}
+        """The rows to draw at."""
+        nodes = [*range(self.tree.candidates)] if self.decodes and not self.task.candidates else []
+        nodes += [self.first + r.row - self.root for r in self.task.readouts if not r.HasField("token")]
+        history = self.sequence.history
+        return {
+            self.root + node: Site(history, self.tree.paths[node]) if self.decodes and node >= 0 else self._inside(node)
+            for node in nodes
+        }
+
+    def reads(self) -> list[int]:
+        """The rows whose logits are needed for something else."""
+        return [*[self.root] * self.decodes, *(self.first + readout.row for readout in self.task.readouts)]
+
+    def _inside(self, offset: int) -> Site:
+        """A row that known tokens follow has only its noise and its filters: the history has moved on."""
+        return Site(self.sequence.history.bare(self.sequence.end + offset))
 
 
 class TargetWorker:
-    def __init__(self, model: Transformer, vocab_size: int) -> None:
+    def __init__(self, model: Transformer, vocabulary: Vocabulary) -> None:
         self.model = model
-        self.sequences = SequenceTable(model)
-        self._pipeline = LogitsPipeline(model.kernels, vocab_size)
+        self.pipeline = LogitsPipeline(model.kernels, vocabulary)
+        self.sequences = SequenceTable(model, self.pipeline)
 
     def verify(self, request: VerifyRequest) -> VerifyReply:
         with self.sequences.apply(request.call, [task.sequence for task in request.tasks]) as sequences:
@@ -57,44 +67,54 @@ class TargetWorker:
             for task, sequence in zip(request.tasks, sequences, strict=True):
                 tree = DraftTree(tuple(task.tree.tokens), tuple(task.tree.parents), task.tree.scratch)
                 batch.append(_Rows(task, sequence, tree, len(tokens)))
-                tokens += [*sequence.tokens[sequence.start : sequence.end], *tree.tokens]
+                tokens += [*sequence.unseen, *tree.tokens]
             if not batch:
                 return VerifyReply()
 
             sites = {row: site for rows in batch for row, site in rows.sites().items()}
+            wanted = list(dict.fromkeys([*sites, *(row for rows in batch for row in rows.reads())]))
             layers = [layer for task in request.tasks for layer in task.hidden_layers]
-            logits, hidden_states = self.model.forward(tokens, [rows.span() for rows in batch], list(sites), layers)
-            draws = dict(zip(sites, self._pipeline.draw(logits, list(sites.values())), strict=True))
-            index_of = {row: index for index, row in enumerate(sites)}
+            logits, hidden_states = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
+            picks = dict(zip(sites, self.pipeline.draw(logits[: len(sites)], list(sites.values())), strict=True))
+            logits_at = dict(zip(wanted, logits, strict=True))
 
-            verdicts = [_judge(rows, draws) for rows in batch]
+            verdicts = [self._judge(rows, picks, logits_at) for rows in batch]
             for rows, verdict in zip(batch, verdicts, strict=True):
                 for readout in rows.task.readouts:
                     row = rows.first + readout.row
-                    token = readout.token if readout.HasField("token") else draws[row].token
-                    verdict.readings.append(self._pipeline.read(logits[index_of[row]], token, readout.top_n))
+                    token = readout.token if readout.HasField("token") else picks[row].token
+                    verdict.readings.extend(self.pipeline.read(logits_at[row], [token], readout.top_n))
                 if rows.task.hidden_layers:
                     verdict.hidden_states.CopyFrom(_accepted_states(rows, verdict, hidden_states))
             return VerifyReply(verdicts=verdicts)
 
+    def _judge(self, rows: _Rows, picks: Mapping[int, Pick], logits_at: Mapping[int, Tensor]) -> Verdict:
+        history = rows.sequence.history
+        if not rows.decodes:
+            return Verdict()
+        if rows.task.candidates:
+            ranked = self.pipeline.rank(logits_at[rows.root], history, rows.task.candidates)
+            if isinstance(ranked, Failure):
+                return Verdict(error=ranked.message, error_code=ranked.code)
+            return Verdict(candidates=ranked)
 
-def _judge(rows: _Rows, draws: Mapping[int, Draw]) -> Verdict:
-    if not rows.decodes:
-        return Verdict()
-    at_node = [draws[rows.root + node] for node in range(rows.tree.candidates)]
-    path = rows.tree.accept([draw.token for draw in at_node])
-    tokens: list[int] = []
-    for node in (0, *path):
-        if math.isnan(at_node[node].confidence):
-            return Verdict(path=path[: len(tokens)], tokens=tokens, error="the model's logits are not finite")
-        tokens.append(at_node[node].token)
-    return Verdict(path=path, tokens=tokens)
+        at_node = [picks[rows.root + node] for node in range(rows.tree.candidates)]
+        verdict = Verdict(path=rows.tree.accept([pick.token for pick in at_node]))
+        for node in [0, *verdict.path]:
+            token, _, failure = at_node[node]
+            if failure:
+                verdict.error, verdict.error_code = failure
+                del verdict.path[len(verdict.tokens) :]
+                break
+            verdict.tokens.append(token)
+            if history.settings.HasField("logprobs"):
+                top_n = history.settings.logprobs
+                verdict.logprobs.extend(self.pipeline.read(logits_at[rows.root + node], [token], top_n))
+        return verdict
 
 
 def _accepted_states(rows: _Rows, verdict: Verdict, by_layer: Mapping[int, Tensor]) -> HiddenStates:
     kept = [*range(rows.first, rows.root + 1), *(rows.root + node for node in verdict.path)]
     states = torch.stack([by_layer[layer][kept] for layer in rows.task.hidden_layers], dim=1).cpu()
-    dtype = str(states.dtype).removeprefix("torch.")
-    return HiddenStates(
-        first_position=rows.sequence.start, dtype=dtype, data=states.view(torch.uint8).numpy().tobytes()
-    )
+    data = states.view(torch.uint8).numpy().tobytes()
+    return HiddenStates(first_position=rows.sequence.start, dtype=str(states.dtype).removeprefix("torch."), data=data)

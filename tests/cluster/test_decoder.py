@@ -1,17 +1,27 @@
+import itertools
 import random
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
-from outrider.cluster.decoder import DecoderState, FinishReason
-from outrider.cluster.detokenizer import Detokenizer
+from outrider.cluster.decoder import FinishReason
+from outrider.cluster.family import Family
+from outrider.cluster.output_text import OutputText
 from outrider.cluster.request import Request
-from outrider.wire.worker_pb2 import Sampling, Tree, Verdict
+from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import SequenceSettings, Tree, Verdict
 from tests.support import tiny
+
+VOCABULARY = Vocabulary.of(tiny.tokenizer(), tiny.VOCAB, [tiny.EOS])
+
+
+def request(**fields):
+    return Request(prompt=(9,), max_tokens=100, settings=SequenceSettings(), **fields)
 
 
 def new_state(**fields):
-    return DecoderState(1, Request(prompt=(9,), max_tokens=100, sampling=Sampling(), **fields), lambda _: "")
+    return Family(request(**fields), VOCABULARY, itertools.count()).members[0]
 
 
 def commit_chain(state, chain, accepted):
@@ -36,14 +46,17 @@ def test_drafts_past_a_stop_do_not_count():
     assert (state.stats.drafted, state.stats.accepted) == (2, 2)
 
 
-def detokenize(decode, prompt, tokens):
-    detokenizer = Detokenizer(decode, prompt)
-    return [*map(detokenizer.add, tokens), detokenizer.flush()]
+def stream(tokens, **fields):
+    text, pieces = OutputText(request(**fields), VOCABULARY), []
+    for token in tokens:
+        if not text.stop:
+            pieces.append(text.add(token, may_stop=True).content)
+    return [*pieces, text.flush().content]
 
 
 def test_a_character_is_held_until_it_is_whole():
-    tokenizer, text = tiny.tokenizer(), "naïve 骑手 🐎 the rider"
-    pieces = detokenize(tokenizer.decode, [5], tokenizer.encode(text))
+    text = "naïve 骑手 🐎 the rider"
+    pieces = stream(tiny.tokenizer().encode(text))
     assert "".join(pieces) == text
     assert "🐎" in pieces
 
@@ -51,15 +64,26 @@ def test_a_character_is_held_until_it_is_whole():
 @pytest.mark.parametrize("seed", range(20))
 def test_any_tokens_stream_to_the_text_that_they_decode_to(seed):
     tokens = random.Random(seed).choices(range(tiny.VOCAB), k=80)
-
-    def decode(ids):
-        return tiny.tokenizer().decode(ids, skip_special_tokens=True)
-
-    assert "".join(detokenize(decode, [1], tokens)) == decode(tokens)
+    assert "".join(stream(tokens)) == tiny.tokenizer().decode(tokens, skip_special_tokens=True)
 
 
-def test_sentencepiece_keeps_its_spaces_after_the_prompt_and_after_special_tokens():
-    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "<s>": 2}, "<s>"))
-    tokenizer.add_special_tokens(["<s>"])
+@pytest.mark.parametrize(
+    ("stops", "kept"),
+    [
+        (["r rid"], "the ride"),
+        (["rider", "ide"], "the "),
+        (["🐎!", "herd"], "the rider rides é🐎 to the "),
+        (["🐎"], "the rider rides é"),
+        (["herds"], "the rider rides é🐎 to the herd"),
+        (["the"], ""),
+    ],
+)
+def test_text_is_cut_at_the_earliest_stop_and_held_back_until_then(stops, kept):
+    assert "".join(stream(tiny.tokenizer().encode("the rider rides é🐎 to the herd"), stop=tuple(stops))) == kept
+
+
+def test_a_sentencepiece_vocabulary():
+    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "<0x0A>": 1, "<s>": 2, "é": 3}, "<s>"))
     tokenizer.decoder = decoders.Metaspace()
-    assert "".join(detokenize(tokenizer.decode, [0], [1, 2, 0])) == " b a"
+    vocabulary = Vocabulary.of(PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>"), 4, [])
+    assert [vocabulary.text(token) for token in range(4)] == [b" a", b"\n", b"", "é".encode()]

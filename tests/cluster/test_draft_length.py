@@ -6,13 +6,14 @@ import types
 import pytest
 
 from outrider.cluster import drafting as drafting_module
-from outrider.cluster.decoder import DecoderState
 from outrider.cluster.drafting import Drafting, DraftSettings
+from outrider.cluster.family import Family
 from outrider.cluster.request import Request
 from outrider.cluster.scheduler import Work
 from outrider.cluster.trees import follow
 from outrider.config import Schedule
-from outrider.wire.worker_pb2 import Proposal, ProposeReply, ResetReply, Sampling, Tree, Verdict
+from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import Proposal, ProposeReply, ResetReply, SequenceSettings, Tree, Verdict
 
 
 def verify_seconds(rows):
@@ -29,8 +30,9 @@ class World:
         self.now, self.random, self.calibrated = 0.0, random.Random(0), calibrated
         monkeypatch.setattr(drafting_module, "time", types.SimpleNamespace(monotonic=lambda: self.now))
         self.drafting = Drafting(self, DraftSettings(), vocab_size=2)
-        request = Request(prompt=(1,) * 8, max_tokens=10**6, sampling=Sampling())
-        self.states = [DecoderState(i, request, lambda _: "x") for i in range(batch)]
+        request = Request(prompt=(1,) * 8, max_tokens=10**6, settings=SequenceSettings())
+        vocabulary = Vocabulary([b"0", b"1"], frozenset(), frozenset())
+        self.states = [Family(request, vocabulary, iter([i])).members[0] for i in range(batch)]
 
     def spend(self, seconds):
         seconds *= self.random.uniform(0.9, 1.1) * (3 if self.random.random() < 0.01 else 1)
@@ -47,25 +49,26 @@ class World:
                 bands.append(int(rate * 10) if self.calibrated else self.random.randrange(10))
                 chance *= request.hit_rates[bands[-1]]
             proposals.append(Proposal(tree=Tree(tokens=tokens, parents=range(len(tokens))), bands=bands))
-        self.spend(self.step * max(1, *(len(proposal.bands) for proposal in proposals)))
-        return ProposeReply(proposals=proposals)
+        steps = max(1, *(len(proposal.bands) for proposal in proposals))
+        self.spend(self.step * steps)
+        return ProposeReply(proposals=proposals, steps=steps)
 
     async def speed_up(self, acceptance, step, rounds=600):
         """Over plain decoding."""
         self.acceptance, self.step = acceptance, step
         started, tokens = self.now, 0
         for _ in range(rounds):
-            plan = [Work(state, len(state.tokens) - 1, len(state.tokens), True) for state in self.states]
+            plan = [Work(state, len(state.tokens) - 1, len(state.tokens), True, True) for state in self.states]
             trees = await self.drafting.propose(plan)
             if self.drafting._call:
                 await self.drafting._call  # as on shared cores, catching up takes time from the target
             rows = len(plan) + sum(len(tree.tokens) for tree in trees.values())
             seconds = self.spend(verify_seconds(rows))
-            for state in self.states:
-                path = follow(trees.get(state, Tree()), [1] * 8)
-                state.commit(trees.get(state, Tree()), Verdict(path=path, tokens=[1] * (len(path) + 1)))
+            for work, tree in trees.items():
+                path = follow(tree, [1] * 8)
+                work.state.commit(tree, Verdict(path=path, tokens=[1] * (len(path) + 1)))
                 tokens += len(path) + 1
-            self.drafting.learn(plan, rows, seconds)
+            self.drafting.learn(trees, seconds)
         return tokens / (self.now - started) * 1.02 * verify_seconds(len(self.states)) / len(self.states)
 
 
@@ -108,7 +111,7 @@ def test_a_schedule_has_inclusive_bounds():
     assert [schedule(size) for size in (1, 4, 5, 8, 9, 32, 33)] == [4, 4, 2, 2, 1, 1, 0]
 
 
-@pytest.mark.parametrize("text", ["", "4", "4:x", "4:1:2", "0:1", "4:-1", "4:1,4:2"])
+@pytest.mark.parametrize("text", ["", "4", "4:x", "4:1:2", "0:1", "4:-1", "4:65", "4:1,4:2"])
 def test_a_malformed_schedule_is_refused(text):
     with pytest.raises(ValueError, match=repr(text)):
         Schedule.parse(text)

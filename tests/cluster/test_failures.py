@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from outrider.cluster.link import Deadlines
-from outrider.errors import OverloadedError, RequestError, UnavailableError
+from outrider.errors import OutriderError, OverloadedError, RequestError, UnavailableError
 from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
 from tests.support.local import finish, local_engine, random_tokens, until
 
@@ -36,7 +36,10 @@ async def test_no_round_waits_for_a_drafter_that_hangs(target):
         calls = intercept(local.hosts["draft"], "propose", lambda *_: thaw.wait() and None)
         try:
             completion = await local.complete(PROMPT, **FIELDS)
-            first_token = await local.complete(PROMPT, **PINNED | {"max_tokens": 1})
+            pinned = await local.start(PROMPT, **PINNED)
+            first_token = await anext(aiter(pinned))
+            assert (await local.plain(PROMPT, **FIELDS)).token_ids == completion.token_ids  # it alone waits
+            pinned.cancel()
         finally:
             thaw.set()
         assert (len(calls), completion.speculation.drafted) == (1, 0)
@@ -75,9 +78,10 @@ async def test_streams_outlive_a_failed_target_call(target):
         await local.assert_idle()
 
 
-async def test_a_target_that_misses_its_deadline_is_replaced(target):
+@pytest.mark.parametrize("limit", ["call", "stall"])
+async def test_a_target_that_hangs_in_a_call_is_replaced(target, limit):
     thaw = threading.Event()
-    async with local_engine(target, deadlines=Deadlines(call=1, ping=1, retry=0.01)) as local:
+    async with local_engine(target, deadlines=Deadlines(**{limit: 1}, ping=1, ping_interval=0.1, retry=0.01)) as local:
         expected = await local.complete(PROMPT, **FIELDS)
         intercept(local.hosts["target"], "verify", lambda _, count: count == 5 and thaw.wait() and None)
         try:
@@ -117,12 +121,23 @@ async def test_logits_that_are_not_finite_fail_one_request(target):
         assert len(good.token_ids) == 3
 
 
-async def test_requests_fail_retryably_when_the_target_cannot_come_back(target):
-    async with local_engine(target) as local:
-        local.hosts["target"].make_worker = crash
-        local.hosts["target"].server.stop()
-        with pytest.raises(UnavailableError, match="target worker is down"):
-            await local.complete(PROMPT)
+async def test_a_target_that_cannot_come_back_fails_requests_retryably_and_ends_the_server(target):
+    async def serve():
+        async with local_engine(target, deadlines=Deadlines(retry=0.2)) as local:
+            local.hosts["target"].make_worker = crash
+            local.hosts["target"].server.stop()
+            with pytest.raises(UnavailableError, match="target worker is down"):
+                await local.complete(PROMPT)
+            await asyncio.Event().wait()
+
+    with pytest.raises(OutriderError, match="giving up"):
+        await asyncio.create_task(serve())
+
+
+async def test_unrelated_failures_do_not_add_up_against_a_long_prompt(target):
+    async with local_engine(target, prefill_chunk=8) as local:
+        intercept(local.hosts["target"], "verify", lambda _, count: crash() if count in (2, 6, 14, 30) else None)
+        assert len((await local.complete(random_tokens(200), **FIELDS)).token_ids) == 60
 
 
 async def test_the_queue_is_bounded_and_a_cancelled_request_leaves_it(target):

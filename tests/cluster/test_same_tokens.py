@@ -9,15 +9,11 @@ import pytest
 from scipy import stats
 
 from outrider.workers.drafters.model import ModelDrafter
-from tests.support.local import Branching, finish, load, local_engine, logits_of, random_tokens, until
+from tests.support.local import Branching, finish, load, local_engine, logits_of, outcome, random_tokens, until
 from tests.support.tiny import VOCAB, save_model
 
 PROMPT = random_tokens(37)
 SAMPLINGS = [{}, {"temperature": 0.9, "seed": 3}, {"temperature": 1.2, "top_k": 20, "top_p": 0.9, "seed": -5}]
-
-
-def outcome(completion):
-    return completion.token_ids, completion.text, completion.finish_reason, completion.usage.completion_tokens
 
 
 async def test_plain_decoding_is_the_models_argmax(target):
@@ -98,9 +94,8 @@ async def test_random_traffic_in_a_small_pool(target, draft, seed):
     flags = {"prefill_chunk": rng.choice([7, 24, 66]), "draft_len_schedule": rng.choice([None, "2:8,3:0,5:3"])}
     async with local_engine(target, draft, drafter=[ModelDrafter, Branching][seed % 2], pages=14, **flags) as local:
         completions = await asyncio.gather(*itertools.starmap(send, requests))
-        await local.assert_idle()
+        await local.assert_idle(epoch=1)
         assert local.engine.status().preemptions > 0
-        assert [host.worker.sequences._epoch for host in local.hosts.values()] == [1, 1]  # no failure was papered over
     assert list(map(outcome, completions)) == expected
     assert sum(completion.speculation.accepted for completion in completions) > 20
 
@@ -198,3 +193,11 @@ async def test_a_schedule_falls_to_zero_and_comes_back(target):
     assert "0" * 60 in history.strip("0")
     assert history.rstrip("012").endswith("333")
     assert completion.speculation.acceptance_rate == 1
+
+
+async def test_a_drafter_that_joins_late_shares_a_prefix_too(target):
+    prefix, fields = random_tokens(320), {"max_tokens": 60, "ignore_eos": True, "speculation": {"draft_len": 3}}
+    async with local_engine(target, target, pages=64) as local:
+        await local.plain(prefix, max_tokens=1)
+        completions = await asyncio.gather(*(local.complete([*prefix, 5 + i], **fields) for i in range(8)))
+    assert [completion.speculation.accepted for completion in completions] == [44] * 8

@@ -14,9 +14,10 @@ SHAPES = [(4, 4, 64), (9, 3, 16), (8, 1, 20)]  # heads, KV heads, head_dim
 
 
 def make_spec(heads, kv_heads, head_dim, window=None, pages=40):
+    window, sinks = window if isinstance(window, tuple) else (window, 0)
     rotary = rotary_table({"rope_type": "default", "rope_theta": 1e4}, head_dim, 256)
     norms = [Norm(torch.randn(head_dim), 1e-6) if heads == 9 else None for _ in range(2)]
-    return AttentionSpec(heads, kv_heads, head_dim, pages, torch.float32, rotary, window, *norms)
+    return AttentionSpec(heads, kv_heads, head_dim, pages, torch.float32, rotary, window, sinks, *norms)
 
 
 def poisoned(kernels, spec):
@@ -38,14 +39,14 @@ def attend(attention, qkv, *spans):
     return attention(qkv.clone(), RowLayout.of(spans, CPU))
 
 
-@pytest.mark.parametrize("window", [None, 1, 5, 23])
+@pytest.mark.parametrize("window", [None, 1, 5, 23, (45, 4), (60, 18)])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_ragged_trees_match_the_reference_despite_nan_in_unused_slots(cpu, shape, window):
     rng = random.Random(0)
     spec = make_spec(*shape, window)
     ours, reference = poisoned(cpu, spec), poisoned(ReferenceKernels(CPU), spec)
     pages = rng.sample(range(40), 40)
-    tables, lengths = [pages[i::4] for i in range(4)], [1, 15, 16, 50]
+    tables, lengths = [pages[i::4] for i in range(4)], [1, 15, 16, 130]
     prefill = [Span(table, 0, length) for table, length in zip(tables, lengths, strict=True)]
     verify = [
         Span(table, length, plain, random_tree(rng, nodes).masks)
@@ -56,9 +57,9 @@ def test_ragged_trees_match_the_reference_despite_nan_in_unused_slots(cpu, shape
         torch.testing.assert_close(attend(ours, qkv, *spans), attend(reference, qkv, *spans), atol=3e-3, rtol=0)
 
 
-@pytest.mark.parametrize("window", [None, 3, 19])
+@pytest.mark.parametrize("window", [None, 3, 19, (30, 4)])
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("context", [0, 13, 37])
+@pytest.mark.parametrize("context", [0, 13, 37, 90])
 def test_a_node_has_the_same_bits_as_the_end_of_its_own_chain(cpu, shape, window, context):
     spec = make_spec(*shape, window)
     attention, tree, pages = poisoned(cpu, spec), random_tree(random.Random(context), 40), range(10)
@@ -89,3 +90,13 @@ def test_pages_and_positions_out_of_range_never_reach_c(cpu):
     for span in [Span([40], 0, 1), Span([0], 16, 1), Span(range(20), 256, 1)]:
         with pytest.raises(ValueError, match=r"out of range|cannot hold"):
             attend(cpu.attention(spec), random_qkv(spec, 1), span)
+
+
+def test_sinks_seem_to_sit_just_before_the_window_and_evicted_pages_are_not_read(kernels):
+    """In one layer, that is the same as attending over only those tokens, numbered afresh."""
+    windowed, qkv = make_spec(4, 4, 64, window=(20, 4)), random_qkv(make_spec(4, 4, 64), 100)
+    attention = poisoned(kernels, windowed)
+    attend(attention, qkv[:99], Span(range(7), 0, 99))
+    actual = attend(attention, qkv[99:], Span([0, 39, 39, 39, 39, 5, 6], 99, 1))
+    expected = attend(poisoned(kernels, make_spec(4, 4, 64)), torch.cat([qkv[:4], qkv[-16:]]), Span([0, 1], 0, 20))
+    torch.testing.assert_close(actual[0], expected[-1], atol=3e-3, rtol=0)

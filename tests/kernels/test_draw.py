@@ -14,7 +14,9 @@ FILTERS = [(0, 1, 0), (1, 1, 0), (0.5, 0.8, 0), (2, 1, 7), (1.3, 0.6, 40), (1e-5
 
 @pytest.mark.parametrize("vocab", [1, 13, 5003])
 def test_draws_match_the_reference(cpu, vocab):
-    rules = [DrawRule(*filters, noise_key(seed, 0, 0)) for filters in FILTERS for seed in range(25)]
+    rules = [
+        DrawRule(*filters, noise_key(seed, 0, 0), min_p=seed % 3 * 0.1) for filters in FILTERS for seed in range(25)
+    ]
     logits = (torch.randn(len(rules), vocab + 3) * 3)[:, :vocab]
     logits[:, 1::5] = -torch.inf
     ours, expected = cpu.draw(logits, rules), ReferenceKernels(torch.device("cpu")).draw(logits, rules)

@@ -1,7 +1,9 @@
 import json
 import re
 import subprocess
+import sys
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -48,6 +50,34 @@ def test_a_bad_line_of_a_prompt_file_is_named(tmp_path, line):
     (path := tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n' + line)
     with pytest.raises(OutriderError, match="line 2"):
         read_prompts(path)
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(server):
+    flags = ["--address", server.grpc, "--max-tokens", "6", "--temperature", "0"]
+    result = CliRunner().invoke(main, ["chat", *flags], input="one\none\n/clear\none\n/exit\n")
+    first, second, third = re.findall(r"> ([^>]+?)\nprefill", result.output.replace("> \n", ""), re.DOTALL)
+    assert result.exit_code == 0
+    assert first == third != second
+
+
+def test_llm_in_a_script_that_never_closes_it(target):
+    code = f"""
+import json, os, outrider
+before = dict(os.environ)
+with outrider.LLM({target!r}) as plain:
+    expected = plain.generate(["the herd", [5, 6]] * 40, max_tokens=9, temperature=0)
+llm = outrider.LLM({target!r}, draft={target!r}, max_num_seqs=2, max_waiting=0)
+results = llm.generate(["the herd", [5, 6]] * 40, max_tokens=9, temperature=0, speculation={{"draft_len": 2}})
+assert [r.token_ids for r in results] == [r.token_ids for r in expected] and results[0].speculation.accepted
+[reply] = llm.chat([{{"role": "user", "content": "?"}}], structured_outputs={{"choice": ["a", "b"]}}, n=2)
+assert [choice.text in "ab" for choice in reply.choices] == [True, True]
+assert "".join(chunk.text for chunk in llm.stream("the herd", max_tokens=9, temperature=0)) == results[0].text
+assert not {{name for name in os.environ.keys() - before.keys() if "RAY" in name}} and os.environ["HOME"] == before["HOME"]
+print(json.dumps([worker["pid"] for worker in llm.status()["workers"]]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [psutil.pid_exists(pid) for pid in json.loads(done.stdout)] == [False, False]
 
 
 def test_a_malformed_schedule_is_a_usage_error():

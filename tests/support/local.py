@@ -3,27 +3,32 @@
 import asyncio
 import contextlib
 import functools
+import json
 import random
+from dataclasses import replace
 
 import torch
 
-from outrider.api.schema import Options, Text
+from outrider.api.schema.options import Options
+from outrider.api.schema.prompts import Chat, Text
 from outrider.cluster.link import Deadlines
 from outrider.config import EngineConfig
+from outrider.grammars.build import Builder
 from outrider.kernels.cpu import CpuKernels
-from outrider.kernels.layout import Span
+from outrider.kernels.layout import RowLayout, Span
 from outrider.launch import coordinate
+from outrider.model_setup import ModelSetup
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.transformer import Transformer
 from outrider.models.weights import Weights
 from outrider.pages import pages_for
 from outrider.results import Completion
-from outrider.wire.worker_pb2 import Proposal, Tree
+from outrider.wire.worker_pb2 import Grammar, Proposal, ProposeReply, Tree
 from outrider.workers.draft import DraftWorker
 from outrider.workers.drafters.model import ModelDrafter
 from outrider.workers.service import WorkerServer
 from outrider.workers.target import TargetWorker
-from tests.support.tiny import VOCAB
+from tests.support.tiny import EOS, VOCAB
 
 open_checkpoint = functools.cache(Checkpoint.open)
 
@@ -51,16 +56,22 @@ def random_tokens(count, seed=0, vocab=VOCAB):
     return torch.randint(2, vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
+@functools.cache
+def vocabulary_of(name):
+    return ModelSetup.open(EngineConfig(model=name)).vocabulary
+
+
 class Branching(ModelDrafter):
     """Hides a random part of the model's chain among decoys, so that accepted paths leave the first branch."""
 
-    def __init__(self, model, vocab_size):
-        super().__init__(model, vocab_size)
+    def __init__(self, model, vocabulary):
+        super().__init__(model, vocabulary)
         self.random = random.Random(0)
-        self.vocab_size = vocab_size
+        self.vocab_size = len(vocabulary)
 
     def propose(self, jobs, hit_rates):
-        return [self.disguise(proposal.tree.tokens) for proposal in super().propose(jobs, hit_rates)]
+        reply = super().propose(jobs, hit_rates)
+        return ProposeReply(proposals=[self.disguise(p.tree.tokens) for p in reply.proposals], steps=reply.steps)
 
     def disguise(self, chain):
         tokens, parents, parent = [], [], 0
@@ -91,12 +102,26 @@ class LocalHost:
         self.replacements += 1
 
 
+def outcome(completion):
+    """All that speculation must leave as it is."""
+    unchanged = ("token_ids", "text", "reasoning", "logprobs", "prompt_logprobs", "finish_reason", "stop_reason")
+    return [
+        {name: getattr(choice, name) for name in (*unchanged, "cumulative_logprob")}
+        | {"usage": replace(choice.usage, cached_tokens=0), "calls": [(c.name, c.arguments) for c in choice.tool_calls]}
+        for choice in completion.choices
+    ]
+
+
 class LocalEngine:
     def __init__(self, engine, hosts):
         self.engine, self.hosts = engine, hosts
 
     async def start(self, prompt, **fields):
-        return await self.engine.generate(Text(prompt=prompt), Options.parse({"temperature": 0} | fields))
+        """`prompt` may be a list of messages."""
+        is_chat = isinstance(prompt[0], dict)
+        chat = {name: fields.pop(name) for name in list(fields) if name in Chat.model_fields}
+        source = Chat.parse({"messages": prompt} | chat) if is_chat else Text(prompt=prompt)
+        return await self.engine.generate(source, Options.parse({"temperature": 0} | fields))
 
     async def complete(self, prompt, **fields):
         return await finish(await self.start(prompt, **fields))
@@ -104,13 +129,15 @@ class LocalEngine:
     async def plain(self, prompt, **fields):
         return await self.complete(prompt, **fields | {"speculation": {"max_draft_len": 0}})
 
-    async def assert_idle(self):
+    async def assert_idle(self, epoch=None):
+        """A worker that fails is reset and goes on, so only its epoch shows that it never did."""
+        assert epoch is None or {host.worker.sequences._epoch for host in self.hosts.values()} == {epoch}
         await until(lambda: not self.engine.status().running and not self.engine.status().waiting)
         assert [worker.kv_tokens_in_use for worker in self.engine.status().workers] == [0] * len(self.hosts)
 
 
 async def finish(generation):
-    return Completion.of([response async for response in generation])
+    return Completion.collect([response async for response in generation])
 
 
 async def until(condition):
@@ -119,17 +146,48 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+class InlineCompiler:
+    """Real xgrammar, without the seconds that a compiler's process takes to start."""
+
+    def __init__(self, vocabulary):
+        self.builder = Builder(vocabulary)
+
+    async def compile(self, structure, param):
+        return Grammar(key=json.dumps(structure), compiled=self.builder.build(structure))
+
+
+def script(local, prompt_len, text):
+    """Make both models want to write `text`, a list of tokens, and then end, whatever came before."""
+    for host in local.hosts.values():
+        model = host.worker.model
+
+        def forward(tokens, spans, logit_rows, hidden_layers=(), model=model):
+            output = Transformer.forward(model, tokens, spans, logit_rows, hidden_layers)
+            positions = RowLayout.of(spans, "cpu").positions[logit_rows].tolist()
+            logits = output.logits.clone()
+            for row, position in enumerate(positions):
+                index = position + 1 - prompt_len
+                logits[row, text[index] if 0 <= index < len(text) else EOS] += 100
+            return output._replace(logits=logits)
+
+        model.forward = forward
+
+
 @contextlib.asynccontextmanager
 async def local_engine(target, draft=None, *, drafter=ModelDrafter, pages=256, deadlines=None, **flags):
-    config = EngineConfig(model=target, draft=draft, **flags)
-    checkpoint = open_checkpoint(target)
-    model = functools.partial(load, pages=pages, int8=config.quantization == "int8")
-    hosts = {"target": LocalHost(lambda: TargetWorker(model(target), checkpoint.vocab_size))}
+    setup = ModelSetup.open(EngineConfig(model=target, draft=draft, **flags))
+
+    def model(role):
+        config = setup.worker(role)
+        options = {"max_len": config.max_len, "int8": config.int8, "window": config.window}
+        return Transformer(config.model, Weights(config.folder), CpuKernels(2), pages=pages, **options)
+
+    hosts = {"target": LocalHost(lambda: TargetWorker(model("target"), setup.vocabulary))}
     if draft:
-        hosts["draft"] = LocalHost(lambda: DraftWorker(drafter(model(draft), checkpoint.vocab_size)))
+        hosts["draft"] = LocalHost(lambda: DraftWorker(drafter(model("draft"), setup.vocabulary)))
     try:
-        async with coordinate(config, checkpoint, hosts, deadlines or Deadlines(retry=0.01)) as engine:
-            yield LocalEngine(engine, hosts)
+        async with coordinate(setup, hosts, deadlines or Deadlines(retry=0.01)) as engine:
+            yield LocalEngine(replace(engine, grammars=InlineCompiler(setup.vocabulary)), hosts)
     finally:
         for host in hosts.values():
             host.server.stop()

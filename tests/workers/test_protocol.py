@@ -12,7 +12,7 @@ from outrider.workers.draft import DraftWorker
 from outrider.workers.drafters.model import ModelDrafter
 from outrider.workers.service import WorkerServer
 from outrider.workers.target import TargetWorker
-from tests.support.local import load, logits_of, random_tokens
+from tests.support.local import load, logits_of, random_tokens, vocabulary_of
 from tests.support.tiny import VOCAB
 
 PROMPT = random_tokens(14)
@@ -44,14 +44,14 @@ class Peer:
 
 @pytest.fixture
 def peer(target):
-    peer = Peer(TargetWorker(load(target), VOCAB))
+    peer = Peer(TargetWorker(load(target), vocabulary_of(target)))
     yield peer
     peer.server.stop()
 
 
 @pytest.fixture
 def drafter(target):
-    peer = Peer(DraftWorker(ModelDrafter(load(target), VOCAB)))
+    peer = Peer(DraftWorker(ModelDrafter(load(target), vocabulary_of(target))))
     yield peer
     peer.server.stop()
 
@@ -76,7 +76,7 @@ def wrong(token):
 
 def test_tree_masks_and_depths():
     tree = DraftTree((1, 2, 3, 4, 5), (0, 1, 1, 0, 4))
-    assert tree.depths == [0, 1, 2, 2, 1, 2]
+    assert [len(path) for path in tree.paths] == [0, 1, 2, 2, 1, 2]
     assert tree.masks == [1, 3, 7, 11, 17, 49]
 
 
@@ -153,5 +153,5 @@ def test_after_a_failed_call_only_a_later_epoch_will_do(peer, greedy):
 
 @pytest.mark.parametrize(("floors", "length"), [([], 5), ([0.4, 0.2, 0.2], 3), ([0.6], 1)])
 def test_the_drafter_stops_when_its_chance_falls_below_the_floor(drafter, greedy, floors, length):
-    proposal = drafter.propose(opening(), hit_rates=[0.5], max_len=5, floors=floors)
+    proposal = drafter.propose(opening(), hit_rates=[0.5, 1], max_len=5, floors=floors)
     assert (proposal.tree.tokens, proposal.stored) == (greedy[:length], length - 1)

@@ -1,21 +1,21 @@
 """The HTTP routes."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from outrider.api.engine import EngineSlot, Generation
-from outrider.api.http.bodies import ChatBody, CompletionBody
-from outrider.api.http.errors import error_body, error_response
-from outrider.api.http.replies import Json, Reply
-from outrider.api.listening import MAX_REQUEST_BYTES
+from outrider.api.engine import EngineSlot
+from outrider.api.generation import Generation
+from outrider.api.http.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
+from outrider.api.http.errors import error_response
+from outrider.api.http.exchange import Writer, read_json, respond
+from outrider.api.http.replies import ChatReply, CompletionReply, Json
+from outrider.api.http.responses.reply import ResponsesReply
+from outrider.api.http.responses.request import ResponsesBody, in_our_names
+from outrider.api.schema.prompts import Chat, Text
 from outrider.errors import InvalidRequestError, RequestError, UnavailableError
 from outrider.version import __version__
 from outrider.wire.fields import all_fields
@@ -26,32 +26,66 @@ _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 def create_app(slot: EngineSlot) -> FastAPI:
     app = FastAPI(title="Outrider", version=__version__, openapi_url=None)
     started = int(time.time())
-    watchers: set[asyncio.Task[None]] = set()
 
-    async def respond(http: Request, body: ChatBody | CompletionBody, default_max_tokens: int | None) -> Response:
-        engine = slot.get()
-        generation = await engine.generate(body, body, default_max_tokens)
-        watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(http, generation)))
-        watcher.add_done_callback(watchers.discard)
-        reply = Reply(body, engine.model)
-        if body.stream:
-            events = _events(reply.chunks(generation))
-            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        return JSONResponse(await reply.whole(generation))
+    async def generate(
+        http: Request, sources: Sequence[Chat | Text], body: Body, writer: Writer, default_max_tokens: int | None = None
+    ) -> Response:
+        generations: list[Generation] = []
+        try:
+            for source in sources:
+                generations.append(await slot.get().generate(source, body, default_max_tokens))
+            return await respond(http, generations, writer, body.stream)
+        except BaseException:
+            for generation in generations:
+                generation.cancel()
+            raise
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return await respond(http, ChatBody.parse(await _read_json(http)), None)
+        body = await asyncio.to_thread(ChatBody.parse, await read_json(http))
+        return await generate(http, [body], body, ChatReply(body, slot.get().model))
 
     @app.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return await respond(http, CompletionBody.parse(await _read_json(http)), _COMPLETION_MAX_TOKENS)
+        body = await asyncio.to_thread(CompletionBody.parse, await read_json(http))
+        reply = await asyncio.to_thread(CompletionReply, body, slot.get().model)
+        return await generate(http, body.sources, body, reply, _COMPLETION_MAX_TOKENS)
+
+    @app.post("/v1/responses")
+    async def responses(http: Request) -> Response:
+        body = await asyncio.to_thread(ResponsesBody.parse, await read_json(http))
+        try:
+            chat = await asyncio.to_thread(body.as_chat)
+            return await generate(http, [chat], chat, ResponsesReply(body, slot.get().model))
+        except InvalidRequestError as error:
+            raise in_our_names(error) from None
+
+    @app.post("/tokenize")
+    async def tokenize(http: Request) -> Json:
+        fields, model = await read_json(http), slot.get().model
+        is_chat = isinstance(fields, dict) and fields.get("messages") is not None
+        body = await asyncio.to_thread(lambda: TokenizeChat.parse(fields) if is_chat else TokenizeText.parse(fields))
+        model.check_name(body.model)
+        tokens = await asyncio.to_thread(model.tokenize, body)
+        names = model.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.max_model_len, "token_strs": names}
+
+    @app.post("/detokenize")
+    async def detokenize(http: Request) -> Json:
+        body, model = DetokenizeBody.parse(await read_json(http)), slot.get().model
+        model.check_name(body.model)
+        return {"prompt": await asyncio.to_thread(model.detokenize, body.tokens)}
 
     @app.get("/v1/models")
     async def models() -> Json:
+        return {"object": "list", "data": [await model_card(slot.get().model.name)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model_card(name: str) -> Json:
         model = slot.get().model
+        model.check_name(name)
         card = {"id": model.name, "object": "model", "created": started, "owned_by": "outrider"}
-        return {"object": "list", "data": [card | {"max_model_len": model.max_model_len}]}
+        return card | {"max_model_len": model.max_model_len}
 
     @app.get("/health")
     async def health() -> Json:
@@ -72,33 +106,3 @@ def create_app(slot: EngineSlot) -> FastAPI:
         return error_response(InvalidRequestError(f"{http.method} {http.url.path}: {error.detail}"), error.status_code)
 
     return app
-
-
-async def _read_json(http: Request) -> Any:
-    raw = bytearray()
-    try:
-        async for part in http.stream():
-            raw += part
-            if len(raw) > MAX_REQUEST_BYTES:
-                raise HTTPException(413, f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB")
-        return json.loads(raw)
-    except (ValueError, RecursionError, ClientDisconnect) as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-
-
-async def _cancel_on_disconnect(http: Request, generation: Generation) -> None:
-    """The server also reports a disconnect once the response is complete, so this always ends."""
-    try:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-    finally:
-        generation.cancel()
-
-
-async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
-    try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
-    except RequestError as error:
-        yield f"data: {json.dumps(error_body(error))}\n\n"
-    yield "data: [DONE]\n\n"

@@ -1,10 +1,17 @@
-"""The bodies of OpenAI's requests."""
+"""The bodies of chat, completion and tokenizer requests."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from outrider.api.schema import Chat, Defaults, Options, Schema, Text
+from outrider.api.schema.base import Defaults, Schema
+from outrider.api.schema.options import Options
+from outrider.api.schema.prompts import Chat, Text, is_prompt
+
+MAX_PROMPTS = 512
+BOOKKEEPING = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+)
 
 
 class StreamOptions(Schema):
@@ -14,16 +21,7 @@ class StreamOptions(Schema):
 
 
 class Body(Options):
-    INERT = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
-    )
-    UNSUPPORTED: ClassVar[Defaults] = {
-        "n": (1,),
-        "stop": ([],),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "logit_bias": ({},),
-    }
+    INERT = BOOKKEEPING
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -31,32 +29,58 @@ class Body(Options):
 
 
 class ChatBody(Chat, Body):
-    UNSUPPORTED: ClassVar[Defaults] = {
-        **Body.UNSUPPORTED,
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "response_format": ({"type": "text"},),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True,),
-        "modalities": (["text"],),
-    }
+    INERT = BOOKKEEPING
+    UNSUPPORTED: ClassVar[Defaults] = {"modalities": (["text"],), "verbosity": ("medium",)}
 
     max_completion_tokens: int | None = Field(default=None, ge=1)
 
     @model_validator(mode="before")
     @classmethod
     def _newer_name_wins(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("max_completion_tokens"):
-            return fields | {"max_tokens": fields["max_completion_tokens"]}
-        return fields
+        newer = fields.get("max_completion_tokens") if isinstance(fields, dict) else None
+        return fields | {"max_tokens": newer} if type(newer) is int and newer > 0 else fields
 
 
-class CompletionBody(Text, Body):
-    UNSUPPORTED: ClassVar[Defaults] = {
-        **Body.UNSUPPORTED,
-        "best_of": (1,),
-        "echo": (False,),
-        "logprobs": (),
-        "suffix": ("",),
-    }
+def _prompts(prompt: object) -> object:
+    prompts = [prompt] if is_prompt(prompt) else prompt
+    if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return prompts
+
+
+class CompletionBody(Body):
+    UNSUPPORTED: ClassVar[Defaults] = {"best_of": (1,), "suffix": ("",)}
+
+    prompt: Annotated[list[Any], BeforeValidator(_prompts)] = Field(max_length=MAX_PROMPTS)
+    add_special_tokens: bool = True
+    echo: bool = False
+
+    @property
+    def sources(self) -> list[Text]:
+        return [Text(prompt=prompt, add_special_tokens=self.add_special_tokens) for prompt in self.prompt]
+
+    @property
+    def prompt_top_n(self) -> int | None:
+        return self.top_n if self.echo and self.top_n is not None else self.prompt_logprobs
+
+    @property
+    def needs_output(self) -> bool:
+        return super().needs_output and not self.echo
+
+
+class Named(Schema):
+    model: str | None = None
+
+
+class TokenizeText(Text, Named):
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Chat, Named):
+    UNSUPPORTED: ClassVar[Defaults] = {"add_special_tokens": (False,)}
+
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Named):
+    tokens: list[int] = Field(fail_fast=True)

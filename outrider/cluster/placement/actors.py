@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from outrider.errors import StartupError, first_line
 
-_START_SECONDS = 300  # until an actor first answers
+_START_SECONDS = 120  # until an actor first answers
 _STALL_SECONDS = 600  # that loading may go without progress
 
 
@@ -53,6 +53,8 @@ class WorkerActor:
         on_progress(1.0)
 
     async def replace(self) -> None:
+        if not any(node["Alive"] for node in ray.nodes()):
+            raise StartupError("Ray has died")
         ray.kill(self._actor)
         self._actor = self._spawn()
         await self.serve(self._pages)

@@ -41,11 +41,8 @@ static void norm_and_rotate(const attention_args *a, float *restrict head, const
 /* Items are (KV head, row): rows of one page share cache lines, so threads take different heads. */
 static void rotate_and_store(const void *context, int begin, int end) {
     const attention_args *a = context;
-    int group = a->heads / a->kv_heads;
     for (int item = begin; item < end; item++) {
         int kv_head = item / a->rows, row = item % a->rows;
-        for (int q = 0; q < group; q++)
-            norm_and_rotate(a, head_of(a, row, kv_head * group + q), a->q_norm, a->positions[row]);
         float *key = head_of(a, row, a->heads + kv_head), *value = key + a->kv_heads * a->head_dim;
         norm_and_rotate(a, key, a->k_norm, a->positions[row]);
 
@@ -87,8 +84,9 @@ INLINE void accumulate(int rows, float *sums, size_t sum_stride, bool from_zero,
         store(sums + r * sum_stride + v * LANES, s[r][v]);
 }
 
+/* Where a row's window starts, or 0 while the window still reaches back to the sinks. */
 INLINE int first_position(const attention_args *a, int row) {
-    return a->window ? max_int(0, a->positions[row] + 1 - a->window) : 0;
+    return a->window && a->positions[row] >= a->window ? a->positions[row] + 1 - a->window + a->sinks : 0;
 }
 
 INLINE bool sees_node(const attention_args *a, int row, int node) {
@@ -105,10 +103,10 @@ INLINE int entry_end(const attention_args *a, int row) {
 }
 
 /* Turn the scores of entries [begin, end), whole pages that take in all of the tree, into weights.
- * Returns their sum. */
+ * The sinks' scores are the first of them. Returns their sum. */
 static float softmax(const attention_args *a, int row, float *scores, int begin, int end) {
     int context = a->contexts[row], first = first_position(a, row);
-    for (int entry = begin; entry < min_int(first, context); entry++) scores[entry] = -INFINITY;
+    for (int entry = begin + a->sinks; entry < min_int(first, context); entry++) scores[entry] = -INFINITY;
     for (int entry = context, position = context; entry < end; entry++)
         if (!sees_node(a, row, entry - context) || position++ < first) scores[entry] = -INFINITY;
 
@@ -125,9 +123,22 @@ static float softmax(const attention_args *a, int row, float *scores, int begin,
     return sum_lanes(lanes);
 }
 
+INLINE size_t score_stride(const attention_args *a) { return (size_t)a->table_width * PAGE + PANEL; }
+
+/* Score the sinks again, as if the row stood at the end of the first window, right behind them. */
+static void score_sinks(const attention_args *a, int kv_head, const int32_t *table, float *query, float *scores) {
+    norm_and_rotate(a, query, a->q_norm, a->window - 1);
+    for (int first = 0; first < a->sinks; first += PAGE) {
+        float page_scores[PAGE];
+        const uint16_t *keys = key_page(a, kv_head, table[first / PAGE]);
+        accumulate(1, page_scores, 0, true, query, 0, keys, PAGE, a->head_dim, keys);
+        memcpy(scores + first, page_scores, min_int(PAGE, a->sinks - first) * sizeof(float));
+    }
+}
+
 INLINE void attend_tile(int queries, const attention_args *a, const query_tile *tile, float *scratch) {
     const int group = a->heads / a->kv_heads, dim = a->head_dim, width = value_width(a);
-    const size_t stride = (size_t)a->table_width * PAGE + PANEL;
+    const size_t stride = score_stride(a);
     const int32_t *table = a->page_tables + (size_t)tile->sequence * a->table_width;
     float *q = scratch, *sums = q + TILE * width, *scores = sums + TILE * width, totals[TILE];
 
@@ -136,24 +147,31 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
         rows[i] = a->row_starts[tile->sequence] + (tile->first_query + i) / group;
         heads[i] = tile->kv_head * group + (tile->first_query + i) % group;
         memcpy(q + i * width, head_of(a, rows[i], heads[i]), dim * sizeof(float));
+        norm_and_rotate(a, q + i * width, a->q_norm, a->positions[rows[i]]);
         begin = min_int(begin, min_int(first_position(a, rows[i]), a->contexts[rows[i]]));
         end = max_int(end, entry_end(a, rows[i]));
     }
-    int first_page = begin / PAGE, end_page = ceil_div(end, PAGE);
+    /* Pages between the sinks and the window may be evicted. The sinks' pages stand in for the last of those. */
+    int sink_pages = ceil_div(a->sinks, PAGE), first_page = max_int(0, begin / PAGE - sink_pages);
+    int end_page = ceil_div(end, PAGE);
+#define PAGE_AT(p) table[(p) - first_page < sink_pages ? (p) - first_page : (p)]
 
     for (int p = first_page; p < end_page; p++) {
-        const uint16_t *ahead = p + 1 < end_page ? key_page(a, tile->kv_head, table[p + 1])
-                                                 : value_page(a, tile->kv_head, table[first_page]);
-        accumulate(queries, scores + p * PAGE, stride, true, q, width, key_page(a, tile->kv_head, table[p]), PAGE,
+        const uint16_t *ahead = p + 1 < end_page ? key_page(a, tile->kv_head, PAGE_AT(p + 1))
+                                                 : value_page(a, tile->kv_head, PAGE_AT(first_page));
+        accumulate(queries, scores + p * PAGE, stride, true, q, width, key_page(a, tile->kv_head, PAGE_AT(p)), PAGE,
                    dim, ahead);
     }
-    for (int i = 0; i < queries; i++)
+    for (int i = 0; i < queries; i++) {
+        if (a->sinks && first_position(a, rows[i]))
+            score_sinks(a, tile->kv_head, table, head_of(a, rows[i], heads[i]), scores + i * stride + first_page * PAGE);
         totals[i] = softmax(a, rows[i], scores + i * stride, first_page * PAGE, end_page * PAGE);
+    }
 
     memset(sums, 0, queries * width * sizeof(float));
     for (int p = first_page; p < end_page; p++) {
-        const uint16_t *values = value_page(a, tile->kv_head, table[p]);
-        const uint16_t *ahead = value_page(a, tile->kv_head, table[min_int(p + 1, end_page - 1)]);
+        const uint16_t *values = value_page(a, tile->kv_head, PAGE_AT(p));
+        const uint16_t *ahead = value_page(a, tile->kv_head, PAGE_AT(min_int(p + 1, end_page - 1)));
         for (int d = 0; d < width; d += PANEL)
             accumulate(queries, sums + d, width, false, scores + p * PAGE, stride, values + d, width,
                        min_int(PAGE, end - p * PAGE), ahead + d * PAGE);
@@ -162,12 +180,13 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
         float *out = a->out + ((size_t)rows[i] * a->heads + heads[i]) * dim;
         for (int d = 0; d < dim; d++) out[d] = sums[i * width + d] / totals[i];
     }
+#undef PAGE_AT
 }
 
 static void attend_tiles(const void *context, int begin, int end) {
     const attention_job *job = context;
     const attention_args *a = &job->args;
-    float *scratch = allocate(TILE * (2 * value_width(a) + (size_t)a->table_width * PAGE + PANEL) * sizeof(float));
+    float *scratch = allocate(TILE * (2 * value_width(a) + score_stride(a)) * sizeof(float));
     if (!scratch) {
         *job->failed = true;
         return;

@@ -1,4 +1,4 @@
-/* Drawing a token from each row of logits: temperature, top-k, top-p, keyed Gumbel noise, argmax. */
+/* Drawing a token from each row of logits: temperature, top-k, top-p, min-p, keyed Gumbel noise, argmax. */
 #pragma once
 
 typedef struct {
@@ -34,6 +34,11 @@ INLINE double mass_from(float floor, const float *scores, const float *weights, 
     return mass;
 }
 
+INLINE void keep_from(float floor, float *scores, int count) {
+    for (int i = 0; i < count; i += LANES)
+        store(scores + i, choose(load(scores + i) < floor, splat(-INFINITY), load(scores + i)));
+}
+
 /* Keep the fewest top scores, and their ties, that reach `mass`. Scores are at most 0, so their bit
  * patterns are ordered and can be bisected, which needs no sort. */
 INLINE void keep_top(double mass, float *scores, const float *weights, int count) {
@@ -45,8 +50,7 @@ INLINE void keep_top(double mass, float *scores, const float *weights, int count
         else
             high = middle + 1;
     }
-    for (int i = 0; i < count; i += LANES)
-        store(scores + i, choose(load(scores + i) < bits_float(low), splat(-INFINITY), load(scores + i)));
+    keep_from(bits_float(low), scores, count);
 }
 
 static void perturb(const draw_rule *rule, float *scores, float *weights, int vocab, int padded) {
@@ -57,6 +61,7 @@ static void perturb(const draw_rule *rule, float *scores, float *weights, int vo
         for (int i = 0; i < padded; i += LANES) store(weights + i, vexp(load(scores + i)));
         keep_top(rule->top_p * mass_from(-INFINITY, scores, weights, padded), scores, weights, padded);
     }
+    if (rule->min_p > 0) keep_from(logf(rule->min_p), scores, padded);
     vuint tokens;
     for (int i = 0; i < LANES; i++) tokens[i] = i;
     for (int i = 0; i < padded; i += LANES, tokens += LANES) store(scores + i, load(scores + i) + gumbel(tokens, rule));

@@ -50,10 +50,10 @@ OPERATION(pack, "O&O&iiiiO&O&", AT(source), AT(packed), &a.source_format, &a.for
 OPERATION(linear, "(O&O&O&O&iiip)O&iO&fO&O&", AT(weights), AT(bias), AT(probe), AT(correction), &a.format, &a.inputs,
           &a.outputs, &a.gated, AT(x), &a.rows, AT(norm), &a.eps, AT(residual), AT(out))
 
-OPERATION(attention, "(O&O&iiiiiO&O&O&f)(iiiiO&O&O&O&O&O&)O&O&", AT(keys), AT(values), &a.pages, &a.heads,
-          &a.kv_heads, &a.head_dim, &a.window, AT(rotary), AT(q_norm), AT(k_norm), &a.eps, &a.rows, &a.sequences,
-          &a.mask_words, &a.table_width, AT(positions), AT(slots), AT(contexts), AT(masks), AT(row_starts),
-          AT(page_tables), AT(qkv), AT(out))
+OPERATION(attention, "(O&O&iiiiiiO&O&O&f)(iiiiO&O&O&O&O&O&)O&O&", AT(keys), AT(values), &a.pages, &a.heads,
+          &a.kv_heads, &a.head_dim, &a.window, &a.sinks, AT(rotary), AT(q_norm), AT(k_norm), &a.eps, &a.rows,
+          &a.sequences, &a.mask_words, &a.table_width, AT(positions), AT(slots), AT(contexts), AT(masks),
+          AT(row_starts), AT(page_tables), AT(qkv), AT(out))
 
 OPERATION(draw, "O&iiiO&O&O&", AT(logits), &a.rows, &a.vocab, &a.stride, AT(rules), AT(tokens), AT(confidences))
 

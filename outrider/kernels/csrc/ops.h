@@ -55,7 +55,7 @@ typedef struct {
     uint16_t *keys;   /* float16 [kv_heads, pages, head_dim, PAGE] */
     uint16_t *values; /* float16 [kv_heads, pages, PAGE, head_dim rounded up to PANEL] */
     int pages, heads, kv_heads, head_dim;
-    int window;                   /* 0 for none */
+    int window, sinks;            /* a window of 0 is none */
     const float *rotary;          /* [positions, 2, head_dim / 2], or NULL */
     const float *q_norm, *k_norm; /* [head_dim], or NULL */
     float eps;
@@ -70,6 +70,7 @@ typedef struct {
     float temperature, top_p;
     int32_t top_k;
     uint32_t key_low, key_high;
+    float min_p;
 } draw_rule;
 
 typedef struct {

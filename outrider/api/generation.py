@@ -1,0 +1,93 @@
+"""One request under way, as the stream of public messages that every front end reads."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from outrider.api.served_model import ServedModel
+from outrider.api.tools import ToolCallParser
+from outrider.cluster.coordinator import Coordinator
+from outrider.cluster.decoder import DecoderState, FinishReason
+from outrider.cluster.family import Family
+from outrider.wire import inference_pb2 as wire
+from outrider.wire.worker_pb2 import Reading
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Generation:
+    """Whoever starts one must `cancel` it when they stop reading."""
+
+    def __init__(
+        self, family: Family, coordinator: Coordinator, model: ServedModel, parser: Callable[[], ToolCallParser] | None
+    ) -> None:
+        self._family = family
+        self._coordinator = coordinator
+        self._model = model
+        self._parsers: dict[int, ToolCallParser] | None = defaultdict(parser) if parser else None
+
+    def cancel(self) -> None:
+        self._coordinator.end(self._family, FinishReason.CANCELLED)
+
+    async def __aiter__(self) -> AsyncIterator[wire.GenerateResponse]:
+        """Each choice's last response has a summary, unless the request was cancelled."""
+        family, started = self._family, set[int]()
+        async for index, token_ids, (reasoning, text), logprobs, last in family.deltas():
+            state = family.choices[index]
+            if state.finish_reason is FinishReason.CANCELLED:
+                return
+            response = wire.GenerateResponse(index=index, token_ids=token_ids, reasoning=reasoning, text=text)
+            if self._parsers is not None:
+                response.text, calls = self._parsers[index].feed(text, last)
+                response.tool_calls.extend(calls)
+            if family.request.settings.HasField("logprobs"):
+                response.logprobs.extend(map(self._logprob, logprobs))
+            if family.request.prompt_logprobs is not None and index not in started:
+                first = self._token(family.request.prompt[0], None)
+                response.prompt_logprobs.extend([first, *map(self._logprob, family.prompt_logprobs)])
+            if last:
+                response.summary.CopyFrom(self._summary(index, state))
+            started.add(index)
+            yield response
+
+    def _token(self, token: int, logprob: float | None) -> wire.TokenLogprob:
+        bounded = None if logprob is None else max(logprob, _LOWEST_LOGPROB)
+        return wire.TokenLogprob(token_id=token, token=self._model.vocabulary.pieces[token], logprob=bounded)
+
+    def _logprob(self, reading: Reading) -> wire.TokenLogprob:
+        entry = self._token(reading.token, reading.logprob)
+        entry.top.extend(map(self._token, reading.top_tokens, reading.top_logprobs))
+        return entry
+
+    def _summary(self, index: int, state: DecoderState) -> wire.Summary:
+        family, stats = self._family, state.stats
+        assert state.finish_reason
+        reason = wire.FinishReason.Value(f"FINISH_REASON_{state.finish_reason.name}")
+        if reason == wire.FINISH_REASON_END_OF_SEQUENCE and self._parsers and self._parsers[index].complete:
+            reason = wire.FINISH_REASON_TOOL_CALLS
+        scored = family.request.beams or family.request.settings.HasField("logprobs")
+        stop: dict[str, Any] = {}
+        if reason == wire.FINISH_REASON_STOP:
+            stop = {"stop_string": state.text.stop} if state.text.stop else {"stop_token_id": state.tokens[-1]}
+        return wire.Summary(
+            finish_reason=reason,
+            **stop,
+            cumulative_logprob=sum(max(r.logprob, _LOWEST_LOGPROB) for r in state.logprobs) if scored else None,
+            usage=wire.Usage(
+                prompt_tokens=len(family.request.prompt),
+                completion_tokens=state.output_len,
+                cached_tokens=family.cached_tokens,
+                reasoning_tokens=state.text.reasoning_tokens,
+            ),
+            speculation=wire.SpeculationStats(
+                rounds=stats.rounds,
+                drafted=stats.drafted,
+                accepted=stats.accepted,
+                accepted_per_position=stats.accepted_per_position,
+                replays=stats.replays,
+                acceptance_rate=stats.acceptance_rate,
+                mean_accepted_length=stats.mean_accepted_length,
+            ),
+            timings=wire.Timings(**family.timings._asdict()),
+            system_fingerprint=self._model.fingerprint,
+        )

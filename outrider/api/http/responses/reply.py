@@ -1,0 +1,127 @@
+"""From a generation to a response's output items, and to the events that announce them."""
+
+import copy
+import itertools
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from outrider.api.generation import Generation
+from outrider.api.http.replies import Json, measurements
+from outrider.api.http.responses.request import ResponsesBody
+from outrider.api.served_model import ServedModel
+from outrider.errors import RequestError
+from outrider.results import Chunk, Totals
+
+_PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+class ResponsesReply:
+    def __init__(self, body: ResponsesBody, model: ServedModel) -> None:
+        self._numbers = itertools.count()
+        self._output: list[Json] = []
+        echoed = ("instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice")
+        self._response: Json = {name: getattr(body, name) for name in (*echoed, "parallel_tool_calls")} | {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model.name,
+            "status": "in_progress",
+            "output": self._output,
+            "text": {"format": body.text.format},
+            "reasoning": {"effort": body.reasoning.effort},
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+
+    async def body(self, generations: Sequence[Generation]) -> Json:
+        async for _ in self._progress(generations[0]):
+            pass
+        return self._response
+
+    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+        try:
+            async for event in self._progress(generations[0]):
+                yield event
+        except RequestError as error:
+            self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        yield self._event(self._response["status"], response=self._response)
+
+    async def _progress(self, generation: Generation) -> AsyncIterator[Json]:
+        async for response in generation:
+            for event in self._take(Chunk.of(response)):
+                yield event
+
+    def _take(self, chunk: Chunk) -> Iterator[Json]:
+        for kind, text in (("reasoning", chunk.reasoning), ("message", chunk.text)):
+            if text or (kind == "message" and chunk.finish_reason and not self._output and not chunk.tool_calls):
+                yield from self._add_text(kind, text)
+        for call in chunk.tool_calls:
+            if call.id:
+                fields = {"call_id": call.id, "name": call.name, "arguments": ""}
+                yield from self._open({"type": "function_call", "id": _new_id("fc"), **fields})
+            self._output[-1]["arguments"] += call.arguments
+            yield self._item_event("function_call_arguments.delta", delta=call.arguments)
+        if chunk.finish_reason:
+            yield from self._finish(chunk)
+
+    def _add_text(self, kind: str, text: str) -> Iterator[Json]:
+        if not self._output or self._output[-1]["type"] != kind:
+            own: Json = (
+                {"id": _new_id("msg"), "role": "assistant"}
+                if kind == "message"
+                else {"id": _new_id("rs"), "summary": []}
+            )
+            yield from self._open({"type": kind, "content": [], **own})
+            part: Json = {"type": _PART_TYPES[kind], "text": ""} | ({"annotations": []} if kind == "message" else {})
+            self._output[-1]["content"].append(part)
+            yield self._item_event("content_part.added", content_index=0, part=part)
+        self._output[-1]["content"][0]["text"] += text
+        yield self._item_event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text, logprobs=[])
+
+    def _open(self, item: Json) -> Iterator[Json]:
+        yield from self._close("completed")
+        self._output.append(item | {"status": "in_progress"})
+        yield self._item_event("output_item.added", item=self._output[-1])
+
+    def _close(self, status: str) -> Iterator[Json]:
+        for item in self._output[-1:]:
+            item["status"] = status
+            if item["type"] == "function_call":
+                yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+            else:
+                [part] = item["content"]
+                yield self._item_event(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
+                yield self._item_event("content_part.done", content_index=0, part=part)
+            yield self._item_event("output_item.done", item=item)
+
+    def _finish(self, chunk: Chunk) -> Iterator[Json]:
+        cut_short, totals = chunk.finish_reason == "length", Totals.of([chunk], 1)
+        status, usage = "incomplete" if cut_short else "completed", totals.usage
+        yield from self._close(status)
+        self._response |= measurements(totals) | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+
+    def _item_event(self, kind: str, **fields: Any) -> Json:
+        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **copy.deepcopy(fields)}

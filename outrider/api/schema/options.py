@@ -1,0 +1,148 @@
+"""How to generate."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, Strict, model_validator
+
+from outrider.api.schema.base import FieldError, JsonObject, Schema, decoded_json, one_error
+
+MAX_CHOICES = 128
+MAX_BEAM_WIDTH = 64
+MAX_TOP_LOGPROBS = 100
+
+_listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Phrase = Annotated[str, Field(min_length=1, max_length=256)]
+_TopN = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class Speculation(Schema):
+    max_draft_len: int | None = Field(default=None, ge=0)
+    draft_len: int | None = Field(default=None, ge=0)
+
+
+class JsonSchemaFormat(Schema):
+    INERT = frozenset({"name", "description", "strict"})
+
+    json_schema: JsonObject = Field(alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise FieldError("json_schema", "is required")
+        return self
+
+
+class StructuredOutputs(Schema):
+    json_schema: JsonObject | None = Field(default=None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    grammar: str | None = None
+    structural_tag: JsonObject | None = None
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice, grammar and structural_tag")
+        return self
+
+
+class ReasoningConfig(Schema):
+    start: _Phrase = "<think>"
+    end: _Phrase = "</think>"
+    separator: str = Field(default="\n\n", max_length=256)
+    answer_tags: list[_Phrase] = Field(default=[], max_length=16)
+
+
+class SamplingDefaults(Schema):
+    """These come from the model's generation_config.json when a request leaves them out."""
+
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+
+
+class Options(SamplingDefaults):
+    model: str | None = None
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    speculation: Speculation = Speculation()
+    timeout: float | None = Field(default=None, gt=0, le=86400)
+
+    max_tokens: int | None = Field(default=None, ge=0)
+    min_tokens: int = Field(default=0, ge=0, lt=2**31)
+    ignore_eos: bool = False
+    stop_token_ids: list[int] = Field(default=[], max_length=1024)
+    stop: Annotated[list[_Phrase], _listed] = Field(default=[], max_length=64)
+
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    logit_bias: dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    bad_words: list[_Phrase] = Field(default=[], max_length=1024)
+
+    logprobs: Annotated[bool | _TopN, one_error(f"must be true, false or from 0 to {MAX_TOP_LOGPROBS}")] = False
+    top_logprobs: _TopN = 0
+    prompt_logprobs: _TopN | None = None
+
+    use_beam_search: bool = False
+    beam_width: Annotated[list[Annotated[int, Field(ge=1, le=MAX_BEAM_WIDTH)]], _listed] = Field(
+        default=[], max_length=1024
+    )
+    length_penalty: float = Field(default=1, ge=-10, le=10)
+    early_stopping: Annotated[
+        bool | Literal["never"],
+        one_error('must be true, false or "never"'),
+        BeforeValidator(lambda value: value == "true" if value in ("true", "false") else value),
+    ] = False
+
+    response_format: Annotated[ResponseFormat, BeforeValidator(decoded_json)] = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+    reasoning_config: ReasoningConfig | None = None
+    thinking_token_budget: int | None = Field(default=None, ge=0, lt=2**31)
+
+    @property
+    def top_n(self) -> int | None:
+        """Chat gives `logprobs` as a flag beside `top_logprobs`; completions give the number."""
+        if isinstance(self.logprobs, bool):
+            return self.top_logprobs if self.logprobs else None
+        return max(self.logprobs, self.top_logprobs)
+
+    @property
+    def prompt_top_n(self) -> int | None:
+        return self.prompt_logprobs
+
+    @property
+    def needs_output(self) -> bool:
+        return self.prompt_logprobs is None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bounded_bias(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and isinstance(bias := fields.get("logit_bias"), dict) and len(bias) > 65536:
+            raise FieldError("logit_bias", "may have at most 65536 entries")
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        widths = self.beam_width or [self.n]
+        problems = {
+            "max_tokens": self.max_tokens == 0 and self.needs_output and "must be 1 or more, except to score a prompt",
+            "min_tokens": self.max_tokens is not None and self.min_tokens > self.max_tokens and "is above max_tokens",
+            "top_logprobs": self.top_logprobs and self.logprobs is False and "needs logprobs",
+            "beam_width": self.beam_width and not self.use_beam_search and "needs use_beam_search",
+            "n": self.use_beam_search and self.n > min(widths[-1], MAX_BEAM_WIDTH) and "is above the beam width",
+            "structured_outputs": self.structured_outputs
+            and self.response_format.type != "text"
+            and "cannot be combined with response_format",
+        }
+        for field, problem in problems.items():
+            if problem:
+                raise FieldError(field, problem)
+        return self

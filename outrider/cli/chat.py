@@ -1,0 +1,76 @@
+"""`outrider chat`."""
+
+import contextlib
+import importlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from outrider.cli.common import describe, engine_options, sampling_options, split_fields
+from outrider.errors import InvalidRequestError, OutriderError
+
+if TYPE_CHECKING:
+    from outrider.client import Client
+    from outrider.llm import LLM
+    from outrider.results import Chunk
+
+
+@click.command()
+@engine_options(model_required=False)
+@click.option("--address", default="127.0.0.1:50051", help="The gRPC address of the server to use without MODEL.")
+@click.option("--system", help="A system message.")
+@sampling_options
+def chat(address: str, system: str | None, **flags: Any) -> None:
+    """Talk to MODEL, or without it, to a running server.
+
+    Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.
+    """
+    import outrider
+
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # which gives `input` editing and history
+    fields = split_fields(flags)
+    try:
+        with outrider.LLM(**flags) if flags["model"] else outrider.Client(address) as engine:
+            _converse(engine, [{"role": "system", "content": system}] if system else [], fields)
+    except OutriderError as error:
+        raise click.ClickException(str(error)) from error
+
+
+def _converse(engine: "LLM | Client", opening: list[dict[str, str]], fields: dict[str, Any]) -> None:
+    messages = list(opening)
+    click.echo(f"Talking to {engine.status()['model']}. /clear starts afresh; /exit leaves.", err=True)
+    while True:
+        try:
+            line = input("\n> ").strip()
+        except (EOFError, KeyboardInterrupt):
+            return click.echo()
+        if line in ("/exit", "/quit"):
+            return None
+        if line == "/clear":
+            messages = list(opening)
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                with contextlib.closing(engine.stream(messages=asked, **fields)) as chunks:
+                    messages = [*asked, {"role": "assistant", "content": _show(chunks)}]
+            except InvalidRequestError as error:
+                click.echo(f"Error: {error}", err=True)
+
+
+def _show(chunks: Iterable["Chunk"]) -> str:
+    """Print an answer as it comes, its reasoning dimmed, and return as much of it as came."""
+    answer, was_thinking = "", False
+    try:
+        for chunk in chunks:
+            click.secho(chunk.reasoning, nl=False, dim=True)
+            was_thinking = was_thinking or bool(chunk.reasoning.strip())
+            click.echo("\n" * bool(was_thinking and chunk.text and not answer) + chunk.text, nl=False)
+            answer += chunk.text
+            if chunk.finish_reason:
+                click.echo()
+                click.secho(describe(chunk), dim=True, err=True)
+    except KeyboardInterrupt:
+        click.echo()
+    return answer

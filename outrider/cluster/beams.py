@@ -1,0 +1,92 @@
+"""Beam search, as `transformers` does it.
+
+Each beam is a sequence like any other, for one step: it reports its best next tokens and is parked. When all have,
+the best continuations are forked from them, through the same commit path and onto the same KV pages.
+"""
+
+import math
+from collections.abc import Iterator
+
+from outrider.cluster.decoder import DecoderState, FinishReason
+from outrider.cluster.family import Family, Fork, blamed
+from outrider.cluster.request import BeamSettings, Request
+from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import Candidate, Tree, Verdict
+
+
+class BeamSearch(Family):
+    def __init__(self, request: Request, beams: BeamSettings, vocabulary: Vocabulary, ids: Iterator[int]) -> None:
+        super().__init__(request, vocabulary, ids)
+        self.choices = []  # until the search ends
+        self._beams = beams
+        self._totals = {self.members[0]: 0.0}  # cumulative scores
+        self._offers: dict[DecoderState, list[Candidate]] = {}
+        self._pool: list[tuple[float, DecoderState]] = []  # the best finished beams, best first
+
+    @property
+    def _width(self) -> int:
+        widths = self._beams.widths
+        return widths[min(self.members[0].output_len, len(widths) - 1)]
+
+    def candidates(self) -> int:
+        """Enough that a full width goes on, even if every beam's best tokens end it."""
+        return self._width * max(2, 1 + len(self.request.eos_token_ids | self.request.stop_token_ids))
+
+    def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
+        self._offers[state], state.parked = list(verdict.candidates), True
+        if verdict.error or len(self._offers) < len(self.members):
+            return []
+        forks, totals = self._select()
+        if not forks and not self._pool:
+            self.fail(blamed("the request's constraints leave no token to choose", "no_token_allowed"))
+            return []
+        for parent in self.members:
+            parent.finish(FinishReason.CANCELLED)
+        if not forks or self._is_settled(totals[forks[0].child], forks[0].child.output_len):
+            self._publish()
+            return []
+        self.members, self._totals, self._offers = [fork.child for fork in forks], totals, {}
+        heirs = {fork.parent: fork.child for fork in forks}
+        return [fork._replace(inherits=heirs[fork.parent] is fork.child) for fork in forks]
+
+    def _select(self) -> tuple[list[Fork], dict[DecoderState, float]]:
+        offers = [(self._totals[beam] + c.score, beam, c) for beam in self.members for c in self._offers[beam]]
+        offers.sort(key=lambda offer: -offer[0])
+        width = self._width
+        forks: list[Fork] = []
+        totals = {}
+        for rank, (total, parent, candidate) in enumerate(offers[: self.candidates()]):
+            if len(forks) == width:
+                break
+            child = parent.fork()
+            child.commit(Tree(), Verdict(tokens=[candidate.token], logprobs=[candidate.logprobs]))
+            if not child.finished:
+                forks.append(Fork(parent, child))
+                totals[child] = total
+            elif rank < width:
+                self._keep(total, child)
+        return forks, totals
+
+    def _keep(self, total: float, beam: DecoderState) -> None:
+        self._pool.append((self._score(total, beam.output_len), beam))
+        self._pool.sort(key=lambda entry: -entry[0])
+        del self._pool[max(self._beams.widths) :]
+
+    def _score(self, total: float, length: int) -> float:
+        return total / math.pow(max(length, 1), self._beams.length_penalty)
+
+    def _is_settled(self, best_total: float, length: int) -> bool:
+        if len(self._pool) < max(self._beams.widths):
+            return False
+        if self._beams.early_stopping == "never" and self._beams.length_penalty > 0:
+            length = self.request.max_tokens
+        return self._beams.early_stopping is True or self._score(best_total, length) <= self._pool[-1][0]
+
+    def _cut_short(self, reason: FinishReason) -> None:
+        for beam in self.members:
+            beam.finish(reason)
+            self._keep(self._totals[beam], beam)
+        self._publish()
+
+    def _publish(self) -> None:
+        self.choices = [beam for _, beam in self._pool[: self.request.n]]

@@ -1,0 +1,153 @@
+"""A request's sequences: its n samples here, its beams in `beams.py`."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
+
+from outrider.cluster.decoder import DecoderState, FinishReason
+from outrider.cluster.output_text import Text
+from outrider.cluster.request import Request
+from outrider.errors import InvalidRequestError, RequestError
+from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import Reading, Readout, Tree, Verdict
+
+
+class Fork(NamedTuple):
+    """A new sequence, which shares its parent's KV for all but its own last token."""
+
+    parent: DecoderState
+    child: DecoderState
+    inherits: bool = False  # the parent will write no more, so even a page that is not full need not be copied
+
+
+class Delta(NamedTuple):
+    """What is new in one choice."""
+
+    choice: int
+    token_ids: list[int]
+    text: Text
+    logprobs: list[Reading]
+    last: bool
+
+
+class Timings(NamedTuple):
+    queue: float
+    prefill: float
+    decode: float
+
+
+class Family:
+    """One sequence reads the prompt. The other samples are forked from it before its first token is committed."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary, ids: Iterator[int]) -> None:
+        self.request, self.vocabulary, self.ids = request, vocabulary, ids
+        self.members = [DecoderState(self)]  # those that may still run
+        self.choices = self.members  # those that the client sees
+        self.prompt_logprobs: list[Reading] = []  # from the second token on
+        self.cached_tokens = 0
+        self.error: RequestError | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self._changed = asyncio.Event()
+        self._arrived = time.monotonic()
+        self._admitted = self._first_token = self._last_token = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return all(state.finished for state in self.members)
+
+    @property
+    def timings(self) -> Timings:
+        now = time.monotonic()  # a request that timed out may have got no further than the queue
+        admitted, first, last = self._admitted or now, self._first_token or now, self._last_token or now
+        return Timings(admitted - self._arrived, first - admitted, last - first)
+
+    @property
+    def scored(self) -> int | None:
+        """The first position whose logits the prompt's log probabilities still need."""
+        done = len(self.prompt_logprobs)
+        return None if self.request.prompt_logprobs is None or done == len(self.request.prompt) - 1 else done
+
+    def readouts(self, start: int, end: int) -> list[Readout]:
+        if self.scored is None:
+            return []
+        prompt, top_n = self.request.prompt, self.request.prompt_logprobs or 0
+        positions = range(self.scored, min(end, len(prompt) - 1))
+        return [Readout(row=position - start, token=prompt[position + 1], top_n=top_n) for position in positions]
+
+    def candidates(self) -> int:
+        """As in VerifyTask."""
+        return 0
+
+    def admit(self, cached_tokens: int) -> None:
+        if not self._admitted:  # coming back after a preemption is not reported
+            self._admitted, self.cached_tokens = time.monotonic(), cached_tokens
+
+    def commit(self, state: DecoderState, tree: Tree, verdict: Verdict, decoded: bool) -> list[Fork]:
+        """`decoded` is false for a chunk of prefill that did not reach the last token."""
+        if state.finished:
+            return []
+        self.prompt_logprobs += verdict.readings
+        if not decoded:
+            return []
+        self._last_token = time.monotonic()
+        self._first_token = self._first_token or self._last_token
+        forks = self._advance(state, tree, verdict)
+        if verdict.error and not state.finished:
+            self.fail(blamed(verdict.error, verdict.error_code))
+        self._notify()
+        return forks
+
+    def end(self, reason: FinishReason) -> None:
+        if not self.finished:
+            self._cut_short(reason)
+            self._notify()
+
+    def fail(self, error: RequestError) -> None:
+        if not self.finished:
+            self.error = error
+            self.end(FinishReason.ERROR)
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """The output as it is committed. A slow reader gets larger deltas; nothing queues up for it."""
+        sent: dict[int, int] = {}
+        closed: set[int] = set()
+        while not self.finished or not closed or len(closed) < len(self.choices):
+            await self._changed.wait()
+            self._changed.clear()
+            for index, state in enumerate(self.choices):
+                if self.error:
+                    raise self.error
+                start, last = sent.get(index, 0), state.finished
+                if index in closed or (start == state.output_len and not last):
+                    continue
+                sent[index] = state.output_len
+                texts = [*state.texts[start:], *([state.text.flush()] if last else [])]
+                closed |= {index} if last else set()
+                token_ids = state.tokens[len(self.request.prompt) + start :]
+                text = Text(*map("".join, zip(*texts, strict=True)))
+                yield Delta(index, token_ids, text, state.logprobs[start:], last)
+
+    def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
+        forks = [Fork(state, sibling) for sibling in self._fork_siblings()]
+        state.commit(tree, verdict)
+        return forks
+
+    def _cut_short(self, reason: FinishReason) -> None:
+        self._fork_siblings()  # there are n choices even if none has started
+        for state in self.members:
+            state.finish(reason)
+
+    def _fork_siblings(self) -> list[DecoderState]:
+        siblings = [self.members[0].fork(choice) for choice in range(len(self.members), self.request.n)]
+        self.members += siblings
+        return siblings
+
+    def _notify(self) -> None:
+        self._changed.set()
+        if self.timer and self.finished:
+            self.timer.cancel()
+
+
+def blamed(message: str, code: str) -> RequestError:
+    return InvalidRequestError(message, code=code) if code else RequestError(message)

@@ -1,0 +1,154 @@
+"""Which tokens a sequence's reasoning phase and grammar allow next."""
+
+import contextlib
+import copy
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.text.phases import Kind, Phases, Place
+from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Reasoning
+
+if TYPE_CHECKING:
+    from xgrammar import GrammarMatcher
+
+Mask = NDArray[np.bool_]
+
+_MASK_SECONDS = 0.05  # of processor time, on average
+_MASK_OVERDRAFT = 2.0
+
+
+class GuideError(Exception):
+    """The grammar cannot be followed any further."""
+
+
+class Guide:
+    """Tokens are pushed and popped as a tree is walked. The matcher sees only the answer's text."""
+
+    def __init__(self, vocabulary: Vocabulary, rules: Reasoning, matcher: "GrammarMatcher | None") -> None:
+        self._vocabulary = vocabulary
+        self._phases = Phases(rules)
+        self._matcher = matcher
+        self._place = self._phases.first
+        self._undo: list[tuple[Place, int]] = []  # for each token: the place before it, and its matcher steps
+        self._crossing: dict[bytes, list[int]] = {}
+        self._overdraft = 0.0
+
+    def fork(self) -> "Guide":
+        child = copy.copy(self)
+        child._matcher, child._undo = self._matcher and self._matcher.fork(), []
+        return child
+
+    @property
+    def ended(self) -> bool:
+        return self._matcher is not None and bool(self._matcher.is_terminated())
+
+    def push(self, token: int) -> bool:
+        """Take a token, or refuse it and stay as before."""
+        place, matcher = self._place, self._matcher
+        piece = self._vocabulary.text(token, self._phases.markers)
+        feed: list[bytes | int] = []
+        if matcher and (place.phase == PHASE_ANSWER or token in self._vocabulary.eos):
+            if self.ended or place.phase not in (PHASE_OPENING, PHASE_ANSWER):
+                return False
+            after, feed = place._replace(phase=PHASE_ANSWER, held=b""), [place.held, token]
+        elif (piece or not matcher) and (advanced := self._phases.advance(place, piece)):
+            after, feed = advanced[0], [text for kind, text in advanced[1] if kind is Kind.ANSWER]
+        else:
+            return False
+
+        steps = 0
+        for item in feed:
+            if matcher and item != b"":
+                if not self._accepts(matcher, item):
+                    matcher.rollback(steps)
+                    return False
+                steps += 1
+        self._undo.append((place, steps))
+        self._place = after
+        return True
+
+    def pop(self) -> None:
+        self._place, steps = self._undo.pop()
+        if self._matcher and steps:
+            self._matcher.rollback(steps)
+
+    def settle(self) -> None:
+        """What has been pushed is committed, and will never be popped."""
+        self._undo.clear()
+
+    def mask(self) -> Mask | None:
+        """None allows every token. Must not be asked once the guide has `ended`."""
+        started = time.thread_time()
+        allowed, doubtful = self._rough_mask()
+        for token in doubtful:
+            if allowed is None:
+                allowed = np.ones(len(self._vocabulary), bool)
+            allowed[token] = self.push(token)
+            if allowed[token]:
+                self.pop()
+        self._overdraft = max(0.0, self._overdraft + time.thread_time() - started - _MASK_SECONDS)
+        if self._overdraft > _MASK_OVERDRAFT:
+            raise GuideError(f"the grammar is too slow: it takes over {_MASK_SECONDS * 1000:.0f} ms a token")
+        return allowed
+
+    def forced_tokens(self) -> list[int]:
+        """A likely spelling of the text that must come next."""
+        owed = self._phases.owed(self._place)
+        text = owed[0] if len(owed) == 1 else b""
+        if self._matcher and self._place.phase == PHASE_ANSWER and not self.ended:
+            with contextlib.suppress(UnicodeError):  # it may start inside a character
+                text = self._matcher.find_jump_forward_string().encode()
+        tokens: list[int] = []
+        while (token := next(self._vocabulary.prefixes_of(text), None)) is not None:
+            tokens.append(token)
+            text = text[len(self._vocabulary.pieces[token]) :]
+        # The last one often merges with what follows, so it is left to the model.
+        return tokens if self._phases.is_closing(self._place) else tokens[:-1]
+
+    def _accepts(self, matcher: "GrammarMatcher", item: bytes | int) -> bool:
+        if isinstance(item, bytes):
+            return bool(matcher.accept_string(item))
+        return (item in self._vocabulary.eos or item not in self._vocabulary.control) and matcher.accept_token(item)
+
+    def _rough_mask(self) -> tuple[Mask | None, list[int]]:
+        """A mask that is right for all but a few tokens, which touch a marker and have to be tried."""
+        place, vocabulary = self._place, self._vocabulary
+        if owed := self._phases.owed(place):
+            if self._phases.is_closing(place):  # in as few tokens as possible, as the model has learned it
+                doubtful = list(vocabulary.prefixes_of(owed[0]))[:1]
+            else:
+                doubtful = [token for text in owed for token in self._spelling(text)]
+            return np.zeros(len(vocabulary), bool), doubtful
+        if place.phase == PHASE_THINKING:
+            allowed = None
+            if self._matcher:  # an answer is owed, so the output may not end
+                allowed = np.ones(len(vocabulary), bool)
+                allowed[list(vocabulary.control)] = False
+            return allowed, self._closers(place.held) if self._matcher or self._phases.tags else []
+        opening = self._spelling(self._phases.start[len(place.held) :]) if place.phase == PHASE_OPENING else []
+        return self._answer_mask(place.held), opening
+
+    def _answer_mask(self, held: bytes) -> Mask | None:
+        if not self._matcher:
+            return None
+        words = np.zeros((1, (len(self._vocabulary) + 31) // 32), np.int32)
+        if not held:
+            self._matcher.fill_next_token_bitmask(words)
+        elif self._matcher.accept_string(held):
+            self._matcher.fill_next_token_bitmask(words)
+            self._matcher.rollback(1)
+        return np.unpackbits(words.view(np.uint8), count=len(self._vocabulary), bitorder="little").view(bool)
+
+    def _spelling(self, text: bytes) -> list[int]:
+        return [*self._vocabulary.prefixes_of(text), *self._vocabulary.extensions_of(text)]
+
+    def _closers(self, held: bytes) -> list[int]:
+        """The tokens that would complete the end marker, and so may run into the next phase."""
+        if held not in self._crossing:
+            end = self._phases.end
+            self._crossing[held] = [token for token, piece in enumerate(self._vocabulary.pieces) if end in held + piece]
+        return self._crossing[held]

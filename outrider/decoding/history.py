@@ -1,0 +1,94 @@
+"""A sequence's tokens, and what the logits pipeline derives from them."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.decoding.guide import Guide
+from outrider.wire.worker_pb2 import SequenceSettings
+
+
+class History:
+    """Holds only committed tokens. Whatever depends on a draft takes the node's ancestors as `path`."""
+
+    def __init__(self, settings: SequenceSettings, guide: Guide | None, vocab_size: int, device: torch.device) -> None:
+        self.settings, self.choice, self.guide = settings, settings.choice, guide
+        self.tokens: list[int] = []
+        sampling = settings.sampling
+        self.bias: Tensor | None = None
+        if sampling.logit_bias:
+            self.bias = torch.zeros(vocab_size, device=device)
+            self.bias[list(sampling.logit_bias)] = torch.tensor(list(sampling.logit_bias.values()), device=device)
+        # [2 (in the prompt, in the output), vocab]
+        self._counts: Tensor | None = None
+        if sampling.HasField("repetition_penalty") or sampling.presence_penalty or sampling.frequency_penalty:
+            self._counts = torch.zeros((2, vocab_size), device=device)
+        self._banned_after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for word in sampling.bad_words:
+            self._banned_after[tuple(word.tokens[:-1])].append(word.tokens[-1])
+        self._ban_lengths = sorted({len(prefix) for prefix in self._banned_after})
+        self._pushed: list[int] = []  # the path that the guide stands at
+
+    def fork(self, choice: int) -> "History":
+        self.walk_to(())
+        child = copy.copy(self)
+        child.choice, child.tokens, child._pushed = choice, list(self.tokens), []
+        child.guide = self.guide and self.guide.fork()
+        child._counts = None if self._counts is None else self._counts.clone()
+        return child
+
+    def bare(self, length: int) -> "History":
+        """The first `length` tokens, with the same noise and filters but no penalty, ban or guide."""
+        past = copy.copy(self)
+        past.tokens, past.guide, past._counts, past._ban_lengths = self.tokens[:length], None, None, []
+        return past
+
+    def append(self, tokens: Sequence[int]) -> None:
+        in_prompt = max(0, self.settings.prompt_len - len(self.tokens))
+        self.tokens += tokens
+        if self._counts is not None:
+            _count(self._counts[0], tokens[:in_prompt])
+            _count(self._counts[1], tokens[in_prompt:])
+        if self.guide:
+            if not self.walk_to(tokens[in_prompt:]):
+                raise ValueError("a committed token breaks its sequence's constraints")
+            self.guide.settle()
+            self._pushed = []
+
+    def output_len(self, path: Sequence[int]) -> int:
+        return len(self.tokens) + len(path) - self.settings.prompt_len
+
+    def counts(self, path: Sequence[int]) -> Tensor | None:
+        if self._counts is None or not path:
+            return self._counts
+        counts = self._counts.clone()
+        _count(counts[1], path)
+        return counts
+
+    def banned(self, path: Sequence[int]) -> list[int]:
+        """The tokens that would complete a bad word."""
+        if not self._ban_lengths:
+            return []
+        tail = (*self.tokens[-1 - self._ban_lengths[-1] :], *path)
+        prefixes = (tail[len(tail) - length :] for length in self._ban_lengths if length <= len(tail))
+        return [token for prefix in prefixes for token in self._banned_after.get(prefix, ())]
+
+    def walk_to(self, path: Sequence[int]) -> bool:
+        """Put the guide at the end of `path`. False if it refuses a token on the way."""
+        if self.guide:
+            while self._pushed != list(path[: len(self._pushed)]):
+                self._pushed.pop()
+                self.guide.pop()
+            for token in path[len(self._pushed) :]:
+                if not self.guide.push(token):
+                    return False
+                self._pushed.append(token)
+        return True
+
+
+def _count(counts: Tensor, tokens: Sequence[int]) -> None:
+    indices = torch.tensor(list(tokens), dtype=torch.int64, device=counts.device)
+    counts.index_add_(0, indices, counts.new_ones(len(indices)))

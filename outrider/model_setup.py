@@ -1,0 +1,120 @@
+"""Opening a config's checkpoints, and deriving from them what the front ends and the workers need."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import jinja2
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from outrider.api.chat_template import ChatTemplate
+from outrider.api.schema.options import ReasoningConfig, SamplingDefaults
+from outrider.api.served_model import ServedModel
+from outrider.api.tools import TAGGED
+from outrider.config import EngineConfig
+from outrider.errors import InvalidRequestError, StartupError
+from outrider.models.checkpoint import Checkpoint
+from outrider.text.vocabulary import Vocabulary
+from outrider.version import __version__
+from outrider.workers.process import WorkerConfig
+
+Role = Literal["draft", "target"]
+
+_WINDOWED_MAX_LEN = 131072
+
+
+@dataclass(frozen=True)
+class ModelSetup:
+    config: EngineConfig
+    checkpoints: dict[Role, Checkpoint]
+    template: ChatTemplate
+    vocabulary: Vocabulary
+    defaults: SamplingDefaults
+    reasoning: ReasoningConfig | None
+
+    @classmethod
+    def open(cls, config: EngineConfig) -> "ModelSetup":
+        """Checks all that can be checked before the long downloads."""
+        target = Checkpoint.open(config.model, config.revision)
+        checkpoints: dict[Role, Checkpoint] = {"target": target}
+        flag, span = (
+            ("--attention-window", config.window.size) if config.window else ("--max-model-len", config.max_model_len)
+        )
+        if (span or 0) > target.config.max_positions:
+            raise StartupError(f"{flag} is above the {target.config.max_positions} positions of {config.model}")
+        if config.chat_template:
+            target.tokenizer.chat_template = _chat_template(config.chat_template)
+        template = ChatTemplate(target.tokenizer)
+        reasoning, defaults = _reasoning(config, template), _defaults(target)
+        if config.draft:
+            checkpoints["draft"] = Checkpoint.open(config.draft)
+            checkpoints["draft"].check_drafts_for(target)
+        for checkpoint in checkpoints.values():
+            checkpoint.download_weights()
+        visible = [TAGGED.trigger, TAGGED.closing.strip()]
+        vocabulary = Vocabulary.of(target.tokenizer, target.vocab_size, target.eos_token_ids, visible)
+        return cls(config, checkpoints, template, vocabulary, defaults, reasoning)
+
+    def worker(self, role: Role) -> WorkerConfig:
+        config, own, target = self.config, self.checkpoints[role], self.checkpoints["target"]
+        quantization = config.quantization if role == "target" else config.draft_quantization or config.quantization
+        max_len = config.max_model_len or max(target.config.max_positions, _WINDOWED_MAX_LEN if config.window else 0)
+        if not config.window or config.window.size > own.config.max_positions:
+            max_len = min(max_len, own.config.max_positions)
+        return WorkerConfig(
+            role=role,
+            folder=own.folder,
+            model=own.config,
+            vocabulary=self.vocabulary,
+            window=config.window,
+            max_len=max_len,
+            int8=quantization == "int8",
+            threads=config.threads,
+        )
+
+    def served(self, max_model_len: int, kernels: str) -> ServedModel:
+        config, target = self.config, self.checkpoints["target"]
+        identity = (__version__, target.digest(), config.quantization, config.window, self.reasoning, kernels)
+        return ServedModel(
+            name=config.served_model_name or config.model,
+            tokenizer=target.tokenizer,
+            template=self.template,
+            vocabulary=self.vocabulary,
+            defaults=self.defaults,
+            reasoning=self.reasoning,
+            max_model_len=max_model_len,
+            max_draft_len=config.longest_draft,
+            request_timeout=config.request_timeout,
+            fingerprint="fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
+        )
+
+
+def _chat_template(file_or_text: str) -> str:
+    try:
+        text = file_or_text if "{" in file_or_text else Path(file_or_text).read_text(encoding="utf-8-sig")
+        _compile_jinja_template(text)
+    except (OSError, UnicodeError, jinja2.TemplateError) as error:
+        raise StartupError(f"cannot use --chat-template: {error}") from error
+    return text
+
+
+def _reasoning(config: EngineConfig, template: ChatTemplate) -> ReasoningConfig | None:
+    given, usual = config.reasoning_config, ReasoningConfig()
+    if given is None:
+        return usual if usual.start in template.source or usual.end in template.source else None
+    try:
+        return ReasoningConfig.parse(json.loads(given) if isinstance(given, str) else dict(given))
+    except (ValueError, InvalidRequestError) as error:
+        raise StartupError(f"cannot use --reasoning-config: {error}") from error
+
+
+def _defaults(checkpoint: Checkpoint) -> SamplingDefaults:
+    fields = {name: checkpoint.generation.get(name) for name in SamplingDefaults.model_fields}
+    if isinstance(top_k := fields["top_k"], float) and top_k.is_integer():
+        fields["top_k"] = int(top_k)
+    try:
+        return SamplingDefaults.parse(fields)
+    except InvalidRequestError as error:
+        raise StartupError(f"cannot use the generation_config.json of {checkpoint.name}: {error}") from error

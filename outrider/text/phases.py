@@ -1,0 +1,112 @@
+"""The phases of a reasoning model's output: opening, thinking, boundary, tag, answer.
+
+It matches text, not token ids, so a marker may be spelled in any way, and one token may cross several phases.
+Workers advance it at every draft node to mask tokens; the coordinator, at every commit to split the text.
+"""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from outrider.wire.worker_pb2 import (
+    PHASE_ANSWER,
+    PHASE_BOUNDARY,
+    PHASE_OPENING,
+    PHASE_TAG,
+    PHASE_THINKING,
+    Phase,
+    Reasoning,
+)
+
+
+class Kind(enum.Enum):
+    REASONING = enum.auto()
+    MARKER = enum.auto()
+    ANSWER = enum.auto()
+
+
+Segment = tuple[Kind, bytes]
+
+
+class Place(NamedTuple):
+    phase: Phase.ValueType
+    held: bytes = b""  # text that may yet become a marker
+    spent: int = 0  # thinking tokens
+    held_tokens: int = 0  # those of them that lie wholly in `held`
+
+
+def overlap(text: Sequence[object], starts: Iterable[Sequence[object]]) -> int:
+    """The length of the longest end of `text` that one of `starts` begins with, short of all of it."""
+    lengths = (
+        n for s in starts for n in range(1, min(len(text), len(s) - 1) + 1) if text[-n] == s[0] and text[-n:] == s[:n]
+    )
+    return max(lengths, default=0)
+
+
+class Phases:
+    def __init__(self, rules: Reasoning) -> None:
+        self.first = Place(rules.first_phase)
+        self.start, self.end, self._separator = rules.start, rules.end, rules.separator
+        self.tags, self._kept_tags = list(rules.answer_tags), list(rules.kept_tags)
+        self.budget = rules.budget if rules.HasField("budget") else None
+        self.markers = frozenset([self.start, self.end, *self.tags])
+
+    def is_closing(self, place: Place) -> bool:
+        return place.phase == PHASE_THINKING and self.budget is not None and place.spent >= self.budget
+
+    def owed(self, place: Place) -> list[bytes]:
+        """The texts of which one must come next, if any must."""
+        literals = {PHASE_BOUNDARY: [self._separator], PHASE_TAG: self.tags}.get(place.phase, [])
+        literals = [self.end] if self.is_closing(place) else literals
+        return [literal[len(place.held) :] for literal in literals if literal.startswith(place.held)]
+
+    def unclaimed(self, place: Place) -> list[Segment]:
+        """What the held text turns out to be if the output ends here."""
+        if place.phase in (PHASE_OPENING, PHASE_ANSWER):
+            return [(Kind.ANSWER, place.held)]
+        return [(Kind.MARKER if self.owed(place) else Kind.REASONING, place.held)]
+
+    def advance(self, place: Place, piece: bytes) -> tuple[Place, list[Segment]] | None:
+        """Take one token's text. None if the phases do not allow it."""
+        if not piece and self.owed(place):
+            return None
+        segments: list[Segment] = []
+        while place.phase != PHASE_ANSWER:
+            step = self._think if place.phase == PHASE_THINKING else self._match
+            if (stepped := step(place, piece, segments)) is None:
+                return None
+            place, piece = stepped
+            if not piece:
+                return place, segments
+        return place, [*segments, (Kind.ANSWER, piece)]
+
+    def _think(self, place: Place, piece: bytes, segments: list[Segment]) -> tuple[Place, bytes] | None:
+        text = place.held + piece
+        found = text.find(self.end)
+        cut = found if found >= 0 else len(text) - overlap(text, [self.end])
+        if cut and self.is_closing(place):
+            return None
+        segments.append((Kind.REASONING, text[:cut]))
+        held_tokens = 0
+        if piece and cut <= len(place.held):
+            held_tokens = 1 + (place.held_tokens if cut == 0 else 0)
+        if found < 0:
+            return Place(PHASE_THINKING, text[cut:], place.spent + 1, held_tokens), b""
+        segments.append((Kind.MARKER, self.end))
+        following = (PHASE_BOUNDARY if self._separator else PHASE_TAG) if self.tags else PHASE_ANSWER
+        return Place(following, spent=place.spent + 1 - held_tokens), text[found + len(self.end) :]
+
+    def _match(self, place: Place, piece: bytes, segments: list[Segment]) -> tuple[Place, bytes] | None:
+        literals, following = {
+            PHASE_OPENING: ([self.start], PHASE_THINKING),
+            PHASE_BOUNDARY: ([self._separator], PHASE_TAG),
+            PHASE_TAG: (self.tags, PHASE_ANSWER),
+        }[place.phase]
+        text = place.held + piece
+        for literal in literals:
+            if text.startswith(literal):
+                segments.append((Kind.ANSWER if literal in self._kept_tags else Kind.MARKER, literal))
+                return Place(following, spent=place.spent), text[len(literal) :]
+        if any(literal.startswith(text) for literal in literals):
+            return place._replace(held=text), b""
+        return (Place(PHASE_ANSWER), text) if place.phase == PHASE_OPENING else None

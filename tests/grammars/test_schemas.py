@@ -1,0 +1,96 @@
+"""Whatever a schema's grammar can write, an independent validator accepts."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from outrider.decoding.guide import Guide
+from outrider.decoding.matchers import Matchers
+from outrider.grammars.build import Builder
+from outrider.grammars.schema import GrammarError
+from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import Grammar, Reasoning
+from tests.support.schemas import INTEGER, SCHEMAS, STRING, obj
+
+PIECES = [*(bytes([byte]) for byte in range(128)), "é".encode(), b"<|im_start|>", b"<|im_end|>"]
+VOCABULARY = Vocabulary(PIECES, frozenset({129, 130}), frozenset({130}))
+AWKWARD = [
+    {"minimum": 3},
+    {"maxLength": 2},
+    {"type": "object", "required": ["a"]},
+    {"type": "object", "properties": {"a": INTEGER, "b": False}, "additionalProperties": True},
+    {"type": "object", "patternProperties": {"^a+$": INTEGER}},
+    {"type": "object", "propertyNames": {"maxLength": 1}, "additionalProperties": INTEGER},
+    {"type": "array", "minItems": 2, "maxItems": 3},
+    {"type": "array", "prefixItems": [INTEGER, INTEGER], "maxItems": 1, "uniqueItems": False},
+    {"type": "string", "pattern": "^[^a]{2}$", "maxLength": 5},
+    {"type": "integer", "anyOf": [{"maximum": -5}, {"minimum": 5}]},
+    {"type": "integer", "maximum": 2**70},
+    {"type": "number", "minimum": 1.5, "maximum": 1.5},
+    {"enum": [1, 2, 3], "not": {"const": 2}},
+    obj(**{"not": INTEGER, "uniqueItems": STRING}),
+    obj(children={"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
+]
+
+
+def build(schema):
+    return Builder(VOCABULARY).build({"type": "json_schema", "json_schema": schema})
+
+
+@pytest.mark.parametrize("schema", [*SCHEMAS.values(), *AWKWARD], ids=lambda schema: json.dumps(schema)[:60])
+def test_random_sentences_are_valid(schema):
+    grammar, matchers, rng, ended = Grammar(compiled=build(schema)), Matchers(VOCABULARY), random.Random(0), 0
+    weights = np.array(
+        [0.3 if piece.isspace() else 12 if piece in b'"]},@.a' or i == 130 else 1 for i, piece in enumerate(PIECES)]
+    )
+    for _ in range(30):
+        guide, tokens = Guide(VOCABULARY, Reasoning(), matchers.start(grammar)), []
+        while not guide.ended and len(tokens) < 500:
+            allowed = guide.mask()
+            assert not allowed[129]
+            tokens += rng.choices(range(len(PIECES)), (weights * allowed).tolist())
+            assert guide.push(tokens[-1])
+        if guide.ended:
+            jsonschema.validate(json.loads(VOCABULARY.spell(tokens[:-1])), schema, jsonschema.Draft202012Validator)
+            ended += 1
+    assert ended > 20
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else INTEGER
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        (obj(a={"type": "array", "uniqueItems": True}), "'uniqueItems' at #/properties/a"),
+        ({"not": STRING}, "'not'"),
+        ({"if": STRING, "then": {"maxLength": 1}}, "'if'"),
+        ({"type": "array", "contains": STRING}, "'contains'"),
+        ({"dependentRequired": {"a": ["b"]}}, "'dependentRequired'"),
+        ({"allOf": [{"minimum": 1}, {"minimum": 2}]}, "'allOf'"),
+        ({"allOf": [obj(a=STRING), {"properties": {"b": STRING}}]}, "'allOf'"),
+        ({"oneOf": [INTEGER, {"type": "number"}]}, "'oneOf'"),
+        ({"type": "number", "multipleOf": 0.5}, "'multipleOf'"),
+        ({"type": "integer", "multipleOf": 5, "minimum": 1}, "'multipleOf'"),
+        ({"type": "number", "minimum": 1e-9, "maximum": 2e-9}, "'maximum'"),
+        ({"type": "string", "pattern": "^(?!a)[ab]$"}, "'pattern'"),
+        ({"type": "string", "pattern": '^a"b$'}, "'pattern'"),
+        ({"type": "string", "pattern": "(a"}, "'pattern'"),
+        ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "'maxLength'"),
+        ({"type": "string", "format": "email", "maxLength": 9}, "'format'"),
+        ({"patternProperties": {"^a": INTEGER}, "properties": {"a": STRING}}, "'patternProperties'"),
+        ({"type": "object", "minProperties": 2}, "'minProperties'"),
+        ({"$ref": "other.json"}, "'\\$ref'"),
+        ({"$ref": "#/$defs/missing"}, "points to nothing"),
+        ({"type": "text"}, "invalid at \\$.type"),
+        ({"type": "string", "enum": [1]}, "allows no value"),
+        (nested(40), "too deep"),
+    ],
+)
+def test_what_cannot_be_enforced_is_named(schema, named):
+    with pytest.raises(GrammarError, match=named):
+        build(schema)
