@@ -72,11 +72,12 @@ assert [r.token_ids for r in results] == [r.token_ids for r in expected] and res
 [reply] = llm.chat([{{"role": "user", "content": "?"}}], structured_outputs={{"choice": ["a", "b"]}}, n=2)
 assert [choice.text in "ab" for choice in reply.choices] == [True, True]
 assert "".join(chunk.text for chunk in llm.stream("the herd", max_tokens=9, temperature=0)) == results[0].text
-assert not {{name for name in os.environ.keys() - before.keys() if "RAY" in name}} and os.environ["HOME"] == before["HOME"]
+assert not {{name for name in os.environ.keys() - before.keys() if "RAY" in name}}
+assert os.environ["HOME"] == before["HOME"]
 print(json.dumps([worker["pid"] for worker in llm.status()["workers"]]))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     assert [psutil.pid_exists(pid) for pid in json.loads(done.stdout)] == [False, False]
 
 

@@ -97,7 +97,7 @@ class Chat(Schema):
         return [] if self.tool_choice == "none" else functions
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _tools_and_turn_agree(self) -> Self:
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
             raise FieldError("tools", "two have the same name")
         if self.tool_choice not in ("auto", "none") and not self.callable_tools:
