@@ -1,6 +1,7 @@
 """A Ray of our own, which stays on loopback and leaves nothing behind."""
 
 import asyncio
+import functools
 import logging
 import os
 import secrets
@@ -31,6 +32,12 @@ def _environment(changes: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+@functools.cache
+def _auth_token() -> str:
+    """Ray reads it once in a process, so every private Ray of this one must have the same."""
+    return secrets.token_hex(32)
+
+
 def _start(folder: Path) -> None:
     # Unless its home has this file, Ray asks the metadata addresses of three clouds where it is running,
     # even with usage statistics off.
@@ -44,7 +51,7 @@ def _start(folder: Path) -> None:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what keeps Ray on loopback
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": _auth_token(),
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM for a crash
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers for what other programs use
         "no_proxy": "127.0.0.1,localhost",
