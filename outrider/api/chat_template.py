@@ -39,8 +39,9 @@ class ChatTemplate:
         self._shows_system = "probe_system" in self._probe([{"role": "system", "content": "probe_system"}, user])
         shown = self._probe([user, {"role": "assistant", "content": "", "tool_calls": [call] * 2}])
         self._shows_calls = self._shows_tools and shown.count("probe_call") == 2
-        shown = self._probe([user, {"role": "assistant", "content": "!"}, result])
-        self._shows_results = self._shows_tools and "probe_result" in shown
+        asked = [user, {"role": "assistant", "content": "!"}]
+        shown, as_user = (self._probe([*asked, result | {"role": role}]) for role in ("tool", "user"))
+        self._shows_results = self._shows_tools and "probe_result" in shown and shown != as_user
 
     def render(self, chat: Chat) -> tuple[str, str]:
         """The prompt, and the end of it that belongs to the turn that the model is to write."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from outrider.api.schema.options import Options, ReasoningConfig
 from outrider.api.schema.prompts import Chat, Text, Tool
-from outrider.api.tools import Structure, ToolFormat
+from outrider.api.tools import AnswerKind, Structure, ToolFormat
 from outrider.errors import InvalidRequestError
 from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Reasoning
 
@@ -14,7 +14,7 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096}
 class Answer(NamedTuple):
     structure: Structure | None = None
     param: str = ""  # the field to blame if it does not compile
-    has_format: bool = False  # it is calls or a formatted answer, never free text
+    kind: AnswerKind = "mixed"
 
 
 def answer_of(source: Chat | Text, options: Options, style: ToolFormat) -> Answer:
@@ -24,19 +24,21 @@ def answer_of(source: Chat | Text, options: Options, style: ToolFormat) -> Answe
         return formatted
     parallel = source.parallel_tool_calls and not isinstance(source.tool_choice, Tool)
     if source.tool_choice != "auto":
-        return Answer(style.calls(functions, parallel), "tools", True)
+        return Answer(style.calls(functions, parallel), "tools", "calls")
     if formatted.structure:
         either = {"type": "or", "elements": [style.calls(functions, parallel), formatted.structure]}
-        return Answer(either, f"tools or {formatted.param}", True)
+        return Answer(either, f"tools or {formatted.param}", "either")
     return Answer(style.text_and_calls(functions, parallel), "tools")
 
 
 def _format(options: Options) -> Answer:
     any_object = {"type": "json_schema", "json_schema": {"type": "object"}}
     if (wanted := options.response_format).type == "json_object":
-        return Answer(any_object, "response_format", True)
+        return Answer(any_object, "response_format", "either")
     if wanted.type == "json_schema" and wanted.json_schema:
-        return Answer({"type": "json_schema", "json_schema": wanted.json_schema.json_schema}, "response_format", True)
+        return Answer(
+            {"type": "json_schema", "json_schema": wanted.json_schema.json_schema}, "response_format", "either"
+        )
     if not (outputs := options.structured_outputs):
         return Answer()
     structures: dict[str, Structure] = {
@@ -51,7 +53,7 @@ def _format(options: Options) -> Answer:
     }
     [kind] = outputs.model_dump(by_alias=True, exclude_unset=True)
     structure = structures.get(kind) or _structural_tag(outputs.structural_tag or {})
-    return Answer(structure, f"structured_outputs.{kind}", True)
+    return Answer(structure, f"structured_outputs.{kind}", "either")
 
 
 def _structural_tag(tag: Structure) -> Structure:
@@ -90,7 +92,7 @@ def reasoning_of(
 
     # A tag is content when it alone tells the client what follows, and part of the call when it opens one.
     tags = config.answer_tags
-    kept = [] if answer.has_format else tags
+    kept = tags if answer.kind == "mixed" else []
     if chat and chat.callable_tools and trigger in tags:
         kept = [*kept, trigger]
         tags = tags if chat.tool_choice == "auto" else [trigger]

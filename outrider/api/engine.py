@@ -33,7 +33,7 @@ class Engine:
         if answer.structure is not None:
             request.settings.grammar.CopyFrom(await self.grammars.compile(answer.structure, answer.param))
         functions = source.callable_tools if isinstance(source, Chat) else []
-        parser = partial(ToolCallParser, style, functions, answer.has_format) if functions else None
+        parser = partial(ToolCallParser, style, functions, answer.kind) if functions else None
         return Generation(self.coordinator.submit(request), self.coordinator, self.model, parser)
 
     async def complete(self, source: Chat | Text, options: Options) -> Completion:

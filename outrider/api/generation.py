@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from outrider.api.served_model import ServedModel
-from outrider.api.tools import ToolCallParser
+from outrider.api.tools import Part, ToolCallParser
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.decoder import DecoderState, FinishReason
 from outrider.cluster.family import Family
@@ -36,19 +36,21 @@ class Generation:
             state = family.choices[index]
             if state.finish_reason is FinishReason.CANCELLED:
                 return
-            response = wire.GenerateResponse(index=index, token_ids=token_ids, reasoning=reasoning, text=text)
-            if self._parsers is not None:
-                response.text, calls = self._parsers[index].feed(text, last)
-                response.tool_calls.extend(calls)
+            parts = [Part(text)] if self._parsers is None else self._parsers[index].feed(text, last)
+            responses = [wire.GenerateResponse(index=index, text=part.content, tool_calls=part.calls) for part in parts]
+            response = responses[0]
+            response.reasoning = reasoning
+            response.token_ids.extend(token_ids)
             if family.request.settings.HasField("logprobs"):
                 response.logprobs.extend(map(self._logprob, logprobs))
             if family.request.prompt_logprobs is not None and index not in started:
                 first = self._token(family.request.prompt[0], None)
                 response.prompt_logprobs.extend([first, *map(self._logprob, family.prompt_logprobs)])
             if last:
-                response.summary.CopyFrom(self._summary(index, state))
+                responses[-1].summary.CopyFrom(self._summary(index, state))
             started.add(index)
-            yield response
+            for response in responses:
+                yield response
 
     def _token(self, token: int, logprob: float | None) -> wire.TokenLogprob:
         bounded = None if logprob is None else max(logprob, _LOWEST_LOGPROB)
@@ -63,12 +65,13 @@ class Generation:
         family, stats = self._family, state.stats
         assert state.finish_reason
         reason = wire.FinishReason.Value(f"FINISH_REASON_{state.finish_reason.name}")
-        if reason == wire.FINISH_REASON_END_OF_SEQUENCE and self._parsers and self._parsers[index].complete:
-            reason = wire.FINISH_REASON_TOOL_CALLS
         scored = family.request.beams or family.request.settings.HasField("logprobs")
         stop: dict[str, Any] = {}
         if reason == wire.FINISH_REASON_STOP:
             stop = {"stop_string": state.text.stop} if state.text.stop else {"stop_token_id": state.tokens[-1]}
+        ended = reason in (wire.FINISH_REASON_END_OF_SEQUENCE, wire.FINISH_REASON_STOP)
+        if ended and self._parsers and self._parsers[index].complete:
+            reason = wire.FINISH_REASON_TOOL_CALLS
         return wire.Summary(
             finish_reason=reason,
             **stop,

@@ -3,8 +3,8 @@
 import json
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from outrider.api.schema.prompts import Function
 from outrider.text.phases import overlap
@@ -12,6 +12,8 @@ from outrider.wire.inference_pb2 import ToolCallDelta
 
 Structure = dict[str, Any]
 """A structural format, as xgrammar takes it."""
+AnswerKind = Literal["mixed", "either", "calls"]
+"""Free text with calls in it; calls or else a formatted answer; calls only."""
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,22 @@ def _arguments(function: Function) -> Structure:
     return {"type": "json_schema", "json_schema": schema | {"type": "object"}}
 
 
+@dataclass
+class Part:
+    """Content, and the calls after it."""
+
+    content: str = ""
+    calls: list[ToolCallDelta] = field(default_factory=list)
+
+
 class ToolCallParser:
     """Splits an answer into content and calls as it streams. The grammar has made sure that calls are well formed."""
 
-    def __init__(self, style: ToolFormat, functions: Sequence[Function], only_calls_or_none: bool) -> None:
-        """With `only_calls_or_none`, an answer that does not start with a call is all content."""
+    def __init__(self, style: ToolFormat, functions: Sequence[Function], answer: AnswerKind) -> None:
         self.calls = 0
         self._style = style
         self._names = {style.header(function.name): function.name for function in functions}
-        self._exclusive = only_calls_or_none
+        self._answer = answer
         self._held = ""
         self._skip = 0  # what is left of a footer
         self._in_call = self._in_string = self._escaped = False
@@ -80,33 +89,41 @@ class ToolCallParser:
     def complete(self) -> bool:
         return self.calls > 0 and not self._in_call
 
-    def feed(self, text: str, last: bool) -> tuple[str, list[ToolCallDelta]]:
-        content = ""
-        deltas: list[ToolCallDelta] = []
+    def feed(self, text: str, last: bool) -> list[Part]:
+        """At least one part. There are more where content follows a call."""
+        parts = [Part()]
+
+        def add_content(content: str) -> None:
+            if content and parts[-1].calls:
+                parts.append(Part())
+            parts[-1].content += content
+
         while text:
             if self._in_call:
                 end = self._scan_arguments(text)
-                deltas = deltas or [ToolCallDelta(index=self.calls - 1)]
-                deltas[-1].arguments, text = deltas[-1].arguments + text[:end], text[end:]
+                calls = parts[-1].calls = parts[-1].calls or [ToolCallDelta(index=self.calls - 1)]
+                calls[-1].arguments, text = calls[-1].arguments + text[:end], text[end:]
             elif self._skip:
                 text, self._skip = text[self._skip :], max(0, self._skip - len(text))
             else:
                 before, name, text = self._find_call(self._held + text)
-                content += before
+                add_content(before)
                 if name:
-                    deltas.append(ToolCallDelta(index=self.calls, id=f"call_{uuid.uuid4().hex[:24]}", name=name))
+                    call = ToolCallDelta(index=self.calls, id=f"call_{uuid.uuid4().hex[:24]}", name=name)
+                    parts[-1].calls.append(call)
                     self.calls, self._in_call = self.calls + 1, True
         # A call that was cut before its arguments is dropped, as is the space between calls.
-        if last and not self._held.lstrip().startswith(self._style.trigger) and (self._held.strip() or not self.calls):
-            content += self._held
-        return content, deltas
+        began_call = self._answer == "calls" or self._held.lstrip().startswith(self._style.trigger)
+        if last and not began_call and (self._held.strip() or not self.calls):
+            add_content(self._held)
+        return parts
 
     def _find_call(self, text: str) -> tuple[str, str | None, str]:
         """Content, the name of the call that follows it if there is one, and the text after that call's header."""
         self._held = ""
         start, header = min(((i, h) for h in self._names if (i := text.find(h)) >= 0), default=(-1, ""))
         cut = start if header else len(text) - overlap(text, self._names)
-        if self._exclusive and not self.calls and cut:
+        if self._answer == "either" and not self.calls and cut:
             self._names = {}
         if not self._names:
             return text, None, ""

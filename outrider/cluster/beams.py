@@ -11,7 +11,7 @@ from outrider.cluster.decoder import DecoderState, FinishReason
 from outrider.cluster.family import Family, Fork, blamed
 from outrider.cluster.request import BeamSettings, Request
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import Candidate, Tree, Verdict
+from outrider.wire.worker_pb2 import Tree, Verdict
 
 
 class BeamSearch(Family):
@@ -20,7 +20,8 @@ class BeamSearch(Family):
         self.choices = []  # until the search ends
         self._beams = beams
         self._totals = {self.members[0]: 0.0}  # cumulative scores
-        self._offers: dict[DecoderState, list[Candidate]] = {}
+        self._offers: dict[DecoderState, Verdict] = {}
+        self._ends = request.eos_token_ids | request.stop_token_ids
         self._pool: list[tuple[float, DecoderState]] = []  # the best finished beams, best first
 
     @property
@@ -29,11 +30,11 @@ class BeamSearch(Family):
         return widths[min(self.members[0].output_len, len(widths) - 1)]
 
     def candidates(self) -> int:
-        """Enough that a full width goes on, even if every beam's best tokens end it."""
-        return self._width * max(2, 1 + len(self.request.eos_token_ids | self.request.stop_token_ids))
+        """Enough that a full width goes on, even if a beam's best tokens are all those that end it."""
+        return self._width + max(self._width, len(self._ends))
 
     def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
-        self._offers[state], state.parked = list(verdict.candidates), True
+        self._offers[state], state.parked = verdict, True
         if verdict.error or len(self._offers) < len(self.members):
             return []
         forks, totals = self._select()
@@ -50,16 +51,21 @@ class BeamSearch(Family):
         return [fork._replace(inherits=heirs[fork.parent] is fork.child) for fork in forks]
 
     def _select(self) -> tuple[list[Fork], dict[DecoderState, float]]:
-        offers = [(self._totals[beam] + c.score, beam, c) for beam in self.members for c in self._offers[beam]]
+        offers = [
+            (self._totals[beam] + c.score, beam, c) for beam in self.members for c in self._offers[beam].candidates
+        ]
         offers.sort(key=lambda offer: -offer[0])
         width = self._width
         forks: list[Fork] = []
         totals = {}
-        for rank, (total, parent, candidate) in enumerate(offers[: self.candidates()]):
+        for rank, (total, parent, candidate) in enumerate(offers[: width * max(2, 1 + len(self._ends))]):
             if len(forks) == width:
                 break
-            child = parent.fork()
-            child.commit(Tree(), Verdict(tokens=[candidate.token], logprobs=[candidate.logprobs]))
+            if rank >= width and candidate.token in self._ends:
+                continue
+            child, step = parent.fork(), Verdict(tokens=[candidate.token], logprobs=self._offers[parent].logprobs)
+            step.logprobs[0].token, step.logprobs[0].logprob = candidate.token, candidate.logprob
+            child.commit(Tree(), step)
             if not child.finished:
                 forks.append(Fork(parent, child))
                 totals[child] = total

@@ -57,6 +57,8 @@ class Guide:
             after, feed = place._replace(phase=PHASE_ANSWER, held=b""), [place.held, token]
         elif (piece or not matcher) and (advanced := self._phases.advance(place, piece)):
             after, feed = advanced[0], [text for kind, text in advanced[1] if kind is Kind.ANSWER]
+            if place.phase == PHASE_OPENING and feed == [place.held + piece]:  # as the mask saw it: a whole token
+                feed = [place.held, token]
         else:
             return False
 

@@ -17,6 +17,7 @@ class History:
     def __init__(self, settings: SequenceSettings, guide: Guide | None, vocab_size: int, device: torch.device) -> None:
         self.settings, self.choice, self.guide = settings, settings.choice, guide
         self.tokens: list[int] = []
+        self.lost = False  # the grammar refused a token that its own mask had allowed
         sampling = settings.sampling
         self.bias: Tensor | None = None
         if sampling.logit_bias:
@@ -53,8 +54,7 @@ class History:
             _count(self._counts[0], tokens[:in_prompt])
             _count(self._counts[1], tokens[in_prompt:])
         if self.guide:
-            if not self.walk_to(tokens[in_prompt:]):
-                raise ValueError("a committed token breaks its sequence's constraints")
+            self.lost |= not self.walk_to(tokens[in_prompt:])
             self.guide.settle()
             self._pushed = []
 

@@ -86,21 +86,23 @@ class LogitsPipeline:
 
     def rank(self, logits: Tensor, history: History, count: int) -> list[Candidate] | Failure:
         """The best next tokens for beam search. As in `transformers`, the pipeline acts on log probabilities."""
-        scores = self._logprobs(logits)
+        raw = self._logprobs(logits)
+        scores = raw.clone()
         if scores.isnan().any():
             return NOT_FINITE
         if (failure := self._process(scores, Site(history))) and failure is not DEAD_END:
             return failure
-        values, tokens = (found.tolist() for found in scores.topk(min(count, len(scores))))
-        kept = [(token, score) for token, score in zip(tokens, values, strict=True) if score > -math.inf]
-        readings = self.read(logits, [token for token, _ in kept], history.settings.logprobs)
-        return [Candidate(token=r.token, score=score, logprobs=r) for r, (_, score) in zip(readings, kept, strict=True)]
+        best = scores.topk(min(count, len(scores)))
+        found = zip(best.indices.tolist(), best.values.tolist(), raw[best.indices].tolist(), strict=True)
+        return [
+            Candidate(token=token, score=score, logprob=logprob) for token, score, logprob in found if score > -math.inf
+        ]
 
-    def read(self, logits: Tensor, tokens: Sequence[int], top_n: int) -> list[Reading]:
+    def read(self, logits: Tensor, token: int, top_n: int) -> Reading:
         """Raw log probabilities from one row. Taking rows singly keeps torch's summation order fixed."""
         logprobs = self._logprobs(logits).nan_to_num(nan=-math.inf, neginf=-math.inf)
         values, indices = (found.tolist() for found in logprobs.topk(min(top_n, len(logprobs))))
-        return [Reading(token=t, logprob=logprobs[t].item(), top_tokens=indices, top_logprobs=values) for t in tokens]
+        return Reading(token=token, logprob=logprobs[token].item(), top_tokens=indices, top_logprobs=values)
 
     def _logprobs(self, logits: Tensor) -> Tensor:
         return logits[: len(self._vocabulary)].float().log_softmax(0)
@@ -109,6 +111,8 @@ class LogitsPipeline:
         """Change one row in place."""
         history, path = site
         sampling = history.settings.sampling
+        if history.lost:
+            return Failure("the grammar cannot be followed: it refused a token that it had allowed", "invalid_grammar")
         if history.bias is not None:
             scores += history.bias
         if (counts := history.counts(path)) is not None:

@@ -14,6 +14,8 @@ from urllib.parse import unquote
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from referencing import Registry
 
+from outrider.grammars.patterns import ENFORCED_FORMATS, STAND_INS, for_xgrammar, has_lookaround, within_length
+
 Schema = dict[str, Any]
 
 MAX_DEPTH = 32
@@ -35,8 +37,6 @@ _REFUSED = {
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 }
 _MEANINGFUL = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}.union(_REFUSED, *_KEYWORDS.values())
-_LOOKAROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
-_PLAIN_EMAIL = r"^[A-Za-z0-9]+([._-][A-Za-z0-9]+)*@([A-Za-z0-9]+\.)+[a-z]{2,8}$"
 
 
 class GrammarError(Exception):
@@ -50,6 +50,7 @@ def _refuse(keyword: str, where: str, context: str = "") -> GrammarError:
 class Rewriter:
     def __init__(self, root: Schema | bool, spells: Callable[[str, str], bool]) -> None:
         """`spells(pattern, meant)` says whether xgrammar turns `pattern` into JSON strings that match `meant`."""
+        root = _modern(root)
         try:
             Draft202012Validator.check_schema(root, format_checker=FormatChecker(()))
         except SchemaError as error:
@@ -87,7 +88,7 @@ class Rewriter:
             return self._node(schema, where, depth + 1)
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
-                alone = schema.pop(keyword)
+                alone = [branch for branch in schema.pop(keyword) if branch not in (False, {"not": {}})] or [False]
                 branches = [_merged(branch, schema, keyword, where) for branch in alone]
                 if keyword == "oneOf" and not all(
                     self._disjoint(*pair) for pair in itertools.combinations(branches, 2)
@@ -114,28 +115,36 @@ class Rewriter:
         listed = [schema["const"]] if "const" in schema else schema["enum"]
         source = "const" if "const" in schema else "enum"
         others = self._validator.evolve(schema={key: value for key, value in schema.items() if key != source})
+        if any(type(value) is int and abs(value) >= 2**63 for value in listed):
+            raise _refuse(source, where, " with an integer beyond 64 bits")
         if values := [value for value in listed if others.is_valid(value)]:
             return {"enum": values}
         raise GrammarError(f"the 'enum' or 'const' at {where} allows no value")
 
     def _string(self, schema: Schema, where: str) -> Schema:
+        if schema.get("format") not in ENFORCED_FORMATS:
+            schema.pop("format", None)
         shortest, longest = schema.get("minLength", 0), schema.get("maxLength", math.inf)
-        if "pattern" in schema:
-            meant = pattern = schema["pattern"]
-            if _LOOKAROUND.search(pattern) and schema.get("format") == "email":  # as Zod writes it
-                pattern = _PLAIN_EMAIL
-            if _LOOKAROUND.search(pattern) or not self._spells(pattern, meant):
-                raise _refuse("pattern", where, ": no lookaround, inner anchor, quote, backslash or control character")
-            if shortest or longest < math.inf:
-                least, most = re._parser.parse(pattern).getwidth()  # type: ignore[attr-defined]
-                if least < shortest or most > longest:
-                    raise _refuse("minLength" if least < shortest else "maxLength", where, " beside 'pattern'")
-            return {"type": "string", "pattern": pattern}
-        if "format" in schema and (shortest or longest < math.inf):
-            if schema["format"] != "uri" or shortest > 8 or longest < 128:
-                raise _refuse("format", where, " beside 'minLength' or 'maxLength'")
-            return {"type": "string", "pattern": r"^https?://[a-z0-9][a-z0-9.-]{0,39}(/[A-Za-z0-9._~/?=&%#-]{0,79})?$"}
-        return schema
+        is_bounded = shortest > 0 or longest < math.inf
+        if "pattern" not in schema and not ("format" in schema and is_bounded):
+            return schema
+        meant = schema.get("pattern", "")
+        # Zod's pattern for an address has lookarounds, and xgrammar ignores the length of a format.
+        stand_in = STAND_INS.get(schema.get("format", "")) if not meant or has_lookaround(meant) else None
+        if not meant and not stand_in and "format" in schema:
+            raise _refuse("format", where, " beside 'minLength' or 'maxLength'")
+        try:
+            pattern = within_length(stand_in or meant, shortest, longest) if is_bounded else stand_in or meant
+            if pattern is None:
+                raise _refuse(
+                    "maxLength" if longest < math.inf else "minLength", where, " beside this pattern or format"
+                )
+            pattern = for_xgrammar(pattern)
+        except re.error as error:
+            raise _refuse("pattern", where, f": {error}") from None
+        if not self._spells(pattern, meant):
+            raise _refuse("pattern", where, ": xgrammar would write strings that do not match it")
+        return {"type": "string", "pattern": pattern}
 
     def _array(self, schema: Schema, where: str, depth: int) -> Schema:
         prefix = schema.pop("prefixItems", [])[: schema.get("maxItems")]
@@ -153,6 +162,11 @@ class Rewriter:
         }
         if schema.get("propertyNames") in (True, {}, {"type": "string"}):
             del schema["propertyNames"]
+        if "propertyNames" in schema and "patternProperties" not in schema and (properties or others is False):
+            check = self._validator.evolve(schema=schema["propertyNames"])
+            if all(map(check.is_valid, properties)):  # then the listed keys will do
+                del schema["propertyNames"]
+                others = False
         keyed = [keyword for keyword in ("patternProperties", "propertyNames") if keyword in schema]
         if keyed and (listed or properties or len(keyed) + len(schema.get("patternProperties", "-")) > 2):
             raise _refuse(keyed[0], where, " beside other rules for the same object's keys")
@@ -163,7 +177,7 @@ class Rewriter:
             names = _merged(schema["propertyNames"], {"type": "string"}, "propertyNames", where)
             schema["propertyNames"] = self._node(names, f"{where}/propertyNames", depth)
         for pattern, value in schema.pop("patternProperties", {}).items():
-            self._string({"pattern": pattern}, f"{where}/patternProperties")
+            pattern = self._string({"pattern": pattern}, f"{where}/patternProperties")["pattern"]
             schema["patternProperties"] = {pattern: self._node(value, f"{where}/patternProperties", depth)}
             others = False
         if properties:
@@ -210,6 +224,26 @@ class Rewriter:
         )
 
 
+def _modern(node: Any) -> Any:
+    """Tuples and exclusive bounds as drafts 4 to 7 write them, in today's keywords."""
+    if isinstance(node, list):
+        return [_modern(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    data = ("enum", "const", "default", "examples")
+    schema = {k: v if k in data else _modern(v) for k, v in node.items()}
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"], schema["items"] = schema["items"], schema.get("additionalItems", True)
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if (
+            isinstance(schema.get(exclusive), bool)
+            and type(schema.get(bound)) in (int, float)
+            and schema.pop(exclusive)
+        ):
+            schema[exclusive] = schema.pop(bound)
+    return schema
+
+
 def _types(schema: Schema) -> list[str]:
     kinds = schema.get("type", [])
     return [kinds] if isinstance(kinds, str) else kinds
@@ -220,6 +254,15 @@ def _merged(branch: Schema | bool, siblings: Schema, keyword: str, where: str) -
     if branch is False:
         raise GrammarError(f"a branch of {keyword!r} at {where} allows no value")
     own = {} if branch is True else {key: value for key, value in branch.items() if key in _MEANINGFUL}
+    both = [own, siblings]
+    if not any(part.keys() & {"additionalProperties", "patternProperties"} for part in both):
+        listed = [part.get("properties", {}) for part in both]
+        if all(listed[0][name] == listed[1][name] for name in listed[0].keys() & listed[1].keys()) and any(listed):
+            joined = {"properties": listed[1] | listed[0]}
+            own, siblings = own | joined, {key: value for key, value in siblings.items() if key != "properties"}
+    if all("required" in part for part in both):
+        joined = {"required": list(dict.fromkeys(siblings["required"] + own["required"]))}
+        own, siblings = own | joined, siblings | joined
     clashes = [key for key in own.keys() & siblings.keys() if own[key] != siblings[key]]
     for coupled in ({"properties", "patternProperties", "additionalProperties"}, {"items", "prefixItems"}):
         if coupled & own.keys() and coupled & siblings.keys():

@@ -731,7 +731,7 @@ class Verdict(_message.Message):
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]:
-        """One for each of `tokens`, if the sequence's settings ask for them."""
+        """One for each of `tokens`, if the sequence's settings ask for them. With `candidates`, one for its top tokens."""
 
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
@@ -763,22 +763,22 @@ class Candidate(_message.Message):
 
     TOKEN_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
-    LOGPROBS_FIELD_NUMBER: _builtins.int
+    LOGPROB_FIELD_NUMBER: _builtins.int
     token: _builtins.int
     score: _builtins.float
     """Its log probability, after bias and penalties."""
-    @_builtins.property
-    def logprobs(self) -> Global___Reading: ...
+    logprob: _builtins.float
+    """And before them."""
     def __init__(
         self,
         *,
         token: _builtins.int = ...,
         score: _builtins.float = ...,
-        logprobs: Global___Reading | None = ...,
+        logprob: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "score", b"score", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "score", b"score", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

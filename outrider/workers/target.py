@@ -83,7 +83,7 @@ class TargetWorker:
                 for readout in rows.task.readouts:
                     row = rows.first + readout.row
                     token = readout.token if readout.HasField("token") else picks[row].token
-                    verdict.readings.extend(self.pipeline.read(logits_at[row], [token], readout.top_n))
+                    verdict.readings.append(self.pipeline.read(logits_at[row], token, readout.top_n))
                 if rows.task.hidden_layers:
                     verdict.hidden_states.CopyFrom(_accepted_states(rows, verdict, hidden_states))
             return VerifyReply(verdicts=verdicts)
@@ -96,7 +96,8 @@ class TargetWorker:
             ranked = self.pipeline.rank(logits_at[rows.root], history, rows.task.candidates)
             if isinstance(ranked, Failure):
                 return Verdict(error=ranked.message, error_code=ranked.code)
-            return Verdict(candidates=ranked)
+            alternatives = self.pipeline.read(logits_at[rows.root], 0, history.settings.logprobs)
+            return Verdict(candidates=ranked, logprobs=[alternatives])
 
         at_node = [picks[rows.root + node] for node in range(rows.tree.candidates)]
         verdict = Verdict(path=rows.tree.accept([pick.token for pick in at_node]))
@@ -109,7 +110,7 @@ class TargetWorker:
             verdict.tokens.append(token)
             if history.settings.HasField("logprobs"):
                 top_n = history.settings.logprobs
-                verdict.logprobs.extend(self.pipeline.read(logits_at[rows.root + node], [token], top_n))
+                verdict.logprobs.append(self.pipeline.read(logits_at[rows.root + node], token, top_n))
         return verdict
 
 

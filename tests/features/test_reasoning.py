@@ -117,3 +117,15 @@ def test_masks_agree_with_the_phases_for_tokens_that_cross_them(seed):
     assert re.fullmatch(
         (rb"(<t>%s)?" % thought if opening else thought) + rb"<?[12]{1,4}EOS", vocabulary.spell(tokens), re.S
     )
+
+
+async def test_a_grammar_of_token_ids_after_an_opening(target):
+    tag = {"format": {"type": "sequence", "elements": [{"type": "token", "token": token} for token in (300, 301)]}}
+    async with local_engine(target, chat_template=OPENING) as local:
+        script(local, 0, [300] * 99)
+        assert (await local.complete(CHAT, structured_outputs={"structural_tag": tag})).token_ids == [
+            300,
+            301,
+            tiny.EOS,
+        ]
+        await local.assert_idle(epoch=1)

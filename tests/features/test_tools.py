@@ -65,21 +65,20 @@ class TestFormat:
         written, header = style.write(*self.OSLO), len(style.header("weather"))
         assert await run(target, template, written, max_tokens=header + 4) == ("", [("weather", '{"ci')], "length")
         assert await run(target, template, written, max_tokens=header - 4) == ("", [], "length")
+        assert await run(target, template, written, max_tokens=3, tool_choice="required") == ("", [], "length")
 
 
 @pytest.mark.parametrize("style", [TAGGED, LLAMA3])
 def test_the_parser_does_not_care_where_the_stream_is_cut(style):
     arguments = json.dumps({"a": {"b": '}"\\'}, "c": TAGGED.write("f", "{}")})
-    text = f"One <tool {{two\n{style.write('f', arguments)}\n{style.write('g', '{}')}\n"
+    text = f"One <tool {{two\n{style.write('f', arguments)} and\n{style.write('g', '{}')}\n"
     for seed in range(50):
         cuts = [0, *sorted(random.Random(seed).sample(range(len(text)), seed * 2)), len(text)]
-        parser, content, calls = ToolCallParser(style, [Function(name="f"), Function(name="g")], False), "", {}
+        parser, seen = ToolCallParser(style, [Function(name="f"), Function(name="g")], "mixed"), ""
         for start, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
-            more, deltas = parser.feed(text[start:end], last=end == len(text))
-            content += more
-            for delta in deltas:
-                calls[delta.index] = calls.get(delta.index, "") + delta.name + delta.arguments
-        assert (content, calls) == ("One <tool {two", {0: "f" + arguments, 1: "g{}"})
+            for part in parser.feed(text[start:end], last=end == len(text)):
+                seen += part.content + "".join(f"[{c.index}{c.name}]" * bool(c.id) + c.arguments for c in part.calls)
+        assert seen == f"One <tool {{two[0f]{arguments} and[1g]{{}}"
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"])
@@ -94,7 +93,7 @@ def test_tools_calls_and_results_reach_the_prompt_of_a_template_that_drops_some(
     prompt, turn = ChatTemplate(open_checkpoint(name).tokenizer).render(
         Chat.parse({"messages": messages, "tools": TOOLS})
     )
-    for part in ("Be brief.", "Oslo", TAGGED.write("weather", '{"city": "Lima"}'), "19 degrees"):
+    for part in ("Be brief.", "Oslo", TAGGED.write("weather", '{"city": "Lima"}'), "<tool_response>\n19 degrees"):
         assert prompt.count(part) == 1
     assert turn == "<|im_start|>assistant\n"
 
@@ -103,8 +102,8 @@ def test_a_template_that_knows_calls_and_reasoning_gets_them_as_it_expects(targe
     tokenizer = open_checkpoint.__wrapped__(target).tokenizer
     tokenizer.chat_template = (
         "<tool_call>{{ tools | tojson }}{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}"
-        "{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments.city }}]{% endfor %}{% endfor %}"
+        "{{ '!' if m.role == 'tool' }}{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments.city }}]{% endfor %}{% endfor %}"
     )
     calls = [{"id": "1", "function": {"name": "weather", "arguments": '{"city": "Lima"}'}}]
     messages = [*CHAT, {"role": "assistant", "reasoning": "hm", "tool_calls": calls}, {"role": "tool", "content": "19"}]
-    assert ChatTemplate(tokenizer).render(Chat.parse({"messages": messages}))[0].endswith("?hm[weather Lima]19")
+    assert ChatTemplate(tokenizer).render(Chat.parse({"messages": messages}))[0].endswith("?hm[weather Lima]19!")

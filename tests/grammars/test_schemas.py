@@ -19,6 +19,16 @@ PIECES = [*(bytes([byte]) for byte in range(128)), "é".encode(), b"<|im_start|>
 VOCABULARY = Vocabulary(PIECES, frozenset({129, 130}), frozenset({130}))
 AWKWARD = [
     {"minimum": 3},
+    {"type": "string", "pattern": r"^[A-Z]{2}(-\d+)?$"},
+    {"type": "string", "pattern": r"^-?(0|[1-9]\d*)(\.\d+)?[)?]$"},
+    {"type": "string", "pattern": r"^\d{2}T(?:[01]\d:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?(?:Z))$", "format": "date-time"},
+    {"type": "string", "pattern": "^[a-z_]+$", "minLength": 2, "maxLength": 4},
+    {"type": "string", "format": "password", "minLength": 3},
+    {"type": "string", "format": "email", "maxLength": 254},
+    {"anyOf": [{"not": {}}, INTEGER]},
+    {"type": "object", "propertyNames": {"pattern": "^a"}, "additionalProperties": False},
+    {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": INTEGER, "required": ["a", "b"]},
+    {"allOf": [{"properties": {name: INTEGER}, "required": [name]} for name in "ab"]},
     {"maxLength": 2},
     {"type": "object", "required": ["a"]},
     {"type": "object", "properties": {"a": INTEGER, "b": False}, "additionalProperties": True},
@@ -59,6 +69,11 @@ def test_random_sentences_are_valid(schema):
     assert ended > 20
 
 
+def test_the_keywords_of_older_drafts():
+    old = {"type": "array", "items": [{"minimum": 0, "exclusiveMinimum": True}], "additionalItems": False}
+    assert build(old) == build({"type": "array", "prefixItems": [{"exclusiveMinimum": 0}], "items": False})
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else INTEGER
 
@@ -80,8 +95,12 @@ def nested(depth):
         ({"type": "string", "pattern": "^(?!a)[ab]$"}, "'pattern'"),
         ({"type": "string", "pattern": '^a"b$'}, "'pattern'"),
         ({"type": "string", "pattern": "(a"}, "'pattern'"),
-        ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "'maxLength'"),
-        ({"type": "string", "format": "email", "maxLength": 9}, "'format'"),
+        ({"type": "string", "pattern": "^a+b+$", "maxLength": 3}, "'maxLength'"),
+        ({"type": "string", "pattern": '^a{450}"$'}, "'pattern'"),
+        ({"type": "string", "pattern": "a^b"}, "'pattern'"),
+        ({"enum": [12345678901234567890]}, "'enum'"),
+        ({"type": "string", "format": "email", "maxLength": 9}, "'maxLength'"),
+        ({"type": "string", "format": "date", "maxLength": 9}, "'format'"),
         ({"patternProperties": {"^a": INTEGER}, "properties": {"a": STRING}}, "'patternProperties'"),
         ({"type": "object", "minProperties": 2}, "'minProperties'"),
         ({"$ref": "other.json"}, "'\\$ref'"),

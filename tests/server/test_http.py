@@ -119,7 +119,7 @@ def test_models_health_and_status(server):
         ({"logit_bias": {"a": 1}}, "logit_bias", ""),
         ({"n": 129}, "n", "128"),
         ({"stop": ["a"] * 65}, "stop", "64"),
-        ({"stop": ""}, "stop", ""),
+        ({"stop": [""]}, "stop", ""),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens", "above max_tokens"),
         ({"use_beam_search": True, "beam_width": 65}, "beam_width", "64"),

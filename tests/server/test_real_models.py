@@ -62,7 +62,7 @@ def test_smollm3_thinks_within_a_budget_and_then_keeps_to_a_schema_or_calls_a_to
         assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Lima"})
         assert reply.choices[0].message.reasoning
 
-        messages += [reply.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "19 degrees, fog"}]
+        messages += [reply.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 19}'}]
         reply = chat.create(messages=messages, tools=TOOLS, reasoning_effort="none", **fields | {"extra_body": {}})
         assert "19" in reply.choices[0].message.content
 

@@ -10,7 +10,7 @@ MAX_CHOICES = 128
 MAX_BEAM_WIDTH = 64
 MAX_TOP_LOGPROBS = 100
 
-_listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value] if value != "" else [])
 _Phrase = Annotated[str, Field(min_length=1, max_length=256)]
 _TopN = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 

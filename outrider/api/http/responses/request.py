@@ -46,8 +46,8 @@ class ResponsesBody(Body):
     ] = Field(max_length=MAX_MESSAGES, fail_fast=True)
     instructions: Content | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
-    tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    tools: list[JsonObject] = Field(default=[], fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
