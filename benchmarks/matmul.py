@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from outrider.kernels import select_kernels
+from outrider.kernels.cpu import CpuKernels
 from outrider.kernels.interface import LinearSpec
 
 OUTPUTS, INPUTS, MATRICES = 8192, 2048, 102
@@ -15,12 +15,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 5, 6, 8, 12, 64])
+    parser.add_argument("--instruction-set", help="avx512, avx2 or portable; by default the best that runs here")
     args = parser.parse_args()
 
     weight = torch.randn(OUTPUTS, INPUTS).bfloat16()
     print("rows (ms)", *(f"{rows:6}" for rows in args.rows))
     for name in ("int8", "bfloat16"):
-        kernels = select_kernels(torch.device("cpu"), args.threads)
+        kernels = CpuKernels(args.threads, args.instruction_set)
         matrices = [kernels.linear(LinearSpec(weight, int8=name == "int8")) for _ in range(MATRICES)]
         best = dict.fromkeys(args.rows, float("inf"))
         for rows in args.rows * 5:

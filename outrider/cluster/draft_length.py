@@ -11,7 +11,7 @@ from outrider.wire.worker_pb2 import Proposal, Tree
 
 _BANDS = 10
 _PRIORS = [*(0.2 + 0.8 * (band + 0.5) / _BANDS for band in range(_BANDS)), 0.9]
-_LEAST_GAIN = 1.03  # a smaller predicted speed-up is within the error of the prediction
+_LEAST_GAIN = 1.05  # a smaller predicted speed-up is within the error of the prediction
 
 
 @dataclass
@@ -46,6 +46,7 @@ class AdaptiveLength:
     def __init__(self) -> None:
         self.verify_cost = CostCurve()  # by rows
         self.step_cost = CostCurve()  # of one draft step, by requests
+        self.catch_up_cost = CostCurve()  # by tokens
         self._overall = _Rate()
         self._by_request: defaultdict[DecoderState, _Rate] = defaultdict(_Rate)
         self._by_band = [_Rate() for _ in range(_BANDS + 1)]  # the last is for forced text
@@ -78,6 +79,25 @@ class AdaptiveLength:
         prices = [speed * self._next_cost(rows, len(caps), depth) for depth in range(1, max(caps.values(), default=0))]
         allowances = {s: Allowance(cap, [p / acceptance[s] for p in prices[: cap - 1]]) for s, cap in caps.items()}
         return DraftPlan(allowances, speed)
+
+    def worth_catching_up(
+        self, lags: Mapping[DecoderState, int], limits: Mapping[DecoderState, int], rows: int
+    ) -> set[DecoderState]:
+        """The requests that have enough tokens left for drafting to repay the drafter's reading of their past."""
+        plan = self.plan({state: limits[state] for state in lags}, rows)
+        if not plan.speed:  # nothing has been measured yet
+            return set(plan.allowances)
+        saved_per_token = (self.verify_cost(rows) - rows / plan.speed) / max(1, len(plan.allowances))
+        return {
+            state
+            for state in plan.allowances
+            if saved_per_token * (state.request.max_tokens - state.output_len) > self.catch_up_cost(lags[state])
+        }
+
+    def saving(self, rows: int) -> float:
+        """The seconds that one accepted token has saved, in a round that had `rows` rows with it."""
+        without = self.verify_cost(rows - 1)
+        return max(0.0, without / max(rows - 1, 1) - max(self.verify_cost(rows) - without, 0))
 
     def trim(self, proposals: Mapping[DecoderState, Proposal], rows: int, speed: float) -> dict[DecoderState, Tree]:
         """Leave out the nodes that are not worth their rows, now that the drafter's confidence is known."""

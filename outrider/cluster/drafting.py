@@ -15,7 +15,7 @@ from outrider.config import Schedule
 from outrider.wire.worker_pb2 import Proposal, ProposeRequest, ProposeTask, Tree
 
 SMALL_LAG = 16  # tokens that the drafter may catch up on while a round waits for it
-_PROBE_SHARE = 0.02  # of the target's time, which may go to a drafter that does not pay
+_PROBE_SHARE = 0.01  # of the target's time, which may go to a drafter that does not pay
 _JITTER = 0.02  # seconds
 
 
@@ -41,10 +41,13 @@ class Drafting:
         self._call: asyncio.Task[None] | None = None
         self._proposals: dict[DecoderState, tuple[int, Proposal]] = {}  # each with the length that it follows
         self._probe: DecoderState | None = None  # a request at length 0 that is due to try the drafter again
+        self._probed: DecoderState | None = None  # the one that last did, until its guess is judged
         self._probe_credit = 0.0  # seconds
 
     async def propose(self, plan: Plan) -> dict[Work, Tree]:
         """A tree for each of the round's works. One with a fixed length sits out until the drafter has served it."""
+        if self.link.ready and self.cache.epoch != self.link.epoch and (not self._call or self._call.done()):
+            self.cache = CacheMirror(self.link.epoch, self.link.info.pages, self._eviction)
         limits = {work.state: self._limit(work.state) for work in plan if work.may_draft}
         lengths = {state: self._given_length(state, len(plan)) for state in limits}
         given = {state: Allowance(min(n, limits[state])) for state, n in lengths.items() if n and limits[state]}
@@ -73,13 +76,17 @@ class Drafting:
 
     def learn(self, trees: Mapping[Work, Tree], seconds: float) -> None:
         """After the commit: the target took `seconds` to verify these."""
-        self._adaptive.verify_cost.observe(sum(w.end - w.start + len(t.tokens) for w, t in trees.items()), seconds)
-        self._probe_credit = min(self._probe_credit + _PROBE_SHARE * seconds, seconds)
+        rows = sum(work.end - work.start + len(tree.tokens) for work, tree in trees.items())
+        self._adaptive.verify_cost.observe(rows, seconds)
+        self._probe_credit = min(self._probe_credit, 0) + _PROBE_SHARE * seconds  # debt carries over; savings do not
         for work in trees:
             length, proposal = self._proposals.pop(work.state, (0, Proposal()))
             if work.may_draft:
                 judged = proposal if length == work.end else Proposal()
                 self._adaptive.learn(work.state, judged, work.state.tokens[work.end :])
+            if work.state is self._probed:  # a probe that hit has paid its way, or some of it
+                self._probe_credit += self._adaptive.saving(rows) * (len(work.state.tokens) > work.end + 1)
+                self._probed = None
 
     def release(self, state: DecoderState) -> None:
         self.cache.release(state)
@@ -114,9 +121,7 @@ class Drafting:
             return False
         if self._call:
             self._call.result()  # a bug in a call that nobody waited for must not pass unseen
-        if self.cache.epoch != self.link.epoch:
-            self.cache = CacheMirror(self.link.epoch, self.link.info.pages, self._eviction)
-        return True
+        return self.cache.epoch == self.link.epoch
 
     def _lag(self, state: DecoderState) -> int:
         return len(state.tokens) - self.cache.computed(state)
@@ -137,7 +142,7 @@ class Drafting:
             return
         call = self._start(tasks)
         if self._probe in tasks:
-            self._probe = None
+            self._probe, self._probed = None, self._probe
         await asyncio.wait([call], timeout=patience)
 
     def _follow(self, plan: Plan) -> None:
@@ -147,9 +152,10 @@ class Drafting:
             if (limit := self._limit(work.state)) and self._lag(work.state) > (SMALL_LAG if work.may_draft else 1):
                 behind[work.state] = limit
         lengths = {state: self._given_length(state, len(plan)) for state in behind}
-        paying = self._adaptive.plan({s: limit for s, limit in behind.items() if lengths[s] is None}, len(plan))
+        lags = {state: self._lag(state) for state in behind if lengths[state] is None}
+        paying = self._adaptive.worth_catching_up(lags, behind, len(plan))
         probe = self._probe if self._probe_credit > 0 else None
-        self._catch_up([state for state in behind if lengths[state] or state in paying.allowances or state is probe])
+        self._catch_up([state for state in behind if lengths[state] or state in paying or state is probe])
 
     def _catch_up(self, states: list[DecoderState]) -> None:
         """Start a call that drafts nothing."""
@@ -198,6 +204,9 @@ class Drafting:
                 self._proposals[state] = task.sequence.end, proposal
         if reply.steps and any(task.max_len for task in request.tasks):
             self._adaptive.step_cost.observe(len(states), seconds / reply.steps)
+        else:
+            rows = sum(task.sequence.end - task.sequence.rewind.keep for task in request.tasks)
+            self._adaptive.catch_up_cost.observe(rows, seconds)
         if is_probe:
             self._probe_credit -= seconds
 

@@ -6,6 +6,7 @@ import types
 import pytest
 
 from outrider.cluster import drafting as drafting_module
+from outrider.cluster.draft_length import AdaptiveLength
 from outrider.cluster.drafting import Drafting, DraftSettings
 from outrider.cluster.family import Family
 from outrider.cluster.request import Request
@@ -115,3 +116,15 @@ def test_a_schedule_has_inclusive_bounds():
 def test_a_malformed_schedule_is_refused(text):
     with pytest.raises(ValueError, match=repr(text)):
         Schedule.parse(text)
+
+
+@pytest.mark.parametrize(("max_tokens", "worth_it"), [(3, False), (500, True)])
+def test_the_drafter_catches_up_only_if_enough_is_left(max_tokens, worth_it):
+    adaptive = AdaptiveLength()
+    for rows in range(1, 10):
+        adaptive.verify_cost.observe(rows, verify_seconds(rows))
+    adaptive.step_cost.observe(1, 0.006)
+    adaptive.catch_up_cost.observe(500, 0.5)
+    request = Request(prompt=(1,) * 500, max_tokens=max_tokens, settings=SequenceSettings())
+    [state] = Family(request, Vocabulary([], frozenset(), frozenset()), iter([1])).members
+    assert bool(adaptive.worth_catching_up({state: 500}, {state: 2}, rows=1)) == worth_it

@@ -184,3 +184,12 @@ async def test_the_prompt_crosses_the_wire_once_and_rewinds_ride_along(target, d
         assert sent == (PROMPT + completion.token_ids)[: len(sent)]
         assert [update.HasField("settings") for update in updates] == [True] + [False] * (len(calls) - 1)
         assert len(calls) <= 4 + completion.speculation.rounds + 1
+
+
+async def test_a_restarted_drafter_catches_up_in_chunks(target):
+    async with local_engine(target, target, prefill_chunk=8) as local:
+        calls = intercept(local.hosts["draft"], "propose", lambda _, count: crash() if count == 20 else None)
+        await local.complete(random_tokens(100), **PINNED | {"max_tokens": 400})
+    rows = [task.sequence.end - task.sequence.rewind.keep for call in calls[20:] for task in call.tasks]
+    assert sum(rows) > 100
+    assert max(rows) <= 16

@@ -102,7 +102,8 @@ def test_a_template_that_knows_calls_and_reasoning_gets_them_as_it_expects(targe
     tokenizer = open_checkpoint.__wrapped__(target).tokenizer
     tokenizer.chat_template = (
         "<tool_call>{{ tools | tojson }}{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}"
-        "{{ '!' if m.role == 'tool' }}{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments.city }}]{% endfor %}{% endfor %}"
+        "{{ '!' if m.role == 'tool' }}"
+        "{% for c in m.tool_calls %}[{{ c.function.name }} {{ c.function.arguments.city }}]{% endfor %}{% endfor %}"
     )
     calls = [{"id": "1", "function": {"name": "weather", "arguments": '{"city": "Lima"}'}}]
     messages = [*CHAT, {"role": "assistant", "reasoning": "hm", "tool_calls": calls}, {"role": "tool", "content": "19"}]

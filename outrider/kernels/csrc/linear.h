@@ -7,6 +7,7 @@
 
 #define PREFETCH_DISTANCE 4096
 #define GRAIN_BYTES 16384 /* less than this is not worth handing to another thread */
+#define CHAINS (SPAN == 1 ? 2 : 1) /* of integer sums for a vector, so that enough products are in flight */
 
 typedef struct {
     linear_args args;
@@ -65,8 +66,12 @@ INLINE void load_columns(vfloat w[SPAN], const char *p, int format) {
         if (format == FLOAT32) w[v] = load(p + v * LANES * 4);
         if (format == FLOAT16) w[v] = load_half(p + v * LANES * 2);
         if (format == BFLOAT16) {
+#if SPAN == 1
+            w[v] = (vfloat)(load_twice(p) << (vuint){16, 16, 16, 16, 16, 16, 16, 16} & 0xffff0000);
+#else
             vuint words = (vuint)load(p + v % (SPAN / 2) * LANES * 4);
             w[v] = (vfloat)(v < SPAN / 2 ? words << 16 : words & 0xffff0000);
+#endif
         }
     }
 }
@@ -105,21 +110,24 @@ INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][SPAN]) {
         p.weights += PANEL * 2;
         __builtin_prefetch(p.ahead);
         p.ahead += p.pace / 2;
-        vint sums[TILE][SPAN] = {0}, w[SPAN];
+        vint sums[CHAINS][TILE][SPAN] = {0}, w[SPAN];
         _Pragma("GCC unroll 1") for (int line = 0; line < GROUP / 2; line += 2, p.ahead += p.pace) {
             __builtin_prefetch(p.ahead);
             UNROLL for (int i = 0; i < 2; i++, p.weights += PANEL * 2) {
                 UNROLL for (int v = 0; v < SPAN; v++) w[v] = load_int8_pairs(p.weights + v * LANES * 2);
                 UNROLL for (int r = 0; r < rows; r++) {
                     vint input = x[r * GROUP / 2 + line + i] + (vint){0};
-                    UNROLL for (int v = 0; v < SPAN; v++) sums[r][v] = add_pair_products(sums[r][v], w[v], input);
+                    vint *sum = sums[i % CHAINS][r];
+                    UNROLL for (int v = 0; v < SPAN; v++) sum[v] = add_pair_products(sum[v], w[v], input);
                 }
             }
         }
         vfloat scale[SPAN];
         load_columns(scale, scales, BFLOAT16);
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++)
-            out[r][v] = multiply_add(to_float(sums[r][v]), scale[v], out[r][v]);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++) {
+            vint total = CHAINS == 1 ? sums[0][r][v] : sums[0][r][v] + sums[CHAINS - 1][r][v];
+            out[r][v] = multiply_add(to_float(total), scale[v], out[r][v]);
+        }
     }
 }
 
@@ -134,6 +142,8 @@ static __attribute__((noinline)) void multiply(int rows, int format, const tile_
 
 INLINE int panel_outputs(const linear_args *a) { return a->gated ? PANEL / 2 : PANEL; }
 
+INLINE vfloat silu(vfloat x) { return x / (1.0f + vexp(-x)); }
+
 INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]) {
     const linear_args *a = &job->args;
     for (int v = 0; v < SPAN; v++) {
@@ -141,8 +151,12 @@ INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]
             y[v] = y[v] * job->scales[row] + load(a->correction + panel * PANEL + v * LANES) * job->along[row];
         if (a->bias) y[v] += load(a->bias + panel * PANEL + v * LANES);
     }
+#if SPAN == 1
+    if (a->gated) y[0] = silu(y[0]) * swap_halves(y[0]);
+#else
     if (a->gated)
-        for (int v = 0; v < SPAN / 2; v++) y[v] = y[v] / (1.0f + vexp(-y[v])) * y[v + SPAN / 2];
+        for (int v = 0; v < SPAN / 2; v++) y[v] = silu(y[v]) * y[v + SPAN / 2];
+#endif
 
     int column = panel * panel_outputs(a), width = min_int(panel_outputs(a), a->outputs - column), i = 0;
     size_t at = (size_t)row * a->outputs + column;

@@ -11,7 +11,7 @@
 #include <cpuid.h>
 #endif
 
-static const instruction_set *sets[2]; /* those that this processor runs, best first */
+static const instruction_set *sets[3]; /* those that this processor runs, best first */
 static int set_count;
 
 static int address(PyObject *number, void *pointer) {
@@ -58,7 +58,12 @@ OPERATION(attention, "(O&O&iiiiiiO&O&O&f)(iiiiO&O&O&O&O&O&)O&O&", AT(keys), AT(v
 OPERATION(draw, "O&iiiO&O&O&", AT(logits), &a.rows, &a.vocab, &a.stride, AT(rules), AT(tokens), AT(confidences))
 
 static PyObject *py_instruction_sets(PyObject *module, PyObject *unused) {
-    return set_count == 1 ? Py_BuildValue("(s)", sets[0]->name) : Py_BuildValue("(ss)", sets[0]->name, sets[1]->name);
+    PyObject *names = PyTuple_New(set_count);
+    for (int i = 0; names && i < set_count; i++) {
+        PyObject *name = PyUnicode_FromString(sets[i]->name);
+        if (!name || PyTuple_SetItem(names, i, name)) Py_CLEAR(names);
+    }
+    return names;
 }
 
 static PyObject *py_grow_pool(PyObject *module, PyObject *args) {
@@ -83,7 +88,10 @@ PyMODINIT_FUNC PyInit__native(void) {
 #if defined(__x86_64__)
     unsigned eax, ebx, ecx, edx;
     bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets[set_count++] = &avx2_ops;
+    bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
+        sets[set_count++] = &avx512_ops;
+    if (avx2) sets[set_count++] = &avx2_ops;
 #endif
     sets[set_count++] = &portable_ops;
     return PyModule_Create(&definition);

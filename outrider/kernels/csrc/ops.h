@@ -92,5 +92,5 @@ typedef struct {
 
 extern const instruction_set portable_ops;
 #if defined(__x86_64__)
-extern const instruction_set avx2_ops;
+extern const instruction_set avx2_ops, avx512_ops;
 #endif
