@@ -31,6 +31,8 @@ class RequestFields(TypedDict, total=False):
     ignore_eos: bool
     stop_token_ids: Sequence[int]
     speculation: Mapping[str, int]
+    prediction: Mapping[str, str]
+    external_draft: Mapping[str, Any]
     n: int
     min_p: float | None
     logit_bias: Mapping[int, float]

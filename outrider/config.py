@@ -1,15 +1,20 @@
 """What an engine is started with."""
 
-from collections.abc import Mapping
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from outrider.errors import StartupError
 from outrider.pages import Window
 
 LONGEST_DRAFT = 64
+WIDEST_DRAFT = 64
+MOST_DRAFT_NODES = 256
 
 Quantization = Literal["none", "int8"]
+Choices = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,46 @@ class Schedule:
         return next((length for size, length in self.steps if batch_size <= size), 0)
 
 
+class Lookahead(NamedTuple):
+    window: int  # W: lanes
+    ngram: int  # N
+    guesses: int  # G: n-grams verified in a round
+
+    @classmethod
+    def parse(cls, text: str) -> "Lookahead":
+        try:
+            shape = cls(*map(int, text.split(",")))
+        except (ValueError, TypeError):
+            raise ValueError(f"{text!r} is not W,N,G, such as 4,3,4") from None
+        if min(shape) < 1 or shape.ngram < 3:
+            raise ValueError(f"{text!r} needs W and G of 1 or more, and N of 3 or more")
+        if (shape.window + shape.guesses) * (shape.ngram - 1) > MOST_DRAFT_NODES or shape.depth > LONGEST_DRAFT:
+            raise ValueError(f"{text!r} is over {MOST_DRAFT_NODES} rows a round, or {LONGEST_DRAFT} deep")
+        return shape
+
+    @property
+    def scratch_rows(self) -> int:
+        return self.window * (self.ngram - 1) - 1
+
+    @property
+    def depth(self) -> int:
+        return self.window + self.ngram - 3
+
+
+def parse_choices(given: str | Sequence[Sequence[int]]) -> Choices:
+    """A Medusa tree. A choice's prefixes are choices too, listed or not."""
+    try:
+        paths = [tuple(path) for path in (json.loads(given) if isinstance(given, str) else given)]
+    except (ValueError, TypeError):
+        paths = []
+    if not paths or not all(path and all(type(r) is int and 0 <= r < WIDEST_DRAFT for r in path) for path in paths):
+        raise ValueError(f"must be lists of ranks below {WIDEST_DRAFT}, such as [[0], [0, 1], [1]]")
+    choices = {path[:end] for path in paths for end in range(1, len(path) + 1)}
+    if len(choices) > MOST_DRAFT_NODES:
+        raise ValueError(f"has more than {MOST_DRAFT_NODES} nodes")
+    return tuple(sorted(choices))
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """Each field is the command-line flag of the same name."""
@@ -49,6 +94,11 @@ class EngineConfig:
     draft_quantization: Quantization | None = None
     max_draft_len: int | None = None
     draft_len_schedule: str | None = None
+    draft_width: int | None = None
+    max_draft_nodes: int | None = None
+    draft_ngram: bool = False
+    lookahead: str | None = None
+    medusa_choices: str | Sequence[Sequence[int]] | None = None
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     max_num_seqs: int = 64
@@ -67,6 +117,20 @@ class EngineConfig:
                 raise StartupError(f"{name} must be 'none' or 'int8', not {getattr(self, name)!r}")
         if self.max_num_seqs < 1:
             raise StartupError("max_num_seqs must be 1 or more")
+        for name, most in {"draft_width": WIDEST_DRAFT, "max_draft_nodes": MOST_DRAFT_NODES}.items():
+            if getattr(self, name) not in (None, *range(1, most + 1)):
+                raise StartupError(f"{name} must be from 1 to {most}")
+        parsers = {"draft_len_schedule": Schedule.parse, "lookahead": Lookahead.parse, "medusa_choices": parse_choices}
+        for name, parse in parsers.items():
+            try:
+                if getattr(self, name) is not None:
+                    parse(getattr(self, name))
+            except ValueError as error:
+                raise StartupError(f"--{name.replace('_', '-')} {error}") from None
+        if self.lookahead and self.draft != "lookahead":
+            raise StartupError("--lookahead needs --draft lookahead")
+        if self.lanes and 0 < self.longest_draft < self.lanes.depth:
+            raise StartupError(f"--max-draft-len must be at least {self.lanes.depth}, which Lookahead's lanes reach")
         if self.window and self.window.recent <= self.longest_draft:
             least = self.attention_sinks + self.longest_draft + 1
             raise StartupError(
@@ -85,4 +149,27 @@ class EngineConfig:
     def longest_draft(self) -> int:
         if self.max_draft_len is not None:
             return self.max_draft_len
-        return max([8, *(length for _, length in self.schedule.steps)]) if self.schedule else 8
+        scheduled = [length for _, length in self.schedule.steps] if self.schedule else []
+        return max(8, *scheduled, self.lanes.depth + 1 if self.lanes else 0)
+
+    @property
+    def has_drafter(self) -> bool:
+        return bool(self.draft or self.draft_ngram)
+
+    @property
+    def lanes(self) -> Lookahead | None:
+        return Lookahead.parse(self.lookahead or "4,3,4") if self.draft == "lookahead" else None
+
+    @property
+    def choices(self) -> Choices:
+        return parse_choices(self.medusa_choices) if self.medusa_choices else ()
+
+    @property
+    def tree_shape(self) -> tuple[int | None, int]:
+        """The width, if anything sets it, and the most nodes."""
+        width, nodes = None, max(16, self.longest_draft)
+        if choices := self.choices:
+            width, nodes = max(Counter(map(len, choices)).values()), len(choices)
+        elif (lanes := self.lanes) and not self.draft_ngram:
+            width, nodes = lanes.guesses, lanes.guesses * (lanes.ngram - 1)
+        return self.draft_width or width, self.max_draft_nodes or nodes

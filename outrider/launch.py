@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from outrider.api.engine import Engine
 from outrider.cluster.coordinator import Coordinator
-from outrider.cluster.drafting import SMALL_LAG, Drafting, DraftSettings
+from outrider.cluster.draft_settings import DraftSettings
+from outrider.cluster.drafting import Drafting
 from outrider.cluster.link import Deadlines, WorkerHost, WorkerLink
 from outrider.cluster.mirror import Eviction
 from outrider.cluster.placement.private_ray import private_ray
@@ -23,6 +24,7 @@ from outrider.errors import StartupError
 from outrider.grammars.compiler import GrammarCompiler
 from outrider.model_setup import ModelSetup, Role
 from outrider.pages import PAGE_SIZE
+from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE
 from outrider.workers.memory import pool_pages
 from outrider.workers.process import WorkerProcess
 
@@ -48,9 +50,10 @@ async def _start_workers(setup: ModelSetup) -> Mapping[Role, WorkerHost]:
     gpus = actors.gpus() if config.device != "cpu" and torch.backends.cuda.is_built() else 0
     if config.device == "cuda" and not gpus:
         raise StartupError("--device cuda needs a GPU and a CUDA build of torch")
+    roles: list[Role] = ["target", "draft"] if config.has_drafter else ["target"]
+    shares = [*actors.gpu_shares(gpus, 2 if setup.draft else 1), 0]  # a drafter without weights needs no GPU
     workers = {
-        role: actors.WorkerActor(role, WorkerProcess, setup.worker(role), share)
-        for role, share in zip(setup.checkpoints, actors.gpu_shares(gpus, len(setup.checkpoints)), strict=True)
+        role: actors.WorkerActor(role, WorkerProcess, setup.worker(role), shares[i]) for i, role in enumerate(roles)
     }
     footprints = [await worker.footprint() for worker in workers.values()]
     longest = config.window.size + 3 * _GPU_PREFILL_CHUNK if config.window else setup.worker("target").max_len
@@ -58,9 +61,14 @@ async def _start_workers(setup: ModelSetup) -> Mapping[Role, WorkerHost]:
     pages = pool_pages(footprints, config.kv_cache_tokens, useful_tokens)
     for role, worker in workers.items():
         style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
-        with tqdm(desc=f"loading {setup.checkpoints[role].name}", total=1, bar_format=style, disable=None) as bar:
+        name = config.model if role == "target" else config.draft or "ngram"
+        with tqdm(desc=f"loading {name}", total=1, bar_format=style, disable=None) as bar:
             await worker.serve(pages, lambda progress: bar.update(progress - bar.n))
-    return workers
+    if config.has_drafter:
+        return workers
+    lodger = actors.Lodger(workers["target"], setup.worker("draft"))  # for the callers' own drafts
+    await lodger.replace()
+    return {"target": workers["target"], "draft": lodger}
 
 
 @contextlib.asynccontextmanager
@@ -91,19 +99,26 @@ def _assemble(setup: ModelSetup, links: Mapping[Role, WorkerLink]) -> Engine:
     config, info = setup.config, links["target"].info
     if info.device == "cpu" and info.kernels == "reference":
         log.warning("the CPU kernels are not built, so this will be slow: install a C compiler, then reinstall")
+    for warning in {link.info.warning for link in links.values()} - {""}:
+        log.warning("%s", warning)
     chunk = config.prefill_chunk or (_CPU_PREFILL_CHUNK if info.device == "cpu" else _GPU_PREFILL_CHUNK)
-    settings = DraftSettings(config.longest_draft, config.schedule, catch_up_chunk=2 * chunk)
+    settings = DraftSettings(
+        *(config.longest_draft, config.schedule, 2 * chunk, *config.tree_shape),
+        chains_only=any(link.info.cache in (CACHE_KIND_PRIVATE, CACHE_KIND_CHECKPOINTED) for link in links.values()),
+        external_only=not config.has_drafter,
+    )
 
     max_len, eviction = info.max_len, None
     if config.window:
-        eviction = Eviction(config.window, max(settings.catch_up_chunk, SMALL_LAG) + config.longest_draft)
+        rows = settings.max_nodes + (config.lanes.scratch_rows if config.lanes else 0)
+        eviction = Eviction(config.window, max(settings.catch_up_chunk, settings.small_lag) + rows)
         if info.pages < eviction.pages:
             raise StartupError(f"--attention-window needs --kv-cache-tokens {eviction.pages * PAGE_SIZE} or more")
     elif info.pages * PAGE_SIZE < max_len:
         max_len = info.pages * PAGE_SIZE
         log.warning("the KV cache holds %d tokens, which limits the context (--kv-cache-tokens)", max_len)
 
-    drafting = Drafting(links["draft"], settings, len(setup.vocabulary), eviction) if "draft" in links else None
+    drafting = Drafting(links["draft"], settings, len(setup.vocabulary), eviction)
     limits = Limits(config.max_num_seqs, config.max_waiting, chunk)
     coordinator = Coordinator(links["target"], drafting, limits, setup.vocabulary, eviction)
     return Engine(

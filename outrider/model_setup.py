@@ -16,9 +16,14 @@ from outrider.api.tools import TAGGED
 from outrider.config import EngineConfig
 from outrider.errors import InvalidRequestError, StartupError
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import GenericConfig
+from outrider.models.heads import Head
+from outrider.models.heads.checkpoint import open_head
+from outrider.models.heads.medusa import MedusaConfig
+from outrider.models.hub import Source
 from outrider.text.vocabulary import Vocabulary
 from outrider.version import __version__
-from outrider.workers.process import WorkerConfig
+from outrider.workers.assembly import LanguageModel, WorkerConfig
 
 Role = Literal["draft", "target"]
 
@@ -28,7 +33,8 @@ _WINDOWED_MAX_LEN = 131072
 @dataclass(frozen=True)
 class ModelSetup:
     config: EngineConfig
-    checkpoints: dict[Role, Checkpoint]
+    target: Checkpoint
+    draft: Checkpoint | Head | None
     template: ChatTemplate
     vocabulary: Vocabulary
     defaults: SamplingDefaults
@@ -38,7 +44,6 @@ class ModelSetup:
     def open(cls, config: EngineConfig) -> "ModelSetup":
         """Checks all that can be checked before the long downloads."""
         target = Checkpoint.open(config.model, config.revision)
-        checkpoints: dict[Role, Checkpoint] = {"target": target}
         flag, span = (
             ("--attention-window", config.window.size) if config.window else ("--max-model-len", config.max_model_len)
         )
@@ -48,34 +53,37 @@ class ModelSetup:
             target.tokenizer.chat_template = _chat_template(config.chat_template)
         template = ChatTemplate(target.tokenizer)
         reasoning, defaults = _reasoning(config, template), _defaults(target)
-        if config.draft:
-            checkpoints["draft"] = Checkpoint.open(config.draft)
-            checkpoints["draft"].check_drafts_for(target)
-        for checkpoint in checkpoints.values():
-            checkpoint.download_weights()
+        draft = _open_draft(config, target)
+        _check_features(config, target, draft)
+        for checkpoint in (target, draft):
+            if isinstance(checkpoint, Checkpoint):
+                checkpoint.download_weights()
         visible = [TAGGED.trigger, TAGGED.closing.strip()]
         vocabulary = Vocabulary.of(target.tokenizer, target.vocab_size, target.eos_token_ids, visible)
-        return cls(config, checkpoints, template, vocabulary, defaults, reasoning)
+        return cls(config, target, draft, template, vocabulary, defaults, reasoning)
 
     def worker(self, role: Role) -> WorkerConfig:
-        config, own, target = self.config, self.checkpoints[role], self.checkpoints["target"]
+        config, own = self.config, self.target if role == "target" else self.draft
         quantization = config.quantization if role == "target" else config.draft_quantization or config.quantization
-        max_len = config.max_model_len or max(target.config.max_positions, _WINDOWED_MAX_LEN if config.window else 0)
-        if not config.window or config.window.size > own.config.max_positions:
+        max_len = config.max_model_len or max(
+            self.target.config.max_positions, _WINDOWED_MAX_LEN if config.window else 0
+        )
+        if isinstance(own, Checkpoint) and (not config.window or config.window.size > own.config.max_positions):
             max_len = min(max_len, own.config.max_positions)
         return WorkerConfig(
             role=role,
-            folder=own.folder,
-            model=own.config,
+            source=LanguageModel(own.folder, own.config) if isinstance(own, Checkpoint) else own or config.lanes,
             vocabulary=self.vocabulary,
             window=config.window,
             max_len=max_len,
             int8=quantization == "int8",
             threads=config.threads,
+            ngram=config.draft_ngram or config.draft == "ngram",
+            medusa_choices=config.choices,
         )
 
     def served(self, max_model_len: int, kernels: str) -> ServedModel:
-        config, target = self.config, self.checkpoints["target"]
+        config, target = self.config, self.target
         identity = (__version__, target.digest(), config.quantization, config.window, self.reasoning, kernels)
         return ServedModel(
             name=config.served_model_name or config.model,
@@ -89,6 +97,37 @@ class ModelSetup:
             request_timeout=config.request_timeout,
             fingerprint="fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
         )
+
+
+def _open_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | Head | None:
+    if not config.draft or config.draft in ("ngram", "lookahead"):
+        return None
+    source = Source.find(config.draft)
+    if head := open_head(source, target):
+        return head
+    draft = Checkpoint.at(source)
+    draft.check_drafts_for(target)
+    return draft
+
+
+def _check_features(config: EngineConfig, target: Checkpoint, draft: Checkpoint | Head | None) -> None:
+    """Refuse a flag that these models would ignore."""
+    if config.choices:
+        if not isinstance(draft, Head) or not isinstance(draft.config, MedusaConfig):
+            raise StartupError("--medusa-choices needs Medusa heads as --draft")
+        if (depth := max(map(len, config.choices))) > draft.config.heads:
+            raise StartupError(f"--medusa-choices is {depth} deep, but {config.draft} has {draft.config.heads} heads")
+    for model, flag in ((target, "quantization"), (draft, "draft_quantization")):
+        native_only = {
+            f"--{flag.replace('_', '-')} int8": getattr(config, flag) == "int8",
+            "--attention-window": config.window,
+            "--draft lookahead": config.lanes,
+            "--medusa-choices": config.choices,
+            "--draft-width above 1": (config.draft_width or 1) > 1,
+        }
+        for feature, is_set in native_only.items():
+            if is_set and isinstance(model, Checkpoint) and isinstance(model.config, GenericConfig):
+                raise StartupError(f"{feature} needs a native model, and {model.name} runs on transformers")
 
 
 def _chat_template(file_or_text: str) -> str:

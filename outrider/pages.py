@@ -4,9 +4,11 @@ A sequence's cache is a list of *entries*. Its page table maps each entry to a *
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 PAGE_SIZE = 16
+
+T = TypeVar("T")
 
 
 class Window(NamedTuple):
@@ -22,6 +24,20 @@ class Window(NamedTuple):
     def unseen_pages(self, position: int) -> range:
         """The pages that no token from `position` on will read."""
         return range(pages_for(self.sinks), (position + 1 - self.recent) // PAGE_SIZE)
+
+
+class Private:
+    """What models and drafters keep for one sequence outside its pages: an object of each type."""
+
+    def __init__(self) -> None:
+        self._kept: dict[type, Any] = {}
+
+    def get(self, kind: type[T], *arguments: object) -> T:
+        """Made from the arguments on first use."""
+        if kind not in self._kept:
+            self._kept[kind] = kind(*arguments)
+        kept: T = self._kept[kind]
+        return kept
 
 
 def pages_for(entries: int) -> int:

@@ -24,6 +24,8 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ class Totals:
             completion_tokens=sum(u.completion_tokens for u in usages),
             cached_tokens=sum(u.cached_tokens for u in prompts),
             reasoning_tokens=sum(u.reasoning_tokens for u in usages),
+            accepted_prediction_tokens=sum(u.accepted_prediction_tokens for u in usages),
+            rejected_prediction_tokens=sum(u.rejected_prediction_tokens for u in usages),
         )
         speculation = SpeculationStats(
             *(rounds, drafted, accepted),

@@ -1,5 +1,6 @@
 """One request under way, as the stream of public messages that every front end reads."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -9,6 +10,7 @@ from outrider.api.tools import Part, ToolCallParser
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.decoder import DecoderState, FinishReason
 from outrider.cluster.family import Family
+from outrider.text.alignment import Alignment
 from outrider.wire import inference_pb2 as wire
 from outrider.wire.worker_pb2 import Reading
 
@@ -48,6 +50,8 @@ class Generation:
                 response.prompt_logprobs.extend([first, *map(self._logprob, family.prompt_logprobs)])
             if last:
                 responses[-1].summary.CopyFrom(self._summary(index, state))
+                if family.request.settings.external_draft.tokens:
+                    await asyncio.to_thread(_score_prediction, state, responses[-1].summary.usage)
             started.add(index)
             for response in responses:
                 yield response
@@ -94,3 +98,13 @@ class Generation:
             timings=wire.Timings(**family.timings._asdict()),
             system_fingerprint=self._model.fingerprint,
         )
+
+
+def _score_prediction(state: DecoderState, usage: wire.Usage) -> None:
+    """From the output alone, so that usage does not depend on what happened to be drafted."""
+    guess = state.request.settings.external_draft.tokens
+    alignment = Alignment(guess)
+    for token in state.tokens[len(state.request.prompt) :]:
+        alignment.add(token)
+    usage.accepted_prediction_tokens = alignment.matched
+    usage.rejected_prediction_tokens = len(guess) - alignment.matched

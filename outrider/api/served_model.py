@@ -14,7 +14,7 @@ from outrider.api.schema.prompts import Chat, Text
 from outrider.cluster.request import BeamSettings, Request
 from outrider.errors import InvalidRequestError, UnknownModelError
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import Sampling, SequenceSettings, TokenSequence
+from outrider.wire.worker_pb2 import Distribution, ExternalDraft, Sampling, SequenceSettings, TokenSequence
 
 _GREEDY_BELOW = 1e-5
 _MOST_CHARACTERS_PER_TOKEN = 128
@@ -69,6 +69,7 @@ class ServedModel:
             prompt_len=len(prompt),
             sampling=self._sampling(options, eos),
             logprobs=options.top_n,
+            external_draft=self._external_draft(options),
             reasoning=reasoning_of(source, options, self.reasoning, turn, answer, self.template.tool_format.trigger),
         )
         beams = BeamSettings(tuple(options.beam_width or [options.n]), options.length_penalty, options.early_stopping)
@@ -86,6 +87,7 @@ class ServedModel:
             timeout=min(filter(None, [options.timeout, self.request_timeout]), default=None),
             max_draft_len=0 if options.use_beam_search else options.speculation.max_draft_len,
             draft_len=options.speculation.draft_len,
+            draft_width=options.speculation.draft_width,
         )
 
     def _sampling(self, options: Options, eos: Collection[int]) -> Sampling:
@@ -113,6 +115,27 @@ class ServedModel:
             end_tokens={*eos, *options.stop_token_ids},
         )
 
+    def _external_draft(self, options: Options) -> ExternalDraft | None:
+        if options.prediction:
+            tokens = self._encode(options.prediction.content, "prediction.content", add_special_tokens=False)
+            draft = ExternalDraft(tokens=tokens)
+        elif given := options.external_draft:
+            self._check_ids(given.token_ids, "external_draft.token_ids")
+            for index, sparse in enumerate(given.distributions):
+                self._check_ids(sparse.token_ids, f"external_draft.distributions.{index}.token_ids")
+            distributions = given.distributions if given.acceptance == "classic" else []
+            draft = ExternalDraft(
+                tokens=given.token_ids,
+                distributions=[Distribution(tokens=d.token_ids, probabilities=d.normalized) for d in distributions],
+            )
+        else:
+            return None
+        if len(draft.tokens) > self.max_model_len:
+            raise self._too_long(
+                "prediction" if options.prediction else "external_draft", f"it has {len(draft.tokens)}"
+            )
+        return draft
+
     def _prompt(self, source: Chat | Text) -> tuple[list[int], str]:
         """The tokens, and the text that the model is to go on from."""
         if isinstance(source, Chat):
@@ -125,7 +148,7 @@ class ServedModel:
 
     def _encode(self, text: str, param: str, add_special_tokens: bool) -> list[int]:
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * max(self.max_model_len, 8192):
-            raise self._too_long(param, f"the prompt has {len(text)} characters")
+            raise self._too_long(param, f"it has {len(text)} characters")
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -9,10 +9,13 @@ from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.generate import generate
 from outrider.cli.serve import serve
+from outrider.cli.train import train
 from outrider.version import __version__
 
 
-@click.group(commands=[serve, generate, chat, bench], context_settings={"show_default": True, "max_content_width": 110})
+@click.group(
+    commands=[serve, generate, chat, bench, train], context_settings={"show_default": True, "max_content_width": 110}
+)
 @click.version_option(__version__, prog_name="outrider")
 def main() -> None:
     """A speculative-decoding LLM server: the same tokens, sooner."""

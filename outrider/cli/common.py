@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from outrider.config import LONGEST_DRAFT, EngineConfig, Schedule
+from outrider.config import LONGEST_DRAFT, MOST_DRAFT_NODES, WIDEST_DRAFT, EngineConfig, Schedule
 from outrider.errors import OutriderError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _SAMPLING = {
     "seed": int,
     "thinking_token_budget": int,
 }
-_PRECISION = click.Choice(["none", "int8"])
+PRECISION = click.Choice(["none", "int8"])
 
 
 def _check_schedule(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -42,9 +42,14 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
     option = click.option
     decorators = [
         click.argument("model", required=model_required),
-        option("--draft", metavar="MODEL", help="A small model with the same tokenizer. Without it, decode plainly."),
-        option("--quantization", type=_PRECISION, default="none", help="'none' is the checkpoint's own precision."),
-        option("--draft-quantization", type=_PRECISION, help="The drafter's.  [default: as --quantization]"),
+        option(
+            "--draft",
+            metavar="DRAFTER",
+            help="A small model with the same tokenizer, an EAGLE-3, Medusa or ReDrafter head, ngram or lookahead.",
+        ),
+        option("--draft-ngram", is_flag=True, help="Add n-gram guesses to the drafter's."),
+        option("--quantization", type=PRECISION, default="none", help="'none' is the checkpoint's own precision."),
+        option("--draft-quantization", type=PRECISION, help="The drafter's.  [default: as --quantization]"),
         option(
             "--max-draft-len", type=click.IntRange(0, LONGEST_DRAFT), help="[default: 8, or the schedule's longest]"
         ),
@@ -53,6 +58,16 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
             metavar="BATCH:LEN,...",
             callback=_check_schedule,
             help="Draft lengths by batch size, such as 4:4,8:2,32:1.  [default: adaptive]",
+        ),
+        option(
+            "--draft-width",
+            type=click.IntRange(1, WIDEST_DRAFT),
+            help="The most children of a node; 1 gives chains.  [default: 4, or 1 where the length is fixed]",
+        ),
+        option("--max-draft-nodes", type=click.IntRange(1, MOST_DRAFT_NODES), help="In one tree.  [default: 16]"),
+        option("--lookahead", metavar="W,N,G", help="Lanes, n-gram length and guesses.  [default: 4,3,4]"),
+        option(
+            "--medusa-choices", metavar="JSON", help="A fixed tree, such as [[0],[0,0],[1]].  [default: by confidence]"
         ),
         option("--max-model-len", type=click.IntRange(min=2), help="Prompt plus output.  [default: the model's]"),
         option("--kv-cache-tokens", type=POSITIVE, help="Each worker's KV pool.  [default: from free memory]"),

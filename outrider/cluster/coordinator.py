@@ -24,7 +24,7 @@ class Coordinator:
     def __init__(
         self,
         target: WorkerLink,
-        drafting: Drafting | None,
+        drafting: Drafting,
         limits: Limits,
         vocabulary: Vocabulary,
         eviction: Eviction | None,
@@ -34,7 +34,7 @@ class Coordinator:
         self._drafting = drafting
         self._vocabulary = vocabulary
         self._eviction = eviction
-        self._scheduler = Scheduler(limits, self._blank_cache(), drafting.release if drafting else lambda _: None)
+        self._scheduler = Scheduler(limits, self._blank_cache(), drafting.release)
         self._ids = itertools.count(1)
         self._has_work = asyncio.Event()
         self._stopped = False
@@ -43,7 +43,7 @@ class Coordinator:
         scheduler, drafting = self._scheduler, self._drafting
         plan = scheduler.plan()
 
-        proposals = await drafting.propose(plan) if drafting else dict.fromkeys(plan, Tree())
+        proposals = await drafting.propose(plan)
         trees = {work: scheduler.fit(work, tree) for work, tree in proposals.items()}
         if not trees:
             await asyncio.sleep(0)
@@ -59,8 +59,7 @@ class Coordinator:
 
         for (work, tree), verdict in zip(trees.items(), verdicts, strict=True):
             self._commit(work, tree, verdict)
-        if drafting:
-            drafting.learn(trees, seconds)
+        drafting.learn(trees, seconds)
 
     async def _verify(self, trees: Mapping[Work, Tree]) -> Sequence[Verdict]:
         cache = self._scheduler.cache
@@ -70,6 +69,7 @@ class Coordinator:
                 tree=tree,
                 readouts=work.state.family.readouts(work.start, work.end),
                 candidates=work.state.family.candidates(),
+                features=self._drafting.features(work),
             )
             for work, tree in trees.items()
         ]
@@ -79,7 +79,10 @@ class Coordinator:
         state, scheduler = work.state, self._scheduler
         scheduler.cache.acknowledge(state, work.end, tree)
         state.crashes = [end for end in state.crashes if end > work.end]
+        state.stats.replays += state.replay
         scheduler.fork(state.family.commit(state, tree, verdict, work.decodes))
+        state.replay = scheduler.cache.must_replay(state)
+        self._drafting.overhear(state, verdict)
         if state.family.error:
             scheduler.drop(state.family)
 
@@ -94,7 +97,7 @@ class Coordinator:
 
     async def run(self) -> None:
         """Serve until cancelled, or until the target cannot be restarted."""
-        links = [self._target, *([self._drafting.link] if self._drafting else [])]
+        links = [self._target, self._drafting.link]
         try:
             async with asyncio.TaskGroup() as supervisors:
                 for link in links:
@@ -107,8 +110,7 @@ class Coordinator:
         finally:
             self._stopped = True
             self._fail_all("the server is stopping")
-            if self._drafting:
-                await self._drafting.close()
+            await self._drafting.close()
             for link in links:
                 await link.close()
 
@@ -156,7 +158,7 @@ class Coordinator:
     def status(self) -> StatusResponse:
         scheduler = self._scheduler
         workers = [_worker_status(self._target, scheduler.cache)]
-        if self._drafting:
+        if not self._drafting.settings.external_only:  # which has no process of its own
             workers.append(_worker_status(self._drafting.link, self._drafting.cache))
         return StatusResponse(
             running=len(scheduler.running),
@@ -166,7 +168,7 @@ class Coordinator:
         )
 
     def _blank_cache(self) -> CacheMirror:
-        return CacheMirror(self._target.epoch, self._target.info.pages, self._eviction)
+        return CacheMirror(self._target.epoch, self._target.info, self._eviction)
 
     def _fail_all(self, reason: str) -> None:
         for state in [*self._scheduler.running, *self._scheduler.waiting]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from outrider.cluster.output_text import OutputText, Text
 from outrider.cluster.statistics import AcceptanceStats
-from outrider.cluster.trees import depths
+from outrider.cluster.trees import candidates, depths
 from outrider.wire.worker_pb2 import Reading, Tree, Verdict
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class DecoderState:
         self.stats = AcceptanceStats()
         self.finish_reason: FinishReason | None = None
         self.parked = False  # a beam that waits for the others of its step
+        self.replay = False  # its next step recomputes accepted tokens, because the target's cache cannot be cut back
         self.crashes: list[int] = []  # how far each failed call was to take it, until it gets that far
 
     @property
@@ -61,7 +62,7 @@ class DecoderState:
             self.logprobs += verdict.logprobs[committed : committed + 1]
             self._commit_token(verdict.tokens[committed])
             committed += 1
-        drafts = depths(tree)[1 : 1 + len(tree.tokens) - tree.scratch]
+        drafts = depths(candidates(tree))[1:]
         if self.finished:
             drafts = [depth for depth in drafts if depth <= committed]
         self.stats.record(len(drafts), max(drafts, default=0), min(len(verdict.path), committed))

@@ -1,5 +1,6 @@
 """How far to draft when neither the request nor a schedule says: as far as measurements show to pay."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,10 +8,9 @@ from dataclasses import dataclass, field
 from outrider.cluster.costs import CostCurve
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.trees import follow, subtree
+from outrider.wire.bands import PRIORS
 from outrider.wire.worker_pb2 import Proposal, Tree
 
-_BANDS = 10
-_PRIORS = [*(0.2 + 0.8 * (band + 0.5) / _BANDS for band in range(_BANDS)), 0.9]
 _LEAST_GAIN = 1.05  # a smaller predicted speed-up is within the error of the prediction
 
 
@@ -33,6 +33,16 @@ class Allowance:
     max_len: int
     floors: Sequence[float] = ()  # as in ProposeTask
 
+    @property
+    def steps(self) -> int:
+        """The most that the drafter will take."""
+        return min(self.max_len, len(self.floors) or self.max_len)
+
+
+def one_step(max_len: int) -> Allowance:
+    """What costs no step, such as an n-gram, may still go deep."""
+    return Allowance(max_len, [math.inf])
+
 
 @dataclass(frozen=True)
 class DraftPlan:
@@ -49,13 +59,15 @@ class AdaptiveLength:
         self.catch_up_cost = CostCurve()  # by tokens
         self._overall = _Rate()
         self._by_request: defaultdict[DecoderState, _Rate] = defaultdict(_Rate)
-        self._by_band = [_Rate() for _ in range(_BANDS + 1)]  # the last is for forced text
+        self._by_band = [_Rate() for _ in PRIORS]
+        self._scratch_rows = 0  # that come with a proposal
 
     def acceptance(self, state: DecoderState) -> float:
-        return self._by_request.get(state, _Rate()).estimate(self._overall.estimate(0.6, weight=1), weight=8)
+        usual = 0.8 if state.request.settings.external_draft.tokens else self._overall.estimate(0.6, weight=1)
+        return self._by_request.get(state, _Rate()).estimate(usual, weight=8)
 
     def hit_rates(self) -> list[float]:
-        return [rate.estimate(prior, weight=3) for rate, prior in zip(self._by_band, _PRIORS, strict=True)]
+        return [rate.estimate(prior, weight=3) for rate, prior in zip(self._by_band, PRIORS, strict=True)]
 
     def plan(self, limits: Mapping[DecoderState, int], rows: int) -> DraftPlan:
         """Decide who drafts in a round that has `rows` rows anyway, and when each should stop."""
@@ -69,7 +81,9 @@ class AdaptiveLength:
         tokens, steps, drafting = float(rows), 0, 0
         for count, (worth, depth, _) in enumerate(offers, 1):
             tokens, steps, drafting = tokens + worth, max(steps, depth), drafting + (depth == 1)
-            reached = tokens / (self.verify_cost(rows + count) + steps * self.step_cost(drafting))
+            reached = tokens / (
+                self.verify_cost(rows + count + drafting * self._scratch_rows) + steps * self.step_cost(drafting)
+            )
             if reached > speed:
                 speed, taken = reached, count
 
@@ -77,8 +91,8 @@ class AdaptiveLength:
         lengths = {state: depth for _, depth, state in offers[:taken]}
         caps = {state: min(limits[state], 2 * length + 1) for state, length in lengths.items()}
         prices = [speed * self._next_cost(rows, len(caps), depth) for depth in range(1, max(caps.values(), default=0))]
-        allowances = {s: Allowance(cap, [p / acceptance[s] for p in prices[: cap - 1]]) for s, cap in caps.items()}
-        return DraftPlan(allowances, speed)
+        floors = {s: [*(price / acceptance[s] for price in prices[: cap - 1]), math.inf] for s, cap in caps.items()}
+        return DraftPlan({state: Allowance(limits[state], floors[state]) for state in caps}, speed)
 
     def worth_catching_up(
         self, lags: Mapping[DecoderState, int], limits: Mapping[DecoderState, int], rows: int
@@ -94,10 +108,10 @@ class AdaptiveLength:
             if saved_per_token * (state.request.max_tokens - state.output_len) > self.catch_up_cost(lags[state])
         }
 
-    def saving(self, rows: int) -> float:
-        """The seconds that one accepted token has saved, in a round that had `rows` rows with it."""
-        without = self.verify_cost(rows - 1)
-        return max(0.0, without / max(rows - 1, 1) - max(self.verify_cost(rows) - without, 0))
+    def saving(self, rows: int, nodes: int, accepted: int) -> float:
+        """The seconds that a tree has saved, or lost, in a round that had `rows` rows with it."""
+        without = self.verify_cost(rows - nodes)
+        return accepted * without / (rows - nodes) - max(self.verify_cost(rows) - without, 0)
 
     def trim(self, proposals: Mapping[DecoderState, Proposal], rows: int, speed: float) -> dict[DecoderState, Tree]:
         """Leave out the nodes that are not worth their rows, now that the drafter's confidence is known."""
@@ -105,31 +119,38 @@ class AdaptiveLength:
         offers = []
         for state, proposal in proposals.items():
             chances = [1.0]
-            for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=True), 1):
+            for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=False), 1):
                 chances.append(chances[parent] * hit_rates[band])
                 offers.append((chances[node], node, state))
         offers.sort(key=lambda offer: -offer[0])  # stable, so a parent stays ahead of its children
+        rows += sum(proposal.tree.scratch for proposal in proposals.values())
         best, taken, tokens = -speed * self.verify_cost(rows), 0, 0.0
         for count, (worth, _, _) in enumerate(offers, 1):
             tokens += worth
             if (profit := tokens - speed * self.verify_cost(rows + count)) > best:
                 best, taken = profit, count
-        kept = defaultdict(list)
+        kept = {s: [*range(len(p.bands) + 1, len(p.tree.tokens) + 1)] for s, p in proposals.items()}  # scratch nodes
         for _, node, state in offers[:taken]:
             kept[state].append(node)
         return {state: subtree(proposals[state].tree, nodes) for state, nodes in kept.items()}
 
-    def learn(self, state: DecoderState, proposal: Proposal, committed: Sequence[int]) -> None:
+    def learn(self, state: DecoderState, proposal: Proposal | None, committed: Sequence[int]) -> None:
         """Judge a whole proposal, trimmed or not, by the tokens that its round committed."""
-        path = follow(proposal.tree, committed)
-        judged = [0, *path][: len(committed)]  # the nodes whose true successor is known
-        for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=True), 1):
-            if parent in judged:
-                self._by_band[band].add(node in path, 1, decay=0.98)
-        trials = len(set(judged).intersection(proposal.tree.parents))
-        self._by_request[state].add(len(path), trials, decay=0.95)  # even with no trial, so that old misses fade
-        if trials:
-            self._overall.add(len(path), trials, decay=0.97)
+        hits = trials = 0
+        if proposal:
+            self._scratch_rows = proposal.tree.scratch
+            path = follow(proposal.tree, committed)
+            judged = [0, *path][: len(committed)]  # the nodes whose true successor is known
+            favourites: dict[int, int] = {}
+            for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=False), 1):
+                if parent in judged:
+                    self._by_band[band].add(node in path, 1, decay=0.98)
+                    favourites.setdefault(parent, node)
+            # Plans are made for chains, and asking has a cost even when the drafter has no guess.
+            hits, trials = len(set(favourites.values()).intersection(path)), max(1, len(favourites))
+        self._by_request[state].add(hits, trials, decay=0.95)  # even with no trial, so that old misses fade
+        if trials and not state.request.settings.external_draft.tokens:
+            self._overall.add(hits, trials, decay=0.97)
 
     def forget(self, state: DecoderState) -> None:
         self._by_request.pop(state, None)

@@ -3,27 +3,19 @@
 import asyncio
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from outrider.cluster.decoder import DecoderState
-from outrider.cluster.draft_length import AdaptiveLength, Allowance
+from outrider.cluster.draft_length import AdaptiveLength, Allowance, one_step
+from outrider.cluster.draft_settings import DraftSettings
 from outrider.cluster.link import WorkerError, WorkerLink
-from outrider.cluster.mirror import CacheMirror, Eviction
+from outrider.cluster.mirror import Eviction, mirror_of
+from outrider.cluster.relay import Relay
 from outrider.cluster.scheduler import Plan, Work
-from outrider.cluster.trees import depths, subtree
-from outrider.config import Schedule
-from outrider.wire.worker_pb2 import Proposal, ProposeRequest, ProposeTask, Tree
+from outrider.cluster.trees import candidates, depths, subtree
+from outrider.wire.worker_pb2 import Features, Proposal, ProposeRequest, ProposeTask, Tree, Verdict
 
-SMALL_LAG = 16  # tokens that the drafter may catch up on while a round waits for it
 _PROBE_SHARE = 0.01  # of the target's time, which may go to a drafter that does not pay
 _JITTER = 0.02  # seconds
-
-
-@dataclass(frozen=True)
-class DraftSettings:
-    max_draft_len: int = 8
-    schedule: Schedule | None = None
-    catch_up_chunk: int = 128  # tokens in one call
 
 
 class Drafting:
@@ -33,11 +25,12 @@ class Drafting:
         self, link: WorkerLink, settings: DraftSettings, vocab_size: int, eviction: Eviction | None = None
     ) -> None:
         self.link = link
-        self.cache = CacheMirror(link.epoch, link.info.pages, eviction)
+        self.cache = mirror_of(link.epoch, link.info, eviction)
         self._eviction = eviction
-        self._settings = settings
+        self.settings = settings
         self._vocab_size = vocab_size
         self._adaptive = AdaptiveLength()
+        self._relay = Relay()
         self._call: asyncio.Task[None] | None = None
         self._proposals: dict[DecoderState, tuple[int, Proposal]] = {}  # each with the length that it follows
         self._probe: DecoderState | None = None  # a request at length 0 that is due to try the drafter again
@@ -47,9 +40,9 @@ class Drafting:
     async def propose(self, plan: Plan) -> dict[Work, Tree]:
         """A tree for each of the round's works. One with a fixed length sits out until the drafter has served it."""
         if self.link.ready and self.cache.epoch != self.link.epoch and (not self._call or self._call.done()):
-            self.cache = CacheMirror(self.link.epoch, self.link.info.pages, self._eviction)
+            self.cache = mirror_of(self.link.epoch, self.link.info, self._eviction)
         limits = {work.state: self._limit(work.state) for work in plan if work.may_draft}
-        lengths = {state: self._given_length(state, len(plan)) for state in limits}
+        lengths = {state: self.settings.given_length(state.request, len(plan)) for state in limits}
         given = {state: Allowance(min(n, limits[state])) for state, n in lengths.items() if n and limits[state]}
         free = {state: limit for state, limit in limits.items() if lengths[state] is None and limit}
         rows = sum(work.end - work.start for work in plan) + sum(a.max_len for a in given.values())
@@ -58,9 +51,9 @@ class Drafting:
         if self._probe not in free:
             self._probe = next((s for s in free if s not in allowances), None) if self._probe_credit > 0 else None
         if self._probe:
-            allowances.setdefault(self._probe, Allowance(1))
+            allowances.setdefault(self._probe, one_step(free[self._probe]))
 
-        behind = {state for state in allowances if self._lag(state) > SMALL_LAG}
+        behind = {state for state in allowances if self._lag(state) > self.settings.small_lag}
         asking = {s: allowance for s, allowance in allowances.items() if s not in behind and not self._proposal(s)}
         await self._draft(asking, self._patience(asking, rows))
         self._follow(plan)
@@ -69,28 +62,38 @@ class Drafting:
         trees = {state: proposal.tree for state, proposal in proposals.items() if state in given}
         trees |= self._adaptive.trim({s: p for s, p in proposals.items() if s in free}, rows, chosen.speed)
         unserved = [state for state in given if state.request.draft_len and state not in trees and self.link.ready]
-        out = {s for s in unserved if not self._is_free() or (s in behind and self._lag(s) <= SMALL_LAG)}
+        out = {s for s in unserved if not self._is_free() or (s in behind and self._lag(s) <= self.settings.small_lag)}
         if len(out) == len(plan) and self._call:
             await asyncio.wait([self._call], timeout=_JITTER)  # briefly, since other requests may arrive
         return {work: trees.get(work.state, Tree()) for work in plan if work.state not in out}
+
+    def features(self, work: Work) -> Features | None:
+        """The hidden states to ask the target for."""
+        features = self.link.info.features
+        is_read = features.layers and (work.decodes or not features.newest_only)
+        return features if is_read and self.settings.cap(work.state.request) else None
+
+    def overhear(self, state: DecoderState, verdict: Verdict) -> None:
+        self._relay.keep(state, verdict, 1 if self.link.info.features.newest_only else 4 * self.settings.catch_up_chunk)
 
     def learn(self, trees: Mapping[Work, Tree], seconds: float) -> None:
         """After the commit: the target took `seconds` to verify these."""
         rows = sum(work.end - work.start + len(tree.tokens) for work, tree in trees.items())
         self._adaptive.verify_cost.observe(rows, seconds)
         self._probe_credit = min(self._probe_credit, 0) + _PROBE_SHARE * seconds  # debt carries over; savings do not
-        for work in trees:
-            length, proposal = self._proposals.pop(work.state, (0, Proposal()))
-            if work.may_draft:
-                judged = proposal if length == work.end else Proposal()
-                self._adaptive.learn(work.state, judged, work.state.tokens[work.end :])
+        for work, tree in trees.items():
+            length, proposal = self._proposals.pop(work.state, (0, None))
+            committed = work.state.tokens[work.end :]
+            if work.may_draft and self.settings.cap(work.state.request):
+                self._adaptive.learn(work.state, proposal if length == work.end else None, committed)
             if work.state is self._probed:  # a probe that hit has paid its way, or some of it
-                self._probe_credit += self._adaptive.saving(rows) * (len(work.state.tokens) > work.end + 1)
+                self._probe_credit += self._adaptive.saving(rows, len(tree.tokens), max(0, len(committed) - 1))
                 self._probed = None
 
     def release(self, state: DecoderState) -> None:
         self.cache.release(state)
         self._adaptive.forget(state)
+        self._relay.forget(state)
         self._proposals.pop(state, None)
         if self._probe is state:
             self._probe = None
@@ -100,20 +103,16 @@ class Drafting:
             self._call.cancel()
             await asyncio.wait([self._call])
 
-    def _limit(self, state: DecoderState) -> int:
+    def _room(self, state: DecoderState) -> int:
         """A draft leaves room for the target's own token, and stays within the drafter's context."""
-        request = state.request
-        cap = self._settings.max_draft_len if request.max_draft_len is None else request.max_draft_len
-        room = min(request.max_tokens - state.output_len - 1, self.link.info.max_len - len(state.tokens))
-        return max(0, min(self._settings.max_draft_len, cap, room))
+        room = min(state.request.max_tokens - state.output_len - 1, self.link.info.max_len - len(state.tokens))
+        return max(0, min(self.settings.max_draft_len, room))
 
-    def _given_length(self, state: DecoderState, batch_size: int) -> int | None:
-        if state.request.draft_len is not None:
-            return state.request.draft_len
-        return self._settings.schedule(batch_size) if self._settings.schedule else None
+    def _limit(self, state: DecoderState) -> int:
+        return min(self.settings.cap(state.request), self._room(state))
 
     def _patience(self, allowances: Mapping[DecoderState, Allowance], rows: int) -> float:
-        steps = max((allowance.max_len for allowance in allowances.values()), default=0)
+        steps = max((allowance.steps for allowance in allowances.values()), default=0)
         return 2 * steps * self._adaptive.step_cost(len(allowances)) + self._adaptive.verify_cost(rows) + _JITTER
 
     def _is_free(self) -> bool:
@@ -124,7 +123,7 @@ class Drafting:
         return self.cache.epoch == self.link.epoch
 
     def _lag(self, state: DecoderState) -> int:
-        return len(state.tokens) - self.cache.computed(state)
+        return max(len(state.tokens) - self.cache.computed(state), self._relay.backlog(state))
 
     def _proposal(self, state: DecoderState) -> Proposal | None:
         length, proposal = self._proposals.get(state, (0, None))
@@ -136,7 +135,9 @@ class Drafting:
         tasks = {
             state: self._task(state, len(state.tokens), allowance)
             for state, allowance in allowances.items()
-            if self.cache.reserve(state, len(state.tokens) + allowance.max_len - 1)
+            if self.cache.reserve(
+                state, len(state.tokens) + self.settings.shape(state.request, allowance.max_len)[1] - 1
+            )
         }
         if not tasks:
             return
@@ -149,9 +150,11 @@ class Drafting:
         """While the target works, let the drafter catch up on the requests that are going to need it."""
         behind = {}
         for work in plan:
-            if (limit := self._limit(work.state)) and self._lag(work.state) > (SMALL_LAG if work.may_draft else 1):
+            if (limit := self._limit(work.state)) and self._lag(work.state) > (
+                self.settings.small_lag if work.may_draft else 1
+            ):
                 behind[work.state] = limit
-        lengths = {state: self._given_length(state, len(plan)) for state in behind}
+        lengths = {state: self.settings.given_length(state.request, len(plan)) for state in behind}
         lags = {state: self._lag(state) for state in behind if lengths[state] is None}
         paying = self._adaptive.worth_catching_up(lags, behind, len(plan))
         probe = self._probe if self._probe_credit > 0 else None
@@ -161,23 +164,30 @@ class Drafting:
         """Start a call that drafts nothing."""
         if not states or not self._is_free():
             return
-        tasks, budget = {}, self._settings.catch_up_chunk
+        tasks, budget = {}, self.settings.catch_up_chunk
         for state in states:
-            if budget and self.cache.reserve(state, len(state.tokens)):
+            if budget > 0 and self.cache.reserve(state, len(state.tokens)):
                 start = self.cache.computed(state)
-                if (end := min(len(state.tokens) - 1, start + budget)) > start:
+                end = len(state.tokens) if self._relay.backlog(state) else min(len(state.tokens) - 1, start + budget)
+                if end > start:
                     tasks[state] = self._task(state, end, Allowance(0))
-                    budget -= end - start
+                    budget -= _rows(tasks[state])
         if tasks:
             self._start(tasks)
 
     def _task(self, state: DecoderState, end: int, allowance: Allowance) -> ProposeTask:
-        return ProposeTask(
+        width, max_nodes = self.settings.shape(state.request, allowance.max_len)
+        task = ProposeTask(
             sequence=self.cache.update(state, end),
             max_len=allowance.max_len,
             floors=allowance.floors,
-            shortcut=state.request.draft_len is None,
+            repeatable=state.request.draft_len is not None,
+            width=width,
+            max_nodes=max_nodes,
+            scratch_depth=self._room(state) if allowance.max_len else 0,
         )
+        self._relay.hand_over(state, task)
+        return task
 
     def _start(self, tasks: Mapping[DecoderState, ProposeTask]) -> asyncio.Task[None]:
         hit_rates = self._adaptive.hit_rates()
@@ -202,11 +212,10 @@ class Drafting:
             self.cache.acknowledge(state, task.sequence.end, subtree(proposal.tree, range(1, proposal.stored + 1)))
             if task.max_len and state in self.cache:
                 self._proposals[state] = task.sequence.end, proposal
-        if reply.steps and any(task.max_len for task in request.tasks):
-            self._adaptive.step_cost.observe(len(states), seconds / reply.steps)
+        if any(task.max_len for task in request.tasks):
+            self._adaptive.step_cost.observe(len(states), seconds / max(reply.steps, 1))
         else:
-            rows = sum(task.sequence.end - task.sequence.rewind.keep for task in request.tasks)
-            self._adaptive.catch_up_cost.observe(rows, seconds)
+            self._adaptive.catch_up_cost.observe(sum(map(_rows, request.tasks)), seconds)
         if is_probe:
             self._probe_credit -= seconds
 
@@ -214,9 +223,18 @@ class Drafting:
         """What would crash the target must stop here."""
         tree = proposal.tree
         return (
-            max(proposal.stored, tree.scratch) <= len(tree.tokens) == len(tree.parents) == len(proposal.bands)
-            and all(parent <= index for index, parent in enumerate(tree.parents))
-            and max(depths(tree)) <= task.max_len
+            proposal.stored <= len(proposal.bands) == len(tree.tokens) - tree.scratch
+            and len(tree.tokens) == len(tree.parents)
+            and all(
+                parent == i or (parent < i and not self.settings.chains_only) for i, parent in enumerate(tree.parents)
+            )
+            and max(depths(candidates(tree))) <= task.max_len
+            and max(depths(tree)) <= task.scratch_depth
             and max(tree.tokens, default=0) < self._vocab_size
             and max(proposal.bands, default=0) < len(request.hit_rates)
         )
+
+
+def _rows(task: ProposeTask) -> int:
+    """How many the drafter computes to catch up."""
+    return sum(states.positions for states in task.hidden_states) or task.sequence.end - task.sequence.rewind.keep

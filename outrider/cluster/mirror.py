@@ -9,7 +9,7 @@ from outrider.cluster.page_pool import PagePool, page_digest
 from outrider.cluster.trees import follow
 from outrider.pages import PAGE_SIZE, Window, pages_for
 from outrider.wire import worker_pb2 as wire
-from outrider.wire.worker_pb2 import Call, PageCopy, Rewind, SequenceUpdate, Tree
+from outrider.wire.worker_pb2 import Call, PageCopy, ResetReply, Rewind, SequenceUpdate, Tree
 
 
 class Eviction(NamedTuple):
@@ -33,6 +33,7 @@ class _Held:
     tokens_sent: int = 0
     pages_sent: int = 0
     evicted: range = range(0)  # indices of pages that have left the window; their numbers are stale
+    checkpoint: int | None = None  # the only length to which a cache that cannot be cut back can return
 
     def owned(self) -> list[int]:
         return self.pages[: self.evicted.start] + self.pages[self.evicted.stop :]
@@ -45,6 +46,8 @@ class _Held:
         """Keep the nodes that have since been committed, but for the last token: it is the next root."""
         since = tokens[self.computed : min(len(tokens) - 1, self.computed + len(self.tree.tokens))]
         entries = [self.computed + node - 1 for node in follow(self.tree, since)]
+        if self.checkpoint is not None and len(entries) < len(self.tree.tokens):
+            return Rewind(keep=self.checkpoint)
         in_place = sum(entry == place for place, entry in enumerate(entries, self.computed))
         return Rewind(keep=self.computed + in_place, path=entries[in_place:])
 
@@ -53,12 +56,13 @@ class CacheMirror:
     """Serves the target and the drafter alike, for one epoch. A request that the worker does not hold,
     whether it is new, was preempted or outlived a crash, is rebuilt from its tokens in the same way."""
 
-    def __init__(self, epoch: int, pages: int, eviction: Eviction | None = None) -> None:
+    def __init__(self, epoch: int, info: ResetReply, eviction: Eviction | None = None) -> None:
         self.epoch = epoch
+        self._kind = info.cache
         self._eviction = eviction
         self._forks: list[wire.Fork] = []
         self._copies: dict[int, int] = {}  # by destination
-        self.pool = PagePool(pages)
+        self.pool = PagePool(info.pages)
         self._held: dict[DecoderState, _Held] = {}
         self._released: list[int] = []
         self._serial = 0
@@ -109,6 +113,10 @@ class CacheMirror:
         rewind = self._held[state].rewind(state.tokens)
         return rewind.keep + len(rewind.path)
 
+    def must_replay(self, state: DecoderState) -> bool:
+        """Whether rejected nodes have cost the worker tokens that it had computed."""
+        return state in self._held and self.computed(state) < self._held[state].computed
+
     def release(self, state: DecoderState) -> None:
         if held := self._held.pop(state, None):
             self._index(held, state.tokens, held.rewind(state.tokens).keep)
@@ -138,6 +146,7 @@ class CacheMirror:
         if not held.tokens_sent:
             update.settings.choice = state.choice
         held.computed, held.tree = update.rewind.keep, Tree()
+        held.checkpoint = update.rewind.keep if self._kind == wire.CACHE_KIND_CHECKPOINTED else None
         held.tokens_sent, held.pages_sent = len(state.tokens), len(held.pages)
         return update
 
@@ -171,6 +180,30 @@ class CacheMirror:
         return held
 
     def _index(self, held: _Held, tokens: list[int], computed: int) -> None:
+        if self._kind != wire.CACHE_KIND_PAGED:  # then a page's content cannot be found again
+            return
         for page in held.pages[len(held.digests) : computed // PAGE_SIZE]:
             held.digests.append(held.next_digest(tokens))
             self.pool.index(page, held.digests[-1])
+
+
+class PackedMirror(CacheMirror):
+    """For a drafter that computes nothing from past tokens, and so has no entries to keep, rewind or share."""
+
+    def __init__(self, epoch: int, info: ResetReply) -> None:
+        super().__init__(epoch, info)
+        self._max_entries = info.max_entries
+
+    def reserve(self, state: DecoderState, entries: int) -> bool:
+        return super().reserve(state, min(entries, self._max_entries))
+
+    def computed(self, state: DecoderState) -> int:
+        return len(state.tokens) - 1
+
+    def update(self, state: DecoderState, end: int) -> SequenceUpdate:
+        self._held[state].computed = end - 1
+        return super().update(state, end)
+
+
+def mirror_of(epoch: int, info: ResetReply, eviction: Eviction | None) -> CacheMirror:
+    return PackedMirror(epoch, info) if info.cache == wire.CACHE_KIND_PACKED else CacheMirror(epoch, info, eviction)

@@ -28,3 +28,4 @@ class Request:
     timeout: float | None = None
     max_draft_len: int | None = None  # caps the draft length
     draft_len: int | None = None  # fixes it
+    draft_width: int | None = None

@@ -32,7 +32,7 @@ class Work:
     start: int
     end: int
     decodes: bool  # it reaches the last token
-    may_draft: bool  # and that is not the prompt's: the first token never waits for a drafter
+    may_draft: bool  # and that is not the prompt's: the first token never waits for a drafter, nor does a replay
 
 
 Plan = Sequence[Work]
@@ -64,10 +64,12 @@ class Scheduler:
             if len(state.crashes) >= CRASHES_UNTIL_ALONE and not suspects:
                 return self.plan()  # just admitted; it runs alone, so that another crash is surely its own
             start, known = self.cache.computed(state), len(state.tokens)
-            end = known if known - start == 1 else min(known, start + budget)
+            is_prefill = known - start > 1 and not state.replay
+            end = min(known, start + budget) if is_prefill else known
             if end > start:
-                plan.append(Work(state, start, end, end == known, may_draft=end == known and state.output_len > 0))
-                budget -= end - start if known - start > 1 else 0
+                may_draft = end == known and state.output_len > 0 and not state.replay
+                plan.append(Work(state, start, end, end == known, may_draft))
+                budget -= end - start if is_prefill else 0
         return plan
 
     def fit(self, work: Work, tree: Tree) -> Tree:
@@ -144,5 +146,6 @@ class Scheduler:
 
     def _leave(self, state: DecoderState) -> None:
         self.running.remove(state)
+        state.replay = False  # catching up from nothing is no replay
         self.cache.release(state)
         self._on_leave(state)

@@ -10,7 +10,7 @@ class AcceptanceStats:
     rounds: int = 0  # verifications that had a draft
     drafted: int = 0
     accepted_per_position: list[int] = field(default_factory=list)  # [i]: rounds that accepted more than i
-    replays: int = 0  # a paged cache rewinds in place, and needs none
+    replays: int = 0  # steps that recomputed accepted tokens, none of which is counted again
 
     def record(self, drafted: int, depth: int, accepted: int) -> None:
         if drafted:

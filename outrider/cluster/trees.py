@@ -33,3 +33,8 @@ def subtree(tree: Tree, nodes: Iterable[int]) -> Tree:
         parents=[renumbered[tree.parents[node - 1]] for node in kept],
         scratch=sum(node > len(tree.tokens) - tree.scratch for node in kept),
     )
+
+
+def candidates(tree: Tree) -> Tree:
+    """The nodes that can be accepted."""
+    return subtree(tree, range(1, 1 + len(tree.tokens) - tree.scratch)) if tree.scratch else tree

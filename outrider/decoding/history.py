@@ -1,6 +1,7 @@
 """A sequence's tokens, and what the logits pipeline derives from them."""
 
 import copy
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -60,6 +61,11 @@ class History:
 
     def output_len(self, path: Sequence[int]) -> int:
         return len(self.tokens) + len(path) - self.settings.prompt_len
+
+    def noise_key(self, path: Sequence[int], purpose: str = "") -> int:
+        """The noise depends on nothing else, so the token drawn does not depend on what was drafted."""
+        name = f"{self.settings.sampling.seed} {self.choice} {self.output_len(path)}{purpose}"
+        return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
 
     def counts(self, path: Sequence[int]) -> Tensor | None:
         if self._counts is None or not path:

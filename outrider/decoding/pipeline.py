@@ -4,7 +4,6 @@ In order: bias, penalties, bans, the guide's mask; then, in the kernel, temperat
 Each step is elementwise on one row, so a row's result does not depend on the batch.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,9 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from outrider.decoding.classic import classic_draw
 from outrider.decoding.guide import Guide, GuideError
 from outrider.decoding.history import History
-from outrider.kernels.interface import DrawRule, Kernels
+from outrider.kernels.interface import Draw, DrawRule, Kernels
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Candidate, Reading, SequenceSettings
 
@@ -45,15 +45,14 @@ class Pick(NamedTuple):
     failure: Failure | None = None
 
 
-def noise_key(seed: int, choice: int, output_index: int) -> int:
-    """The noise depends on nothing else, so the token drawn does not depend on what was drafted."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {choice} {output_index}".encode(), digest_size=8).digest())
+def _pick(draw: Draw, failure: Failure | None) -> Pick:
+    return Pick(draw.token, 0.0, failure or NOT_FINITE) if failure or math.isnan(draw.confidence) else Pick(*draw)
 
 
 class LogitsPipeline:
     def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
         """Logits beyond the vocabulary only pad a model's matrices, and are never looked at."""
-        self._kernels = kernels
+        self.kernels = kernels
         self._vocabulary = vocabulary
 
     @cached_property
@@ -69,20 +68,37 @@ class LogitsPipeline:
         rules = settings.reasoning
         guided = matcher or rules.answer_tags or rules.HasField("budget")
         guide = Guide(self._vocabulary, rules, matcher) if guided else None
-        return History(settings, guide, len(self._vocabulary), self._kernels.device)
+        return History(settings, guide, len(self._vocabulary), self.kernels.device)
 
     def draw(self, logits: Tensor, sites: Sequence[Site]) -> list[Pick]:
-        scores = logits[:, : len(self._vocabulary)].to(torch.float32, copy=True)
-        failures = [self._process(row, site) for row, site in zip(scores, sites, strict=True)]
-        rules = []
-        for history, path in sites:
-            s = history.settings.sampling
-            key = noise_key(s.seed, history.choice, history.output_len(path))
-            rules.append(DrawRule(s.temperature, s.top_p, s.top_k, key, s.min_p))
-        return [
-            Pick(token, 0.0, failure or NOT_FINITE) if failure or math.isnan(confidence) else Pick(token, confidence)
-            for (token, confidence), failure in zip(self._kernels.draw(scores, rules), failures, strict=True)
-        ]
+        scores, rules, failures = self._prepare(logits, sites)
+        picks = list(map(_pick, self.kernels.draw(scores, rules), failures))
+        for row, (history, path) in enumerate(sites):
+            if not picks[row].failure and (token := classic_draw(scores[row], rules[row], history, path)) is not None:
+                picks[row] = picks[row]._replace(token=token)
+        return picks
+
+    def guess(
+        self, logits: Tensor, sites: Sequence[Site], counts: Sequence[int], least: Sequence[float]
+    ) -> list[list[Pick]]:
+        """For each site, its draw and then runners-up with `least` times its confidence: at most `counts` in all."""
+        scores, rules, failures = self._prepare(logits, sites)
+        guesses: list[list[Pick]] = [[] for _ in sites]
+        rest = [1.0] * len(sites)  # the confidence that the tokens not yet picked share
+        rows = [row for row, failure in enumerate(failures) if not failure]
+        while rows:
+            draws = self.kernels.draw(scores if len(rows) == len(scores) else scores[rows], [rules[r] for r in rows])
+            going_on = []
+            for row, (token, share) in zip(rows, draws, strict=True):
+                if math.isnan(share) or (guesses[row] and share * rest[row] < least[row] * guesses[row][0].confidence):
+                    continue
+                guesses[row].append(Pick(token, share * rest[row]))
+                rest[row] *= 1 - share
+                if len(guesses[row]) < counts[row] and rest[row] >= least[row] * guesses[row][0].confidence:
+                    scores[row, token] = -math.inf
+                    going_on.append(row)
+            rows = going_on
+        return guesses
 
     def rank(self, logits: Tensor, history: History, count: int) -> list[Candidate] | Failure:
         """The best next tokens for beam search. As in `transformers`, the pipeline acts on log probabilities."""
@@ -106,6 +122,15 @@ class LogitsPipeline:
 
     def _logprobs(self, logits: Tensor) -> Tensor:
         return logits[: len(self._vocabulary)].float().log_softmax(0)
+
+    def _prepare(self, logits: Tensor, sites: Sequence[Site]) -> tuple[Tensor, list[DrawRule], list[Failure | None]]:
+        scores = logits[:, : len(self._vocabulary)].to(torch.float32, copy=True)
+        failures = [self._process(row, site) for row, site in zip(scores, sites, strict=True)]
+        rules = []
+        for history, path in sites:
+            s = history.settings.sampling
+            rules.append(DrawRule(s.temperature, s.top_p, s.top_k, history.noise_key(path), s.min_p))
+        return scores, rules, failures
 
     def _process(self, scores: Tensor, site: Site) -> Failure | None:
         """Change one row in place."""

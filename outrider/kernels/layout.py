@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from outrider.pages import PAGE_SIZE, slot_of
+from outrider.pages import PAGE_SIZE, Private, slot_of
 
 
 class Span(NamedTuple):
@@ -21,6 +21,12 @@ class Span(NamedTuple):
     start: int
     plain: int
     tree_masks: Sequence[int] = ()  # bit j of a node's mask: it sees node j
+    stored: int = 0  # nodes of the tree that an earlier pass has put just before `start`
+    private: Private | None = None  # for a model that keeps no pages
+
+    @property
+    def rows(self) -> int:
+        return self.plain + len(self.tree_masks)
 
 
 @dataclass(frozen=True)
@@ -46,18 +52,18 @@ class RowLayout:
         masks: list[int] = []
         row_starts = [0]
         tables = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
-        for table, (pages, start, plain, tree_masks) in zip(tables, spans, strict=True):
-            root = start + plain
-            if root + len(tree_masks) > len(pages) * PAGE_SIZE:
-                raise ValueError(f"{len(pages)} pages cannot hold {root + len(tree_masks)} entries")
+        for table, (pages, start, plain, tree_masks, stored, _) in zip(tables, spans, strict=True):
+            root, end = start + plain - stored, start + plain + len(tree_masks)
+            if end > len(pages) * PAGE_SIZE:
+                raise ValueError(f"{len(pages)} pages cannot hold {end} entries")
             table[: len(pages)] = pages
             positions += [*range(start, root), *(root + mask.bit_count() - 1 for mask in tree_masks)]
-            slots += [slot_of(pages, entry) for entry in range(start, root + len(tree_masks))]
+            slots += [slot_of(pages, entry) for entry in range(start, end)]
             contexts += [*range(start + 1, root + 1), *[root] * len(tree_masks)]
             masks += [*[0] * plain, *tree_masks]
             row_starts.append(len(slots))
 
-        words = (max(len(span.tree_masks) for span in spans) + 31) // 32
+        words = (max(span.stored + len(span.tree_masks) for span in spans) + 31) // 32
         packed = np.frombuffer(bytearray().join(mask.to_bytes(4 * words, "little") for mask in masks), np.int32)
 
         def tensor(values: ArrayLike) -> Tensor:

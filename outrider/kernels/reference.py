@@ -24,7 +24,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (groups / scales).round().to(torch.int8), scales.bfloat16()
 
 
-def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps).to(x.dtype)
@@ -50,7 +50,7 @@ class ReferenceLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         weight = self._dequantized().addr(self._correction, self._probe) if self._int8 else self._weight
-        y = functional.linear(_rms_norm(x, self._norm), weight.to(x.dtype), self._bias)
+        y = functional.linear(rms_norm(x, self._norm), weight.to(x.dtype), self._bias)
         if self._gated:
             gate, up = y.chunk(2, dim=1)
             y = functional.silu(gate) * up
@@ -72,8 +72,8 @@ class ReferenceAttention:
     def __call__(self, qkv: Tensor, layout: RowLayout) -> Tensor:
         spec = self._spec
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        q = _rms_norm(q, self._q_norm)
-        k = self._rotate(_rms_norm(k, self._k_norm), layout.positions)
+        q = rms_norm(q, self._q_norm)
+        k = self._rotate(rms_norm(k, self._k_norm), layout.positions)
         largest = torch.finfo(self.keys.dtype).max
         self.keys[layout.slots] = k.clamp(-largest, largest).to(self.keys.dtype)
         self.values[layout.slots] = v.clamp(-largest, largest).to(self.values.dtype)
@@ -81,7 +81,7 @@ class ReferenceAttention:
         outputs = []
         first = 0
         for table, span in zip(layout.page_tables, layout.spans, strict=True):
-            count = span.plain + len(span.tree_masks)
+            count = span.rows
             rows = slice(first, first + count)
             entries = torch.arange(span.start + count, device=q.device)
             visible = self._visible(layout, rows, entries)
@@ -125,9 +125,8 @@ class ReferenceAttention:
         return visible
 
 
-def _noisy_scores(logits: Tensor, rule: DrawRule) -> Tensor:
-    if rule.temperature == 0:
-        return logits
+def filtered_scores(logits: Tensor, rule: DrawRule) -> Tensor:
+    """One row's logits after temperature, which must not be 0, and the filters."""
     scores = (logits - logits.max()) / rule.temperature
     if 0 < rule.top_k < len(scores):
         scores = scores.masked_fill(scores < scores.topk(rule.top_k).values[-1], -torch.inf)
@@ -137,7 +136,13 @@ def _noisy_scores(logits: Tensor, rule: DrawRule) -> Tensor:
         scores = scores.masked_fill(scores < ranked[last], -torch.inf)
     if rule.min_p > 0:
         scores = scores.masked_fill(scores < math.log(rule.min_p), -torch.inf)
-    return scores + gumbel_noise(rule.noise_key, torch.arange(len(scores), device=scores.device))
+    return scores
+
+
+def _noisy_scores(logits: Tensor, rule: DrawRule) -> Tensor:
+    if rule.temperature == 0:
+        return logits
+    return filtered_scores(logits, rule) + gumbel_noise(rule.noise_key, torch.arange(len(logits), device=logits.device))
 
 
 class ReferenceKernels:

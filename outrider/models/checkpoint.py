@@ -1,84 +1,63 @@
-"""Finding a model by hub name or folder, and reading everything about it but its weights."""
+"""Everything about a language model's checkpoint but its weights."""
 
 import hashlib
-import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError
-from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from outrider.errors import StartupError, first_line
-from outrider.models.config import ModelConfig, check_architecture
+from outrider.errors import StartupError
+from outrider.models.config import GenericConfig, ModelConfig, is_native
+from outrider.models.hub import Source, explained
 from outrider.models.weights import shard_names
-
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-
-
-class _BriefBar(tqdm):  # type: ignore[type-arg]
-    """Shown only on a terminal, and only if there turns out to be something to wait for."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("name", None)
-        kwargs.update(disable=None, delay=1, leave=False)
-        super().__init__(*args, **kwargs)
-
-
-@contextmanager
-def _explained(action: str) -> Iterator[None]:
-    """The hub and `transformers` raise errors of many types and many lines."""
-    try:
-        yield
-    except GatedRepoError as error:
-        raise StartupError(f"{action}: it is gated; accept its licence and run `hf auth login`") from error
-    except Exception as error:
-        raise StartupError(f"{action}: {first_line(error)}") from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes()))
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
-    folder: Path
-    config: ModelConfig
+    source: Source
+    config: ModelConfig | GenericConfig
     tokenizer: PreTrainedTokenizerBase
     generation: Mapping[str, Any]  # generation_config.json
     eos_token_ids: frozenset[int]
-    on_hub: bool
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
-        """Downloads no weights, so that a model that cannot be served is refused at once."""
-        folder = Path(name).expanduser()
-        on_hub = not folder.is_dir()
-        if on_hub:
-            with _explained(f"{name} is neither a folder nor a model that the Hugging Face Hub offers"):
-                found = snapshot_download(
-                    name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", tqdm_class=_BriefBar
-                )
-            folder = Path(found)
-        with _explained(f"cannot load {name}"):
-            check_architecture(_read_json(folder / "config.json").get("model_type"))
-            config = AutoConfig.from_pretrained(folder)
-            model_config = ModelConfig.from_transformers(config)
-            generation_file = folder / "generation_config.json"
-            generation = _read_json(generation_file) if generation_file.exists() else {}
-        with _explained(f"cannot load the tokenizer of {name}"):
-            if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return cls.at(Source.find(name, revision))
+
+    @classmethod
+    def at(cls, source: Source) -> "Checkpoint":
+        model_type = source.read_json("config.json").get("model_type")
+        has_defaults = (source.folder / "generation_config.json").exists()
+        generation = source.read_json("generation_config.json") if has_defaults else {}
+        with explained(f"cannot load {source.name}"):
+            unsupported = f"the architecture {model_type!r} is not supported: it is no causal model of transformers"
+            if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+                raise StartupError(unsupported)
+            config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            if config.is_encoder_decoder or not getattr(config, "is_decoder", True):
+                raise StartupError(unsupported)
+            if quantization := getattr(config, "quantization_config", None):
+                raise StartupError(f"the model's quantization_config is not supported: {quantization}")
+            model_config = (ModelConfig if is_native(config) else GenericConfig).from_transformers(config)
+        with explained(f"cannot load the tokenizer of {source.name}"):
+            if not source.has_tokenizer:
                 raise StartupError("there is no tokenizer.json")  # transformers would make up an empty one
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        listed = (generation.get("eos_token_id"), config.eos_token_id, tokenizer.eos_token_id)
+            tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        listed = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id)
         eos = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
-        return cls(name, folder.absolute(), model_config, tokenizer, generation, frozenset(eos), on_hub)
+        return cls(source, model_config, tokenizer, generation, frozenset(eos))
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
 
     @property
     def vocab_size(self) -> int:
@@ -86,11 +65,9 @@ class Checkpoint:
         return min(len(self.tokenizer), self.config.vocab_size)
 
     def download_weights(self) -> None:
-        if self.on_hub:
-            with _explained(f"cannot download the safetensors weights of {self.name}"):
-                for shard in shard_names(self.folder):
-                    if not (self.folder / shard).exists():
-                        hf_hub_download(self.name, shard, revision=self.folder.name)
+        with explained(f"cannot download the safetensors weights of {self.name}"):
+            for shard in shard_names(self.folder):
+                self.source.fetch(shard)
 
     def digest(self) -> str:
         """Tells versions of a model apart without reading gigabytes: its small files, and samples of the rest."""

@@ -1,14 +1,15 @@
-"""The options of the one native model definition, and how each architecture sets them."""
+"""The options of the one native model definition, how each architecture sets them, and what stands in elsewhere."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.errors import StartupError
 from outrider.models.rotary import ROPE_TYPES
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 """By `model_type`. A projection has a bias if the checkpoint has one for it."""
+
+_UNLIMITED_POSITIONS = 32768  # what a model that names no limit is served with
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,8 @@ class ModelConfig:
 
     @classmethod
     def from_transformers(cls, config: Any) -> "ModelConfig":
-        """Translate a `transformers` config, refusing any option that would be silently ignored."""
-        check_architecture(config.model_type)
+        """Translate a `transformers` config for which `is_native` holds."""
         rope = dict(config.rope_parameters)
-        unsupported = {
-            "hidden_act": config.hidden_act != "silu",
-            "quantization_config": getattr(config, "quantization_config", None),
-            "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
-            "rope_type": rope["rope_type"] not in ROPE_TYPES,
-        }
-        for option, is_set in unsupported.items():
-            if is_set:
-                value = rope.get(option) or getattr(config, option)
-                raise StartupError(f"the model's {option} is not supported: {value}")
-
         count = config.num_hidden_layers
         every_layer = "sliding_attention" if config.model_type == "mistral" else "full_attention"
         kinds = getattr(config, "layer_types", None) or [every_layer] * count
@@ -77,6 +66,10 @@ class ModelConfig:
         )
 
     @property
+    def layer_count(self) -> int:
+        return len(self.layers)
+
+    @property
     def matrix_weights(self) -> int:
         """How many weights the matrix products have, the output head included."""
         per_layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size
@@ -87,6 +80,37 @@ class ModelConfig:
         return len(self.layers) * self.kv_heads * self.head_dim * 2 * 2  # a key and a value, in 16 bits
 
 
-def check_architecture(model_type: object) -> None:
-    if model_type not in ARCHITECTURES:
-        raise StartupError(f"the architecture {model_type!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+@dataclass(frozen=True)
+class GenericConfig:
+    """The little that has to be known of a model that `transformers` runs."""
+
+    vocab_size: int
+    hidden_size: int
+    layer_count: int
+    max_positions: int
+    kv_bytes_per_token: int  # an upper estimate
+    options: str  # all the rest, to tell versions apart
+
+    @classmethod
+    def from_transformers(cls, whole: Any) -> "GenericConfig":
+        config = whole.get_text_config(decoder=True)
+        heads = getattr(config, "num_attention_heads", None)
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // (heads or 1)
+        positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
+        return cls(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            layer_count=config.num_hidden_layers,
+            max_positions=positions if positions > 0 else _UNLIMITED_POSITIONS,
+            kv_bytes_per_token=config.num_hidden_layers * kv_heads * width * 2 * 4 if heads and kv_heads else 0,
+            options=whole.to_json_string(),
+        )
+
+
+def is_native(config: Any) -> bool:
+    """Whether the native definition covers a `transformers` config, with no option silently ignored."""
+    if config.model_type not in ARCHITECTURES or config.hidden_act != "silu":
+        return False
+    rope = config.rope_parameters
+    return bool(rope.get("partial_rotary_factor", 1) == 1 and rope["rope_type"] in ROPE_TYPES)

@@ -1,77 +1,41 @@
 """The native model: a decoder-only transformer whose options cover every supported architecture."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import Attention, AttentionSpec, Kernels, Linear, LinearSpec, Norm
+from outrider.kernels.interface import AttentionSpec, Kernels
 from outrider.kernels.layout import RowLayout, Span
 from outrider.models.config import ModelConfig
+from outrider.models.interface import Output
+from outrider.models.layers import Builder, Layer
 from outrider.models.rotary import rotary_table
 from outrider.models.weights import Weights
 from outrider.pages import Window
+from outrider.wire.worker_pb2 import ResetReply
 
 EMBEDDING = "model.embed_tokens.weight"
 
 
-@dataclass(frozen=True)
-class Layer:
-    qkv: Linear
-    attention: Attention
-    output: Linear
-    gate_up: Linear
-    down: Linear
-
-
-class Output(NamedTuple):
-    logits: Tensor  # [rows asked for, vocab]
-    hidden_states: dict[int, Tensor]  # for each layer asked for, its input: [rows, hidden]
-
-
-@dataclass(frozen=True)
-class _Builder:
-    """Builds the layers in order, passing a sequence's first token through each as it is made.
+def _layer(config: ModelConfig, build: Builder, at: str, x: Tensor, attention: AttentionSpec) -> tuple[Layer, Tensor]:
+    """Layers are built in order, and a sequence's first token, `x`, is passed through each as it is made.
 
     That token's activations are a hundred times the others': an early layer writes them and a late one takes them
     away again. Rounding to int8 would leave a large remainder, so each matrix is made exact for that one input.
     """
-
-    config: ModelConfig
-    weights: Weights
-    kernels: Kernels
-    int8: bool
-
-    def norm(self, name: str, width: int) -> Norm:
-        return Norm(self.weights.read(f"{name}.weight", width), self.config.norm_eps)
-
-    def linear(self, x: Tensor, outputs: dict[str, int], norm: str | None = None, gated: bool = False) -> Linear:
-        """Several projections of the same input become one matrix."""
-        read, inputs = self.weights.read, x.shape[1]
-        weight = torch.cat([read(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        biases = [read(f"{name}.bias", size) for name, size in outputs.items() if f"{name}.bias" in self.weights]
-        bias, before = torch.cat(biases) if biases else None, self.norm(norm, inputs) if norm else None
-        return self.kernels.linear(LinearSpec(weight, bias, before, gated, self.int8, exact_for=x[0]))
-
-    def layer(self, at: str, x: Tensor, attention: AttentionSpec) -> tuple[Layer, Tensor]:
-        config = self.config
-        if config.qk_norm:
-            q_norm, k_norm = (self.norm(f"{at}.self_attn.{name}_norm", config.head_dim) for name in "qk")
-            attention = replace(attention, q_norm=q_norm, k_norm=k_norm)
-        heads = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
-        widths = {f"{at}.self_attn.{name}_proj": count * config.head_dim for name, count in heads.items()}
-        qkv = self.linear(x, widths, f"{at}.input_layernorm")
-        attend = self.kernels.attention(attention)
-        attended = attend(qkv(x), RowLayout.of([Span([0], 0, 1)], self.kernels.device))
-        output = self.linear(attended, {f"{at}.self_attn.o_proj": config.hidden_size})
-        x = output(attended, residual=x)
-        widths = {f"{at}.mlp.{name}_proj": config.intermediate_size for name in ("gate", "up")}
-        gate_up = self.linear(x, widths, f"{at}.post_attention_layernorm", gated=True)
-        gated = gate_up(x)
-        down = self.linear(gated, {f"{at}.mlp.down_proj": config.hidden_size})
-        return Layer(qkv, attend, output, gate_up, down), down(gated, residual=x)
+    if config.qk_norm:
+        attention = build.with_qk_norm(attention, f"{at}.self_attn")
+    qkv = build.qkv(x, f"{at}.self_attn", attention, f"{at}.input_layernorm")
+    attend = build.kernels.attention(attention)
+    attended = attend(qkv(x), RowLayout.of([Span([0], 0, 1)], build.kernels.device))
+    output = build.linear(attended, {f"{at}.self_attn.o_proj": config.hidden_size})
+    x = output(attended, residual=x)
+    gate_up = build.gate_up(x, at, config.intermediate_size)
+    gated = gate_up(x)
+    down = build.linear(gated, {f"{at}.mlp.down_proj": config.hidden_size})
+    return Layer(qkv, attend, output, gate_up, down), down(gated, residual=x)
 
 
 class Transformer:
@@ -95,16 +59,20 @@ class Transformer:
         rotary = rotary_table(config.rope, config.head_dim, max_len).to(kernels.device)
         shape = AttentionSpec(config.heads, config.kv_heads, config.head_dim, pages, self._embedding.dtype)
 
-        builder, x = _Builder(config, weights, kernels, int8), self._embed([config.first_token])
+        builder, x = Builder(weights, kernels, int8, config.norm_eps), self._embed([config.first_token])
         self.layers: list[Layer] = []
         for index, options in enumerate(config.layers):
             attention = replace(shape, rotary=rotary if options.rotary else None, window=options.window)
             if window and (options.window or max_len) > window.recent:
                 attention = replace(attention, window=window.size, sinks=window.sinks)
-            layer, x = builder.layer(f"model.layers.{index}", x, attention)
+            layer, x = _layer(config, builder, f"model.layers.{index}", x, attention)
             self.layers.append(layer)
         head = "model.embed_tokens" if config.tied_embeddings and "lm_head.weight" not in weights else "lm_head"
         self._head = builder.linear(x, {head: config.vocab_size}, "model.norm")
+        self._final_norm = builder.rms_norm("model.norm", config.hidden_size)
+
+    def describe(self) -> ResetReply:
+        return ResetReply(pages=self.pages, max_len=self.max_len)
 
     @torch.inference_mode()
     def forward(
@@ -117,11 +85,10 @@ class Transformer:
         for index, layer in enumerate(self.layers):
             if index in hidden_layers:
                 states[index] = x
-            x = layer.output(layer.attention(layer.qkv(x), layout), residual=x)
-            x = layer.down(layer.gate_up(x), residual=x)
+            x = layer(x, x, layout)
             self.layers_computed += 1
         if len(self.layers) in hidden_layers:
-            states[len(self.layers)] = x
+            states[len(self.layers)] = self._final_norm(x)
         return Output(self._head(x[self._indices(logit_rows)]), states)
 
     def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:

@@ -1,7 +1,8 @@
 """Reading tensors from a checkpoint's safetensors files."""
 
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
@@ -29,6 +30,7 @@ class Weights:
         self._on_progress = on_progress
         self._files: dict[str, Path] = {}
         self._dtypes: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}
         self._read: set[str] = set()
         for path in (folder / name for name in shard_names(folder)):
             try:
@@ -36,8 +38,21 @@ class Weights:
                     for name in file.keys():  # noqa: SIM118 (it is not a dict)
                         self._files[name] = path
                         self._dtypes[name] = file.get_slice(name).get_dtype()
+                        self._sizes[name] = math.prod(file.get_slice(name).get_shape())
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read the weights in {path}: {first_line(error)}") from error
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._files.keys()
+
+    @property
+    def count(self) -> int:
+        return sum(self._sizes.values())
+
+    @property
+    def main_dtype(self) -> torch.dtype:
+        return self.dtype(max(self._sizes, key=self._sizes.__getitem__, default="at all"))
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

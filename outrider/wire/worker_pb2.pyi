@@ -24,6 +24,33 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _CacheKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CacheKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CACHE_KIND_PAGED: _CacheKind.ValueType  # 0
+    """Pages hold it. They can be shared, and take trees."""
+    CACHE_KIND_PRIVATE: _CacheKind.ValueType  # 1
+    """Pages only account for it. It takes chains, and can be cut back to any length."""
+    CACHE_KIND_CHECKPOINTED: _CacheKind.ValueType  # 2
+    """The same, but after a tree it keeps either all of that, or only what the call's rewind had kept."""
+    CACHE_KIND_PACKED: _CacheKind.ValueType  # 3
+    """A drafter uses a sequence's pages as it likes, and never has tokens to catch up on."""
+
+class CacheKind(_CacheKind, metaclass=_CacheKindEnumTypeWrapper): ...
+
+CACHE_KIND_PAGED: CacheKind.ValueType  # 0
+"""Pages hold it. They can be shared, and take trees."""
+CACHE_KIND_PRIVATE: CacheKind.ValueType  # 1
+"""Pages only account for it. It takes chains, and can be cut back to any length."""
+CACHE_KIND_CHECKPOINTED: CacheKind.ValueType  # 2
+"""The same, but after a tree it keeps either all of that, or only what the call's rewind had kept."""
+CACHE_KIND_PACKED: CacheKind.ValueType  # 3
+"""A drafter uses a sequence's pages as it likes, and never has tokens to catch up on."""
+Global___CacheKind: _TypeAlias = CacheKind  # noqa: Y015
+
 class _Phase:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -74,6 +101,10 @@ class ResetReply(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     MAX_LEN_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
+    MAX_ENTRIES_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     node: _builtins.str
     device: _builtins.str
@@ -81,6 +112,15 @@ class ResetReply(_message.Message):
     pages: _builtins.int
     max_len: _builtins.int
     """The longest sequence that the worker's model takes."""
+    cache: Global___CacheKind.ValueType
+    max_entries: _builtins.int
+    """With CACHE_KIND_PACKED, the most entries that a sequence needs."""
+    warning: _builtins.str
+    """Something that the user should know."""
+    @_builtins.property
+    def features(self) -> Global___Features:
+        """What a drafter reads of the target."""
+
     def __init__(
         self,
         *,
@@ -90,14 +130,44 @@ class ResetReply(_message.Message):
         kernels: _builtins.str = ...,
         pages: _builtins.int = ...,
         max_len: _builtins.int = ...,
+        cache: Global___CacheKind.ValueType = ...,
+        max_entries: _builtins.int = ...,
+        features: Global___Features | None = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kernels", b"kernels", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "features", b"features", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResetReply: _TypeAlias = ResetReply  # noqa: Y015
+
+@_typing.final
+class Features(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    NEWEST_ONLY_FIELD_NUMBER: _builtins.int
+    newest_only: _builtins.bool
+    """Of the last position alone."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The hidden states that enter these layers. The number of layers stands for what the output head reads."""
+
+    def __init__(
+        self,
+        *,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+        newest_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "newest_only", b"newest_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Features: _TypeAlias = Features  # noqa: Y015
 
 @_typing.final
 class PingRequest(_message.Message):
@@ -285,6 +355,7 @@ class SequenceSettings(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    EXTERNAL_DRAFT_FIELD_NUMBER: _builtins.int
     prompt_len: _builtins.int
     choice: _builtins.int
     """Which of a request's n outputs this is."""
@@ -298,6 +369,8 @@ class SequenceSettings(_message.Message):
 
     @_builtins.property
     def reasoning(self) -> Global___Reasoning: ...
+    @_builtins.property
+    def external_draft(self) -> Global___ExternalDraft: ...
     def __init__(
         self,
         *,
@@ -307,16 +380,71 @@ class SequenceSettings(_message.Message):
         logprobs: _builtins.int | None = ...,
         grammar: Global___Grammar | None = ...,
         reasoning: Global___Reasoning | None = ...,
+        external_draft: Global___ExternalDraft | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "grammar", b"grammar", "logprobs", b"logprobs", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "choice", b"choice", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_len", b"prompt_len", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "choice", b"choice", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_len", b"prompt_len", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
 
 Global___SequenceSettings: _TypeAlias = SequenceSettings  # noqa: Y015
+
+@_typing.final
+class ExternalDraft(_message.Message):
+    """The caller's guess at the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    DISTRIBUTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def distributions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Distribution]:
+        """What each token was sampled from. Given only for p/q acceptance."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        distributions: _abc.Iterable[Global___Distribution] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["distributions", b"distributions", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExternalDraft: _TypeAlias = ExternalDraft  # noqa: Y015
+
+@_typing.final
+class Distribution(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    PROBABILITIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def probabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """They sum to 1."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        probabilities: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["probabilities", b"probabilities", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Distribution: _TypeAlias = Distribution  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -582,7 +710,7 @@ class VerifyTask(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
     READOUTS_FIELD_NUMBER: _builtins.int
-    HIDDEN_LAYERS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
     candidates: _builtins.int
     """For beam search: draw nothing, and return this many of the best next tokens."""
@@ -593,8 +721,8 @@ class VerifyTask(_message.Message):
     @_builtins.property
     def readouts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Readout]: ...
     @_builtins.property
-    def hidden_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Return the hidden states that enter these layers. The number of layers stands for the last one's output."""
+    def features(self) -> Global___Features:
+        """The hidden states to return."""
 
     def __init__(
         self,
@@ -602,12 +730,12 @@ class VerifyTask(_message.Message):
         sequence: Global___SequenceUpdate | None = ...,
         tree: Global___Tree | None = ...,
         readouts: _abc.Iterable[Global___Readout] | None = ...,
-        hidden_layers: _abc.Iterable[_builtins.int] | None = ...,
+        features: Global___Features | None = ...,
         candidates: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "tree", b"tree"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "sequence", b"sequence", "tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "hidden_layers", b"hidden_layers", "readouts", b"readouts", "sequence", b"sequence", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "features", b"features", "readouts", b"readouts", "sequence", b"sequence", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -709,6 +837,7 @@ class Verdict(_message.Message):
     ERROR_CODE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
+    SCRATCH_DRAWS_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why this sequence alone cannot go on after `tokens`."""
     error_code: _builtins.str
@@ -737,6 +866,10 @@ class Verdict(_message.Message):
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """Best first. There are fewer than were asked for if the constraints allow no more."""
 
+    @_builtins.property
+    def scratch_draws(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The target's draw after each scratch node."""
+
     def __init__(
         self,
         *,
@@ -748,10 +881,11 @@ class Verdict(_message.Message):
         error_code: _builtins.str = ...,
         logprobs: _abc.Iterable[Global___Reading] | None = ...,
         candidates: _abc.Iterable[Global___Candidate] | None = ...,
+        scratch_draws: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "error", b"error", "error_code", b"error_code", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "path", b"path", "readings", b"readings", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "error", b"error", "error_code", b"error_code", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "path", b"path", "readings", b"readings", "scratch_draws", b"scratch_draws", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -793,20 +927,23 @@ class HiddenStates(_message.Message):
     FIRST_POSITION_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
     first_position: _builtins.int
     dtype: _builtins.str
     data: _builtins.bytes
     """[positions, layers, hidden size], little-endian."""
+    positions: _builtins.int
     def __init__(
         self,
         *,
         first_position: _builtins.int = ...,
         dtype: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        positions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "first_position", b"first_position"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "first_position", b"first_position", "positions", b"positions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -825,9 +962,7 @@ class ProposeRequest(_message.Message):
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposeTask]: ...
     @_builtins.property
     def hit_rates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """How often the drafter's tokens have been right lately, in equal bands of its confidence from 0 to 1.
-        One more band, the last, is for text that a constraint forces.
-        """
+        """How often the guesses of each band have been right lately. outrider/wire/bands.py lists the bands."""
 
     def __init__(
         self,
@@ -852,20 +987,34 @@ class ProposeTask(_message.Message):
     MAX_LEN_FIELD_NUMBER: _builtins.int
     FLOORS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
-    SHORTCUT_FIELD_NUMBER: _builtins.int
+    REPEATABLE_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    MAX_NODES_FIELD_NUMBER: _builtins.int
+    SCRATCH_DEPTH_FIELD_NUMBER: _builtins.int
+    SCRATCH_DRAWS_FIELD_NUMBER: _builtins.int
     max_len: _builtins.int
     """The deepest that the tree may be. At 0 the drafter only catches up."""
-    shortcut: _builtins.bool
-    """Propose text that a constraint forces without consulting the model."""
+    repeatable: _builtins.bool
+    """The proposal must depend on this sequence alone: on no hit rate, and with no shortcut through forced text."""
+    width: _builtins.int
+    """The most children of a node, and the most nodes that a step extends. 1 gives a chain."""
+    max_nodes: _builtins.int
+    """Scratch nodes aside."""
+    scratch_depth: _builtins.int
+    """The deepest that scratch nodes may be."""
     @_builtins.property
     def sequence(self) -> Global___SequenceUpdate: ...
     @_builtins.property
     def floors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Draft on from depth i + 1 only if the product of hit rates down to it is at least `floors[i]`."""
+        """After i + 1 steps, take another only if the chance of reaching the nodes that it extends is at least `floors[i]`."""
 
     @_builtins.property
     def hidden_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStates]:
-        """For drafters that read the target's. Others ignore them."""
+        """What the target has reported since the last call, oldest first. There may be gaps."""
+
+    @_builtins.property
+    def scratch_draws(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """From the verdict on the last proposal."""
 
     def __init__(
         self,
@@ -874,11 +1023,15 @@ class ProposeTask(_message.Message):
         max_len: _builtins.int = ...,
         floors: _abc.Iterable[_builtins.float] | None = ...,
         hidden_states: _abc.Iterable[Global___HiddenStates] | None = ...,
-        shortcut: _builtins.bool = ...,
+        repeatable: _builtins.bool = ...,
+        width: _builtins.int = ...,
+        max_nodes: _builtins.int = ...,
+        scratch_depth: _builtins.int = ...,
+        scratch_draws: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floors", b"floors", "hidden_states", b"hidden_states", "max_len", b"max_len", "sequence", b"sequence", "shortcut", b"shortcut"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["floors", b"floors", "hidden_states", b"hidden_states", "max_len", b"max_len", "max_nodes", b"max_nodes", "repeatable", b"repeatable", "scratch_depth", b"scratch_depth", "scratch_draws", b"scratch_draws", "sequence", b"sequence", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -923,7 +1076,7 @@ class Proposal(_message.Message):
     def tree(self) -> Global___Tree: ...
     @_builtins.property
     def bands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each node's band of confidence."""
+        """The band of each node that is not scratch."""
 
     def __init__(
         self,

@@ -1,36 +1,38 @@
-"""The draft worker: keeps sequences up to date, and hosts a drafter that guesses how they go on."""
+"""The draft worker: keeps sequences up to date, and hosts the drafters that guess how they go on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
 
 from outrider.decoding.pipeline import LogitsPipeline
-from outrider.models.transformer import Transformer
-from outrider.wire.worker_pb2 import ProposeReply, ProposeRequest, ProposeTask
-from outrider.workers.sequences import CachedSequence, SequenceTable
-
-
-class DraftJob(NamedTuple):
-    sequence: CachedSequence
-    task: ProposeTask
-
-
-class Drafter(Protocol):
-    """A drafter cannot change the output, only how soon it comes."""
-
-    model: Transformer
-    pipeline: LogitsPipeline
-
-    def propose(self, jobs: Sequence[DraftJob], hit_rates: Sequence[float]) -> ProposeReply:
-        """Catch up on each sequence, and guess a tree no deeper than its task's `max_len`."""
+from outrider.wire.bands import PRIORS
+from outrider.wire.worker_pb2 import CACHE_KIND_PACKED, ProposeReply, ProposeRequest, ResetReply
+from outrider.workers.drafters.interface import Draft, Drafter
+from outrider.workers.sequences import SequenceTable
 
 
 class DraftWorker:
-    def __init__(self, drafter: Drafter) -> None:
-        self.model, self.pipeline = drafter.model, drafter.pipeline
-        self.sequences = SequenceTable(drafter.model, drafter.pipeline)
-        self._drafter = drafter
+    def __init__(self, drafters: Sequence[Drafter], pipeline: LogitsPipeline, max_len: int) -> None:
+        """The drafters add to the same trees, in order. Only the last may use KV pages or hidden states."""
+        self.drafters, self.pipeline = drafters, pipeline
+        self.model = drafters[-1].model
+        self.sequences = SequenceTable(self.model, pipeline)
+        self._max_len = max_len
+
+    @property
+    def progress(self) -> int:
+        return self.model.layers_computed if self.model else 0
+
+    def describe(self) -> ResetReply:
+        reply = ResetReply(max_len=self._max_len, cache=CACHE_KIND_PACKED)
+        self.drafters[-1].describe(reply)
+        return reply
 
     def propose(self, request: ProposeRequest) -> ProposeReply:
         with self.sequences.apply(request.call, [task.sequence for task in request.tasks]) as sequences:
-            jobs = list(map(DraftJob, sequences, request.tasks))
-            return self._drafter.propose(jobs, request.hit_rates or [1.0, 1.0])
+            drafts = [
+                Draft(sequence, task, PRIORS if task.repeatable else request.hit_rates or PRIORS)
+                for sequence, task in zip(sequences, request.tasks, strict=True)
+            ]
+            for draft in drafts:
+                draft.add_forced(draft.root)
+            steps = sum(drafter.extend(drafts) for drafter in self.drafters)
+            return ProposeReply(proposals=[draft.proposal() for draft in drafts], steps=steps)

@@ -26,7 +26,7 @@ def pool_pages(footprints: Sequence[Footprint], requested_tokens: int | None, us
         free = min(footprint.free_bytes for footprint in sharing)
         weights = sum(footprint.weight_bytes for footprint in sharing) + _HEADROOM
         page_bytes = sum(footprint.kv_bytes_per_token for footprint in sharing) * PAGE_SIZE
-        if requested_tokens is None:
+        if requested_tokens is None and page_bytes:
             pages = max(1, min(pages, int((free - weights) * _DEFAULT_SHARE) // page_bytes))
         if weights + pages * page_bytes > free:
             advice = "try --quantization int8 or a smaller model" if weights >= free else "lower --kv-cache-tokens"

@@ -1,13 +1,14 @@
 """What a worker knows of each sequence. All of it is a cache of the coordinator's state."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from outrider.decoding.history import History
 from outrider.decoding.pipeline import LogitsPipeline
-from outrider.models.transformer import Transformer
-from outrider.pages import PAGE_SIZE, slot_of
+from outrider.models.interface import Model
+from outrider.pages import PAGE_SIZE, Private, slot_of
 from outrider.wire.worker_pb2 import Call, SequenceUpdate
 
 
@@ -19,6 +20,7 @@ class StaleCallError(Exception):
 class CachedSequence:
     history: History
     pages: list[int] = field(default_factory=list)
+    private: Private = field(default_factory=Private)
     start: int = 0  # the current call computes the tokens [start, end)
     end: int = 0
 
@@ -28,7 +30,7 @@ class CachedSequence:
 
 
 class SequenceTable:
-    def __init__(self, model: Transformer, pipeline: LogitsPipeline) -> None:
+    def __init__(self, model: Model | None, pipeline: LogitsPipeline) -> None:
         self._model = model
         self._pipeline = pipeline
         self._sequences: dict[int, CachedSequence] = {}
@@ -52,7 +54,8 @@ class SequenceTable:
         self._next_serial = None
         for fork in call.forks:
             parent = self._sequences[fork.parent]
-            self._sequences[fork.child] = CachedSequence(parent.history.fork(fork.choice), list(parent.pages))
+            history, private = parent.history.fork(fork.choice), copy.deepcopy(parent.private)
+            self._sequences[fork.child] = CachedSequence(history, list(parent.pages), private)
         for released in call.released:
             self._sequences.pop(released, None)
         for update in updates:
@@ -60,11 +63,12 @@ class SequenceTable:
                 self._sequences[update.id] = CachedSequence(self._pipeline.history(update.settings))
         sequences = [self._sequences[update.id] for update in updates]
 
-        self._rewind(sequences, updates)
-        self._model.copy_slots(
-            [copy.source * PAGE_SIZE + i for copy in call.copies for i in range(PAGE_SIZE)],
-            [copy.destination * PAGE_SIZE + i for copy in call.copies for i in range(PAGE_SIZE)],
-        )
+        if self._model:
+            self._model.copy_slots(*_moves(sequences, updates))
+            self._model.copy_slots(
+                [page.source * PAGE_SIZE + i for page in call.copies for i in range(PAGE_SIZE)],
+                [page.destination * PAGE_SIZE + i for page in call.copies for i in range(PAGE_SIZE)],
+            )
         for sequence, update in zip(sequences, updates, strict=True):
             sequence.history.append(update.append)
             sequence.pages[update.first_page :] = update.pages
@@ -77,11 +81,12 @@ class SequenceTable:
             sequence.history.walk_to(())  # a round ends at exactly the committed tokens
         self._next_serial = call.serial + 1
 
-    def _rewind(self, sequences: Sequence[CachedSequence], updates: Sequence[SequenceUpdate]) -> None:
-        """Dropped entries are simply overwritten later. Only a path that left the first branch has to move."""
-        sources, destinations = [], []
-        for sequence, update in zip(sequences, updates, strict=True):
-            for destination, source in enumerate(update.rewind.path, update.rewind.keep):
-                sources.append(slot_of(sequence.pages, source))
-                destinations.append(slot_of(sequence.pages, destination))
-        self._model.copy_slots(sources, destinations)
+
+def _moves(sequences: Sequence[CachedSequence], updates: Sequence[SequenceUpdate]) -> tuple[list[int], list[int]]:
+    """A rewind's dropped entries are simply overwritten later. Only a path that left the first branch has to move."""
+    sources, destinations = [], []
+    for sequence, update in zip(sequences, updates, strict=True):
+        for destination, source in enumerate(update.rewind.path, update.rewind.keep):
+            sources.append(slot_of(sequence.pages, source))
+            destinations.append(slot_of(sequence.pages, destination))
+    return sources, destinations

@@ -39,20 +39,15 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
         self._server.stop(grace=None).wait()
 
     def Ping(self, request: wire.PingRequest, context: grpc.ServicerContext) -> wire.PingReply:
-        return wire.PingReply(progress=self._worker.model.layers_computed)
+        return wire.PingReply(progress=self._worker.progress)
 
     def Reset(self, request: wire.ResetRequest, context: grpc.ServicerContext) -> wire.ResetReply:
-        model = self._worker.model
         with self._turn(context):
             self._worker.sequences.reset(request.epoch)
-        return wire.ResetReply(
-            pid=os.getpid(),
-            node=socket.gethostname(),
-            device=str(model.kernels.device),
-            kernels=model.kernels.name,
-            pages=model.pages,
-            max_len=model.max_len,
-        )
+        reply, kernels = self._worker.describe(), self._worker.pipeline.kernels
+        reply.pid, reply.node = os.getpid(), socket.gethostname()
+        reply.device, reply.kernels = str(kernels.device), reply.kernels or kernels.name
+        return reply
 
     def Verify(self, request: wire.VerifyRequest, context: grpc.ServicerContext) -> wire.VerifyReply:
         assert isinstance(self._worker, TargetWorker)

@@ -9,9 +9,10 @@ from torch import Tensor
 from outrider.decoding.pipeline import Failure, LogitsPipeline, Pick, Site
 from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import Span
-from outrider.models.transformer import Transformer
+from outrider.models.interface import Model
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import HiddenStates, Verdict, VerifyReply, VerifyRequest, VerifyTask
+from outrider.wire.worker_pb2 import HiddenStates, ResetReply, Verdict, VerifyReply, VerifyRequest, VerifyTask
+from outrider.workers.features import pack_states
 from outrider.workers.sequences import CachedSequence, SequenceTable
 
 
@@ -33,11 +34,12 @@ class _Rows:
         return self.sequence.end == len(self.sequence.history.tokens)
 
     def span(self) -> Span:
-        return Span(self.sequence.pages, self.sequence.start, self.root - self.first, self.tree.masks)
+        sequence = self.sequence
+        return Span(sequence.pages, sequence.start, self.root - self.first, self.tree.masks, private=sequence.private)
 
     def sites(self) -> dict[int, Site]:
         """The rows to draw at."""
-        nodes = [*range(self.tree.candidates)] if self.decodes and not self.task.candidates else []
+        nodes = [*range(len(self.tree.paths))] if self.decodes and not self.task.candidates else []
         nodes += [self.first + r.row - self.root for r in self.task.readouts if not r.HasField("token")]
         history = self.sequence.history
         return {
@@ -55,10 +57,17 @@ class _Rows:
 
 
 class TargetWorker:
-    def __init__(self, model: Transformer, vocabulary: Vocabulary) -> None:
+    def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
         self.model = model
         self.pipeline = LogitsPipeline(model.kernels, vocabulary)
         self.sequences = SequenceTable(model, self.pipeline)
+
+    @property
+    def progress(self) -> int:
+        return self.model.layers_computed
+
+    def describe(self) -> ResetReply:
+        return self.model.describe()
 
     def verify(self, request: VerifyRequest) -> VerifyReply:
         with self.sequences.apply(request.call, [task.sequence for task in request.tasks]) as sequences:
@@ -73,7 +82,7 @@ class TargetWorker:
 
             sites = {row: site for rows in batch for row, site in rows.sites().items()}
             wanted = list(dict.fromkeys([*sites, *(row for rows in batch for row in rows.reads())]))
-            layers = [layer for task in request.tasks for layer in task.hidden_layers]
+            layers = [layer for task in request.tasks for layer in task.features.layers]
             logits, hidden_states = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
             picks = dict(zip(sites, self.pipeline.draw(logits[: len(sites)], list(sites.values())), strict=True))
             logits_at = dict(zip(wanted, logits, strict=True))
@@ -84,7 +93,7 @@ class TargetWorker:
                     row = rows.first + readout.row
                     token = readout.token if readout.HasField("token") else picks[row].token
                     verdict.readings.append(self.pipeline.read(logits_at[row], token, readout.top_n))
-                if rows.task.hidden_layers:
+                if rows.task.features.layers:
                     verdict.hidden_states.CopyFrom(_accepted_states(rows, verdict, hidden_states))
             return VerifyReply(verdicts=verdicts)
 
@@ -99,8 +108,9 @@ class TargetWorker:
             alternatives = self.pipeline.read(logits_at[rows.root], 0, history.settings.logprobs)
             return Verdict(candidates=ranked, logprobs=[alternatives])
 
-        at_node = [picks[rows.root + node] for node in range(rows.tree.candidates)]
-        verdict = Verdict(path=rows.tree.accept([pick.token for pick in at_node]))
+        at_node = [picks[rows.root + node] for node in range(len(rows.tree.paths))]
+        draws = [pick.token for pick in at_node]
+        verdict = Verdict(path=rows.tree.accept(draws), scratch_draws=draws[rows.tree.candidates :])
         for node in [0, *verdict.path]:
             token, _, failure = at_node[node]
             if failure:
@@ -116,6 +126,6 @@ class TargetWorker:
 
 def _accepted_states(rows: _Rows, verdict: Verdict, by_layer: Mapping[int, Tensor]) -> HiddenStates:
     kept = [*range(rows.first, rows.root + 1), *(rows.root + node for node in verdict.path)]
-    states = torch.stack([by_layer[layer][kept] for layer in rows.task.hidden_layers], dim=1).cpu()
-    data = states.view(torch.uint8).numpy().tobytes()
-    return HiddenStates(first_position=rows.sequence.start, dtype=str(states.dtype).removeprefix("torch."), data=data)
+    skipped = len(kept) - 1 if rows.task.features.newest_only else 0
+    states = torch.stack([by_layer[layer][kept[skipped:]] for layer in rows.task.features.layers], dim=1)
+    return pack_states(states, rows.sequence.start + skipped)

@@ -7,7 +7,8 @@ import pytest
 
 from outrider.cluster import drafting as drafting_module
 from outrider.cluster.draft_length import AdaptiveLength
-from outrider.cluster.drafting import Drafting, DraftSettings
+from outrider.cluster.draft_settings import DraftSettings
+from outrider.cluster.drafting import Drafting
 from outrider.cluster.family import Family
 from outrider.cluster.request import Request
 from outrider.cluster.scheduler import Work

@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from outrider.workers.drafters.model import ModelDrafter
 from tests.support.local import Branching, finish, load, local_engine, logits_of, outcome, random_tokens, until
 from tests.support.tiny import VOCAB, save_model
 
@@ -92,7 +91,7 @@ async def test_random_traffic_in_a_small_pool(target, draft, seed):
         return await finish(generation)
 
     flags = {"prefill_chunk": rng.choice([7, 24, 66]), "draft_len_schedule": rng.choice([None, "2:8,3:0,5:3"])}
-    async with local_engine(target, draft, drafter=[ModelDrafter, Branching][seed % 2], pages=14, **flags) as local:
+    async with local_engine(target, draft, disguise=[None, Branching][seed % 2], pages=14, **flags) as local:
         completions = await asyncio.gather(*itertools.starmap(send, requests))
         await local.assert_idle(epoch=1)
         assert local.engine.status().preemptions > 0
@@ -101,7 +100,7 @@ async def test_random_traffic_in_a_small_pool(target, draft, seed):
 
 
 async def test_a_path_through_a_tree_is_safe_to_find_in_the_prefix_cache(target):
-    async with local_engine(target, target, drafter=Branching) as local:
+    async with local_engine(target, target, disguise=Branching) as local:
         for length in range(20, 45):
             prompt = random_tokens(10, length)
             first = await local.complete(prompt, max_tokens=length, ignore_eos=True, speculation={"draft_len": 6})

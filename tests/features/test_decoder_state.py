@@ -7,9 +7,9 @@ import pytest
 
 from outrider.errors import InvalidRequestError, StartupError
 from tests.cluster.test_failures import intercept
-from tests.features.test_any_mix import SCHEMA
 from tests.support import tiny
 from tests.support.local import finish, local_engine, outcome, random_tokens, script, until
+from tests.support.requests import SCHEMA
 
 PROMPT = random_tokens(37)
 FIXED = {"speculation": {"draft_len": 4}}

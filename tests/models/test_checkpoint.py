@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from outrider.errors import StartupError
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import GenericConfig
 from tests.support.local import load
 from tests.support.tiny import EOS, VOCAB, save_model
 
@@ -23,10 +24,10 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt_neox"}, "architecture 'gpt_neox' is not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act is not supported: gelu"),
+        ({"model_type": "t5"}, "architecture 't5' is not supported"),
+        ({"model_type": "bert"}, "architecture 'bert' is not supported"),
+        ({"model_type": "unheard_of"}, "architecture 'unheard_of' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type"),
         ({"intermediate_size": 128}, r"gate_proj.weight has the shape \[100, 64\]"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
     ],
@@ -35,6 +36,14 @@ def test_a_config_that_cannot_be_served_is_named(copy, changes, named):
     edit_json(copy / "config.json", **changes)
     with pytest.raises(StartupError, match=named):
         load(str(copy))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"hidden_act": "gelu"}, {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}]
+)
+def test_an_option_that_the_native_model_lacks_goes_to_transformers(copy, changes):
+    edit_json(copy / "config.json", **changes)
+    assert isinstance(Checkpoint.open(str(copy)).config, GenericConfig)
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -24,10 +24,9 @@ from outrider.models.weights import Weights
 from outrider.pages import pages_for
 from outrider.results import Completion
 from outrider.wire.worker_pb2 import Grammar, Proposal, ProposeReply, Tree
+from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
-from outrider.workers.drafters.model import ModelDrafter
 from outrider.workers.service import WorkerServer
-from outrider.workers.target import TargetWorker
 from tests.support.tiny import EOS, VOCAB
 
 open_checkpoint = functools.cache(Checkpoint.open)
@@ -61,16 +60,18 @@ def vocabulary_of(name):
     return ModelSetup.open(EngineConfig(model=name)).vocabulary
 
 
-class Branching(ModelDrafter):
-    """Hides a random part of the model's chain among decoys, so that accepted paths leave the first branch."""
+class Branching(DraftWorker):
+    """Hides a random part of a chain among decoys, so that accepted paths leave the first branch."""
 
-    def __init__(self, model, vocabulary):
-        super().__init__(model, vocabulary)
+    def __init__(self, worker, vocabulary):
+        vars(self).update(vars(worker))
         self.random = random.Random(0)
         self.vocab_size = len(vocabulary)
 
-    def propose(self, jobs, hit_rates):
-        reply = super().propose(jobs, hit_rates)
+    def propose(self, request):
+        for task in request.tasks:
+            task.width, task.max_nodes = 1, min(task.max_len, task.max_nodes)
+        reply = super().propose(request)
         return ProposeReply(proposals=[self.disguise(p.tree.tokens) for p in reply.proposals], steps=reply.steps)
 
     def disguise(self, chain):
@@ -133,7 +134,7 @@ class LocalEngine:
         """A worker that fails is reset and goes on, so only its epoch shows that it never did."""
         assert epoch is None or {host.worker.sequences._epoch for host in self.hosts.values()} == {epoch}
         await until(lambda: not self.engine.status().running and not self.engine.status().waiting)
-        assert [worker.kv_tokens_in_use for worker in self.engine.status().workers] == [0] * len(self.hosts)
+        assert {worker.kv_tokens_in_use for worker in self.engine.status().workers} == {0}
 
 
 async def finish(generation):
@@ -158,8 +159,7 @@ class InlineCompiler:
 
 def script(local, prompt_len, text):
     """Make both models want to write `text`, a list of tokens, and then end, whatever came before."""
-    for host in local.hosts.values():
-        model = host.worker.model
+    for model in filter(None, (host.worker.model for host in local.hosts.values())):
 
         def forward(tokens, spans, logit_rows, hidden_layers=(), model=model):
             output = Transformer.forward(model, tokens, spans, logit_rows, hidden_layers)
@@ -173,18 +173,46 @@ def script(local, prompt_len, text):
         model.forward = forward
 
 
+def spy_on_drafter(local):
+    """A list that fills with (a sequence's tokens, its task, its proposal)."""
+    worker, seen = local.hosts["draft"].worker, []
+    real = worker.propose
+
+    def propose(request):
+        reply = real(request)
+        for task, proposal in zip(request.tasks, reply.proposals, strict=True):
+            if task.max_len:
+                seen.append((list(worker.sequences._sequences[task.sequence.id].history.tokens), task, proposal))
+        return reply
+
+    worker.propose = propose
+    return seen
+
+
+def spy_on_logits(local):
+    """A list that fills with (a sequence's tokens, a node's path, the drafter's logits after it)."""
+    pipeline, seen = local.hosts["draft"].worker.pipeline, []
+    real = pipeline.guess
+
+    def guess(logits, sites, *rest):
+        seen.extend(
+            (list(site.history.tokens), site.path, row.clone()) for site, row in zip(sites, logits, strict=True)
+        )
+        return real(logits, sites, *rest)
+
+    pipeline.guess = guess
+    return seen
+
+
 @contextlib.asynccontextmanager
-async def local_engine(target, draft=None, *, drafter=ModelDrafter, pages=256, deadlines=None, **flags):
+async def local_engine(target, draft=None, *, disguise=None, pages=256, deadlines=None, **flags):
     setup = ModelSetup.open(EngineConfig(model=target, draft=draft, **flags))
 
-    def model(role):
-        config = setup.worker(role)
-        options = {"max_len": config.max_len, "int8": config.int8, "window": config.window}
-        return Transformer(config.model, Weights(config.folder), CpuKernels(2), pages=pages, **options)
+    def worker(role):
+        built = build_worker(setup.worker(role), CpuKernels(2), pages)
+        return disguise(built, setup.vocabulary) if disguise and role == "draft" else built
 
-    hosts = {"target": LocalHost(lambda: TargetWorker(model("target"), setup.vocabulary))}
-    if draft:
-        hosts["draft"] = LocalHost(lambda: DraftWorker(drafter(model("draft"), setup.vocabulary)))
+    hosts = {role: LocalHost(functools.partial(worker, role)) for role in ("target", "draft")}
     try:
         async with coordinate(setup, hosts, deadlines or Deadlines(retry=0.01)) as engine:
             yield LocalEngine(replace(engine, grammars=InlineCompiler(setup.vocabulary)), hosts)

@@ -29,8 +29,11 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
-def save_model(folder, model_type="llama", *, dtype=torch.float32, noise=0.0, shard="1GB", **options):
-    """The same arguments give the same model. With `noise`, it agrees with that one only part of the time."""
+def save_model(folder, model_type="llama", *, dtype=torch.float32, noise=0.0, shard="1GB", branch_scale=1, **options):
+    """The same arguments give the same model. With `noise`, it agrees with that one only part of the time.
+
+    With a small `branch_scale`, the next token depends mostly on the last.
+    """
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 64,
@@ -49,6 +52,7 @@ def save_model(folder, model_type="llama", *, dtype=torch.float32, noise=0.0, sh
         for index, (name, weight) in enumerate(model.named_parameters()):
             seeded = torch.Generator().manual_seed(index)
             weight.normal_(1 if "norm" in name else 0, 0.15, generator=seeded)
+            weight *= branch_scale if "o_proj" in name or "down_proj" in name else 1
             weight += noise * torch.randn(weight.shape, generator=seeded)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     tokenizer().save_pretrained(folder)

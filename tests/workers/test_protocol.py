@@ -4,12 +4,15 @@ import grpc
 import pytest
 import torch
 
+from outrider.config import EngineConfig
 from outrider.decoding.tree import DraftTree
+from outrider.kernels.cpu import CpuKernels
+from outrider.model_setup import ModelSetup
 from outrider.wire import worker_pb2 as wire
+from outrider.wire.bands import PRIORS
 from outrider.wire.transport import CHANNEL_OPTIONS
 from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WorkerStub
-from outrider.workers.draft import DraftWorker
-from outrider.workers.drafters.model import ModelDrafter
+from outrider.workers.assembly import build_worker
 from outrider.workers.service import WorkerServer
 from outrider.workers.target import TargetWorker
 from tests.support.local import load, logits_of, random_tokens, vocabulary_of
@@ -51,7 +54,9 @@ def peer(target):
 
 @pytest.fixture
 def drafter(target):
-    peer = Peer(DraftWorker(ModelDrafter(load(target), vocabulary_of(target))))
+    peer = Peer(
+        build_worker(ModelSetup.open(EngineConfig(model=target, draft=target)).worker("draft"), CpuKernels(2), 64)
+    )
     yield peer
     peer.server.stop()
 
@@ -99,6 +104,7 @@ def test_scratch_nodes_are_computed_but_never_accepted(peer, greedy):
     verdict = peer.verify(opening(), tree=tree, readouts=[wire.Readout(row=len(PROMPT) + 2)])
     assert verdict.tokens == greedy[:2]
     assert verdict.readings[0].token == greedy[3]
+    assert verdict.scratch_draws == greedy[2:4]
 
 
 def test_log_probabilities_of_a_chunk_of_the_prompt(peer, target):
@@ -118,14 +124,14 @@ def test_a_copied_page_carries_on_another_sequence(peer, greedy):
 
 def test_hidden_states_cover_accepted_positions_only(peer, greedy):
     tree = wire.Tree(tokens=[wrong(greedy[0]), greedy[0]], parents=[0, 0])
-    branched = peer.verify(opening(), tree=tree, hidden_layers=[0, 2]).hidden_states
-    straight = peer.verify(opening([*PROMPT, greedy[0]], id=2), hidden_layers=[0, 2]).hidden_states
+    branched = peer.verify(opening(), tree=tree, features=wire.Features(layers=[0, 2])).hidden_states
+    straight = peer.verify(opening([*PROMPT, greedy[0]], id=2), features=wire.Features(layers=[0, 2])).hidden_states
     assert branched == straight
     assert torch.frombuffer(bytearray(straight.data), dtype=getattr(torch, straight.dtype)).numel() == 15 * 2 * 64
 
 
 def test_messages_above_4_mib_pass_both_ways(peer, drafter, greedy):
-    states = peer.verify(opening(), hidden_layers=[1] * 1500).hidden_states
+    states = peer.verify(opening(), features=wire.Features(layers=[1] * 1500)).hidden_states
     assert len(states.data) > 4 << 20
     assert drafter.propose(opening(), max_len=2, hidden_states=[states]).tree.tokens == greedy[:2]
 
@@ -153,5 +159,5 @@ def test_after_a_failed_call_only_a_later_epoch_will_do(peer, greedy):
 
 @pytest.mark.parametrize(("floors", "length"), [([], 5), ([0.4, 0.2, 0.2], 3), ([0.6], 1)])
 def test_the_drafter_stops_when_its_chance_falls_below_the_floor(drafter, greedy, floors, length):
-    proposal = drafter.propose(opening(), hit_rates=[0.5, 1], max_len=5, floors=floors)
+    proposal = drafter.propose(opening(), hit_rates=[0.5] * len(PRIORS), max_len=5, floors=floors)
     assert (proposal.tree.tokens, proposal.stored) == (greedy[:length], length - 1)

@@ -79,7 +79,11 @@ class Reply:
             "completion_tokens": totals.usage.completion_tokens,
             "total_tokens": totals.usage.prompt_tokens + totals.usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": totals.usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": totals.usage.reasoning_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": totals.usage.reasoning_tokens,
+                "accepted_prediction_tokens": totals.usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": totals.usage.rejected_prediction_tokens,
+            },
         }
         return ({"usage": usage} if with_usage else {}) | measurements(totals)
 

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, Strict, model_validator
 
 from outrider.api.schema.base import FieldError, JsonObject, Schema, decoded_json, one_error
+from outrider.api.schema.drafts import ExternalDraft, Prediction
+from outrider.config import WIDEST_DRAFT
 
 MAX_CHOICES = 128
 MAX_BEAM_WIDTH = 64
@@ -18,6 +20,7 @@ _TopN = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 class Speculation(Schema):
     max_draft_len: int | None = Field(default=None, ge=0)
     draft_len: int | None = Field(default=None, ge=0)
+    draft_width: int | None = Field(default=None, ge=1, le=WIDEST_DRAFT)
 
 
 class JsonSchemaFormat(Schema):
@@ -74,6 +77,8 @@ class Options(SamplingDefaults):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     speculation: Speculation = Speculation()
+    prediction: Prediction | None = None
+    external_draft: ExternalDraft | None = None
     timeout: float | None = Field(default=None, gt=0, le=86400)
 
     max_tokens: int | None = Field(default=None, ge=0)
@@ -132,7 +137,7 @@ class Options(SamplingDefaults):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         widths = self.beam_width or [self.n]
-        problems = {
+        problems: dict[str, object] = {
             "max_tokens": self.max_tokens == 0 and self.needs_output and "must be 1 or more, except to score a prompt",
             "min_tokens": self.max_tokens is not None and self.min_tokens > self.max_tokens and "is above max_tokens",
             "top_logprobs": self.top_logprobs and self.logprobs is False and "needs logprobs",
@@ -142,7 +147,11 @@ class Options(SamplingDefaults):
             and self.response_format.type != "text"
             and "cannot be combined with response_format",
         }
+        if self.external_draft:
+            shared = self.external_draft.acceptance == "classic" and (self.n > 1 or self.use_beam_search)
+            problems["external_draft"] = self.prediction and "cannot be combined with prediction"
+            problems["external_draft.acceptance"] = shared and "can be classic for one sample only, not for n or beams"
         for field, problem in problems.items():
             if problem:
-                raise FieldError(field, problem)
+                raise FieldError(field, str(problem))
         return self

@@ -10,7 +10,7 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 256
 
 
-def _text_of(content: object) -> object:
+def text_of(content: object, separator: str = "\n") -> object:
     if not isinstance(content, list):
         return content
     texts = []
@@ -21,10 +21,10 @@ def _text_of(content: object) -> object:
         if not isinstance(text := part.get("text", part.get("refusal")), str):
             raise ValueError("a part's text must be a string")
         texts.append(text)
-    return "\n".join(texts)
+    return separator.join(texts)
 
 
-Content = Annotated[str, BeforeValidator(_text_of)]
+Content = Annotated[str, BeforeValidator(lambda content: text_of(content))]
 
 
 class FunctionCall(Schema):

@@ -52,6 +52,9 @@ class WorkerActor:
         self.address = await self._result(serving)
         on_progress(1.0)
 
+    async def host(self, config: object) -> str:
+        return str(await self._result(self._actor.host.remote(config, 0)))
+
     async def replace(self) -> None:
         if not any(node["Alive"] for node in ray.nodes()):
             raise StartupError("Ray has died")
@@ -70,3 +73,14 @@ class WorkerActor:
         except RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise StartupError(f"the {self.role} worker died while starting: {cause}") from None
+
+
+class Lodger:
+    """A worker with no model, which is not worth a process and so lives in another's."""
+
+    def __init__(self, actor: WorkerActor, config: object) -> None:
+        self.address = ""
+        self._actor, self._config = actor, config
+
+    async def replace(self) -> None:
+        self.address = await self._actor.host(self._config)

@@ -1,1 +1,1 @@
-"""The draft methods, each an implementation of `workers.draft.Drafter`."""
+"""The draft methods, each a subclass of `interface.Drafter`. `workers/assembly.py` chooses among them."""

@@ -1,0 +1,36 @@
+"""Classic p/q acceptance of an external draft, for a caller who asks for it.
+
+It is written as another way for the target to draw. The draw is the draft's token with probability min(1, p/q), and
+otherwise comes from max(p - q, 0), where that token has no mass. The usual walk then accepts exactly what p/q would,
+however many rounds the draft is spread over.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.decoding.history import History
+from outrider.kernels.interface import DrawRule
+from outrider.kernels.noise import gumbel_noise
+from outrider.kernels.reference import filtered_scores
+
+
+def classic_draw(scores: Tensor, rule: DrawRule, history: History, path: Sequence[int]) -> int | None:
+    """None where the usual draw stands: when greedy, past the draft's end, and after its first rejection."""
+    draft, index = history.settings.external_draft, history.output_len(path)
+    if not rule.temperature or not 0 <= index < len(draft.distributions):
+        return None
+    if [*history.tokens[history.settings.prompt_len :], *path] != draft.tokens[:index]:
+        return None
+
+    token, given = draft.tokens[index], draft.distributions[index]
+    p = filtered_scores(scores.cpu(), rule).double().softmax(0)
+    q = torch.zeros_like(p)
+    q[list(given.tokens)] = torch.tensor(list(given.probabilities), dtype=p.dtype)
+    # Fresh noise for both choices: the caller may have sampled the draft with this very seed.
+    uniform = history.noise_key(path, " accept") / 2**64
+    residual = (p - q).clamp(min=0)
+    if uniform * q[token] < p[token] or not residual.any():
+        return token
+    return int((residual.log() + gumbel_noise(history.noise_key(path, " residual"), torch.arange(len(p)))).argmax())

@@ -1,0 +1,172 @@
+"""Any causal language model, run by `transformers`: one sequence at a time, each with a cache of its own."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from outrider.errors import StartupError
+from outrider.kernels.interface import Kernels
+from outrider.kernels.layout import Span
+from outrider.models.interface import Output
+from outrider.pages import Private
+from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, ResetReply
+
+_CACHE_ARGUMENTS = ("cache", "state", "cache_params", "past_key_values")
+_TRIAL_TOKENS = 8
+
+
+@dataclass
+class _State:
+    cache: Any = None
+    tokens: list[int] = field(default_factory=list)  # those that the cache has seen
+    checkpoint: tuple[int, Any] = (0, None)  # an earlier length, and the cache as it was then
+
+
+def _load(folder: Path, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    module, report = loaded
+    if report["missing_keys"]:  # they would be random
+        raise StartupError(f"the checkpoint in {folder} has no tensor {min(report['missing_keys'])}")
+    return module.requires_grad_(False).eval()
+
+
+class GenericModel:
+    """Takes chains only. A cache that cannot be cut back is copied before a draft, and restored after a rejection."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, kernels: Kernels, *, pages: int, max_len: int) -> None:
+        self.kernels = kernels
+        self.layers_computed = 0
+        self._pages, self._max_len = pages, max_len
+        self._module = _load(folder, kernels.activation_dtype(dtype)).to(kernels.device)
+        self._arguments = inspect.signature(self._module.forward).parameters
+        self._name = self._module.config.model_type
+        if not (names := [name for name in _CACHE_ARGUMENTS if name in self._arguments]):
+            raise StartupError(f"the architecture {self._name!r} is not supported: it keeps no cache")
+        self._cache_argument = names[0]
+        for layers in self._module.modules():
+            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
+                layer.register_forward_hook(self._count_layer)
+        self._crops, self._steps_singly = False, True
+        self._examine()
+
+    def describe(self) -> ResetReply:
+        warning = (
+            f"transformers gives wrong logits when a {self._name} model is fed several tokens at once, "
+            "so it is fed them singly, and cannot gain from speculation"
+        )
+        return ResetReply(
+            kernels="transformers",
+            pages=self._pages,
+            max_len=self._max_len,
+            cache=CACHE_KIND_PRIVATE if self._crops else CACHE_KIND_CHECKPOINTED,
+            warning=warning if self._steps_singly else "",
+        )
+
+    @torch.no_grad()
+    def forward(
+        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()
+    ) -> Output:
+        logits: dict[int, Tensor] = {}
+        states: list[dict[int, Tensor]] = []
+        for span, end in zip(spans, itertools.accumulate(span.rows for span in spans), strict=True):
+            first = end - span.rows
+            wanted = end - min((row for row in logit_rows if first <= row < end), default=end - 1)
+            output = self._extend(span, list(tokens[first:end]), wanted, hidden_layers)
+            logits.update(zip(range(end - wanted, end), output.logits, strict=True))
+            states.append(output.hidden_states)
+        stacked = torch.stack([logits[row] for row in logit_rows]) if logit_rows else output.logits[:0]
+        return Output(stacked, _joined(states))
+
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """No page holds anything."""
+
+    def _extend(self, span: Span, tokens: list[int], wanted: int, hidden_layers: Sequence[int]) -> Output:
+        """The logits of the last `wanted` tokens, and the hidden states of all."""
+        if any(mask & mask + 1 for mask in span.tree_masks):
+            raise ValueError("a model that runs on transformers takes chains only")
+        state = (span.private or Private()).get(_State)
+        replayed = self._rewind(state, span.start)
+        if not self._crops and span.stored <= 1 < span.stored + len(span.tree_masks):  # a draft's first nodes
+            state.checkpoint = len(state.tokens), copy.deepcopy(state.cache)
+
+        fed = replayed + tokens
+        pieces = [[token] for token in fed] if self._steps_singly and state.tokens else [fed]
+        outputs = [self._feed(state, piece, min(wanted, len(piece)), hidden_layers) for piece in pieces]
+        states = _joined([output.hidden_states for output in outputs])
+        logits = torch.cat([output.logits for output in outputs[-wanted:]])
+        return Output(logits, {layer: rows[len(replayed) :] for layer, rows in states.items()})
+
+    def _rewind(self, state: _State, length: int) -> list[int]:
+        """Go back to `length` tokens, or else further. Returns those that then have to be fed again."""
+        if length > len(state.tokens):
+            raise ValueError(f"cannot keep {length} of {len(state.tokens)} tokens")
+        if length == len(state.tokens):
+            return []
+        kept = length
+        if self._crops:
+            state.cache.crop(length - len(state.tokens))
+        else:
+            kept, state.cache = state.checkpoint if state.checkpoint[0] <= length else (0, None)
+            state.checkpoint = (0, None)
+        replayed = state.tokens[kept:length]
+        del state.tokens[kept:]
+        return replayed
+
+    def _feed(self, state: _State, tokens: list[int], wanted: int, hidden_layers: Sequence[int]) -> Output:
+        if self._crops and state.cache is None:
+            state.cache = DynamicCache()  # given a config, it would drop what leaves a sliding window
+        arguments = {self._cache_argument: state.cache, "use_cache": True, "output_hidden_states": bool(hidden_layers)}
+        positions = torch.arange(len(state.tokens), len(state.tokens) + len(tokens), device=self.kernels.device)
+        optional = {"logits_to_keep": wanted, "position_ids": positions[None]}
+        arguments |= {name: value for name, value in optional.items() if name in self._arguments}
+        output = self._module(torch.tensor([tokens], device=self.kernels.device), **arguments)
+        if (cache := output.get(self._cache_argument)) is None:
+            raise StartupError(f"the architecture {self._name!r} is not supported: it returns no cache")
+        state.cache = cache
+        state.tokens += tokens
+        return Output(output.logits[0, -wanted:], {layer: output.hidden_states[layer][0] for layer in hidden_layers})
+
+    @torch.no_grad()
+    def _examine(self) -> None:
+        """Allow each shortcut that gives the logits of single steps."""
+        vocab_size = self._module.get_input_embeddings().num_embeddings
+        count = min(_TRIAL_TOKENS, self._max_len)
+        tokens, half = [(101 + 37 * i) % vocab_size for i in range(count)], count // 2
+        state = _State()
+        expected = torch.cat([self._feed(state, [token], 1, ()).logits for token in tokens])[half:].float()
+        tolerance = (2e-4 if self._module.dtype == torch.float32 else 0.1) * expected.std()
+
+        def agrees() -> bool:
+            private = Private()
+            try:
+                self._extend(Span((), 0, half, private=private), tokens[:half], 1, ())
+                for fed in (tokens[: half - 1 : -1], tokens[half:]):  # the first is a draft, and is rejected
+                    chain = [2**nodes - 1 for nodes in range(1, len(fed) + 1)]
+                    logits = self._extend(Span((), half, 0, chain, private=private), fed, len(fed), ()).logits
+            except (RuntimeError, ValueError, IndexError, AttributeError):  # some models do raise
+                return False
+            return bool((logits - expected).square().mean().sqrt() <= tolerance)
+
+        layers = {type(layer) for layer in getattr(state.cache, "layers", [None])}
+        self._crops, self._steps_singly = layers <= {DynamicLayer, DynamicSlidingWindowLayer}, False
+        self._crops = self._crops and agrees()
+        self._steps_singly = not self._crops and not agrees()
+
+    def _count_layer(self, *_: object) -> None:
+        self.layers_computed += 1
+
+
+def _joined(states: Sequence[dict[int, Tensor]]) -> dict[int, Tensor]:
+    return {layer: torch.cat([part[layer] for part in states]) for layer in states[0]}

@@ -1,0 +1,54 @@
+"""Telling a draft head from a draft model, and checking that it fits its target."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import EntryNotFoundError
+
+from outrider.errors import StartupError
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.heads import HEADS, Head, HeadConfig
+from outrider.models.heads.eagle import EagleConfig
+from outrider.models.heads.files import HeadTensors, Target
+from outrider.models.hub import Source, explained
+
+log = logging.getLogger(__name__)
+
+
+def open_head(source: Source, target: Checkpoint) -> Head | None:
+    """None if `source` is a language model."""
+    config = source.read_json("config.json")
+    if (kind := _kind(source, config)) is None:
+        return None
+    with explained(f"cannot use {source.name} as a draft head for {target.name}"):
+        _check_origin(config, source, target)
+        file, fitted = _weights_file(source, kind), Target(target.folder, target.config)
+        return Head(kind.read(config, HeadTensors(file, kind.rename), fitted), file, fitted)
+
+
+def _kind(source: Source, config: Mapping[str, Any]) -> type[HeadConfig] | None:
+    # SafeAILab's may look like any Llama, but for having one layer and no tokenizer.
+    unmarked = EagleConfig if config.get("num_hidden_layers") == 1 and not source.has_tokenizer else None
+    return next((kind for kind in HEADS if kind.recognises(config)), unmarked)
+
+
+def _weights_file(source: Source, kind: type[HeadConfig]) -> Path:
+    for name in sorted(kind.FILES, key=lambda name: not (source.folder / name).exists()):
+        with contextlib.suppress(EntryNotFoundError):
+            if (path := source.fetch(name)).exists():
+                return path
+    raise StartupError(f"it has no {' or '.join(kind.FILES)}")
+
+
+def _check_origin(config: Mapping[str, Any], source: Source, target: Checkpoint) -> None:
+    """A name that differs may be a copy or a fine-tune, for which the head still works."""
+    verifier = (config.get("speculators_config") or {}).get("verifier") or {}
+    theirs, ours = verifier.get("architectures"), target.source.read_json("config.json").get("architectures")
+    if theirs and ours and not set(theirs) & set(ours):
+        raise StartupError(f"it was made for another target: a {theirs[0]}, and this is a {ours[0]}")
+    made_for = verifier.get("name_or_path") or config.get("base_model_name_or_path")
+    if made_for and Path(made_for).name.lower() != Path(target.name).name.lower():
+        log.warning("%s was made for %s, so it may guess badly for %s", source.name, made_for, target.name)

@@ -1,0 +1,220 @@
+"""EAGLE-3: one decoder layer over the target's features, in SafeAILab's, SpecForge's and speculators' layouts."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from outrider.errors import StartupError
+from outrider.kernels.interface import AttentionSpec
+from outrider.kernels.layout import RowLayout, Span
+from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
+from outrider.models.layers import Builder, Layer
+from outrider.models.rotary import ROPE_TYPES, rotary_table
+
+_ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
+
+
+def usual_layers(count: int) -> tuple[int, ...]:
+    return 2, count // 2, count - 3
+
+
+@dataclass(frozen=True)
+class EagleConfig:
+    FILES: ClassVar = ("model.safetensors", "pytorch_model.bin")
+
+    layers: tuple[int, ...]  # of the target, whose inputs are the features
+    target_size: int
+    vocab_size: int
+    draft_vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rope: Mapping[str, Any]
+    qk_norm: bool = False
+    norm_before_fc: bool = False  # one norm over all the features
+    fc_norm: bool = False  # one for each layer's
+    norm_before_residual: bool = False
+    norm_output: bool = False  # what is fed back has been through the last norm
+
+    @staticmethod
+    def recognises(config: Mapping[str, Any]) -> bool:
+        marked = config.keys() & {"draft_vocab_size", "speculators_model_type", "eagle_config"}
+        return bool(marked) or "eagle" in str(config.get("architectures")).lower()
+
+    @staticmethod
+    def rename(name: str) -> str:
+        return re.sub(r"^layers\.0\.", "midlayer.", name.removeprefix("model."))
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], tensors: HeadTensors, target: Target) -> Self:
+        outer = Options(config)
+        outer.only("speculators_model_type", "eagle3")
+        if "fc.weight" in tensors and not any(name.endswith("hidden_norm.weight") for name in tensors.names):
+            raise StartupError("it has no tensor midlayer.hidden_norm.weight: EAGLE-1 and EAGLE-2 are not implemented")
+        layer = Options(nested) if (nested := outer.take("transformer_layer_config", dict, {})) else outer
+        hidden_size, heads = layer.size("hidden_size"), layer.size("num_attention_heads")
+        Options({"hidden_size": outer.size("target_hidden_size", hidden_size)}).like_target(
+            "hidden_size", target.config.hidden_size
+        )
+        layer.like_target("vocab_size", target.config.vocab_size)
+        layer.only("num_hidden_layers", 1)
+        layer.only("hidden_act", "silu")
+        layer.only("layer_types", ["full_attention"])
+        layer.only("logit_scale", 1)
+        layer.only("model_type", "llama", "qwen2", "qwen3", "mistral", "speculator_model")
+        flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+        head = cls(
+            layers=_layers(outer, target.config.layer_count),
+            target_size=target.config.hidden_size,
+            vocab_size=target.config.vocab_size,
+            draft_vocab_size=outer.size("draft_vocab_size", target.config.vocab_size),
+            hidden_size=hidden_size,
+            intermediate_size=layer.size("intermediate_size"),
+            heads=heads,
+            kv_heads=layer.size("num_key_value_heads", heads),
+            head_dim=layer.size("head_dim", hidden_size // heads),
+            norm_eps=layer.take("rms_norm_eps", float, 1e-6),
+            rope=_rope(layer),
+            qk_norm=f"{_ATTENTION}.q_norm.weight" in tensors,
+            **{flag: outer.take(flag, bool, False) for flag in flags},
+        )
+        # A projection has a bias if there is one for it, and a window that is not switched on does nothing.
+        inert = ["bias", "attention_bias", "mlp_bias", "tie_word_embeddings", "max_position_embeddings"]
+        inert += ["max_window_layers", *["sliding_window"] * ("use_sliding_window" in (nested or config))]
+        for options in (layer, outer):
+            options.finish(*inert, "speculators_config", "embed_requires_grad", "has_no_defaults_at_init")
+        head._check(tensors)
+        return head
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.kv_heads * self.head_dim * 2 * 2
+
+    def shapes(self) -> Shapes:
+        hidden, inner, features = self.hidden_size, self.intermediate_size, len(self.layers) * self.target_size
+        norms = {f"midlayer.{name}": hidden for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")}
+        norms |= {"norm": hidden} | ({"input_norm": features} if self.norm_before_fc else {})
+        norms |= {f"fc_norm.{i}": self.target_size for i in range(len(self.layers)) if self.fc_norm}
+        norms |= {f"{_ATTENTION}.{name}_norm": self.head_dim for name in "qk" if self.qk_norm}
+        return {
+            **dense("fc", hidden, features),
+            **dense(f"{_ATTENTION}.q_proj", self.heads * self.head_dim, 2 * hidden),
+            **dense(f"{_ATTENTION}.k_proj", self.kv_heads * self.head_dim, 2 * hidden),
+            **dense(f"{_ATTENTION}.v_proj", self.kv_heads * self.head_dim, 2 * hidden),
+            **dense(f"{_ATTENTION}.o_proj", hidden, self.heads * self.head_dim),
+            **dense(f"{_MLP}.gate_proj", inner, hidden),
+            **dense(f"{_MLP}.up_proj", inner, hidden),
+            **dense(f"{_MLP}.down_proj", hidden, inner),
+            **dense("lm_head", self.draft_vocab_size, hidden),
+            **{f"{name}.weight": (width,) for name, width in norms.items()},
+        }
+
+    def target_ids(self, tensors: HeadTensors) -> Tensor:
+        """Of each id of the draft vocabulary. `d2t` holds the differences."""
+        ids = torch.arange(self.draft_vocab_size)
+        return ids if self.draft_vocab_size == self.vocab_size else ids + tensors.read("d2t", len(ids)).long()
+
+    def _check(self, tensors: HeadTensors) -> None:
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise StartupError("its num_key_value_heads must divide its num_attention_heads, and its head_dim be even")
+        shapes = self.shapes()
+        biases = {name.replace(".weight", ".bias"): shape[:1] for name, shape in shapes.items() if len(shape) == 2}
+        for fused in ("fc", "[qkv]_proj", "o_proj", "(gate|up)_proj", "down_proj"):
+            group = {name: shape for name, shape in biases.items() if re.search(rf"\b{fused}\.", name)}
+            shapes |= group if any(name in tensors for name in group) else {}
+        if "embed_tokens.weight" in tensors or self.hidden_size != self.target_size:
+            shapes["embed_tokens.weight"] = (self.vocab_size, self.hidden_size)
+        tensors.check(shapes, ignored=["d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight"])
+        ids = self.target_ids(tensors)
+        if ids.min() < 0 or ids.max() >= self.vocab_size or len(ids.unique()) < len(ids):
+            raise StartupError(f"its d2t does not lead to distinct ids of the target's {self.vocab_size}")
+
+
+def _layers(options: Options, count: int) -> tuple[int, ...]:
+    """At the top of a config the ids count layers' inputs. In SpecForge's `eagle_config` they count outputs."""
+    key, nested = "eagle_aux_hidden_state_layer_ids", Options(options.take("eagle_config", dict, {}))
+    nested.only("use_aux_hidden_state", True)
+    inputs, outputs = options.take(key, list, []), nested.take(key, list, [])
+    nested.finish()
+    if not all(type(layer) is int for layer in inputs + outputs):
+        raise StartupError(f"its {key} must be a list of integers")
+    layers = tuple(inputs or [layer + 1 for layer in outputs] or usual_layers(count))
+    if not all(0 <= layer < count for layer in layers):
+        raise StartupError(f"it was made for another target: it reads layers {list(layers)} ({key}) of {count}")
+    return layers
+
+
+def _rope(options: Options) -> dict[str, Any]:
+    rope: dict[str, Any] = {"rope_theta": options.take("rope_theta", float, 1e4)}
+    rope |= options.take("rope_scaling", dict, {}) | options.take("rope_parameters", dict, {})
+    rope = {"rope_type": rope.get("type", "default")} | rope
+    if rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1 or "mrope_section" in rope:
+        raise StartupError(f"its rope settings are not implemented: {rope}")
+    try:
+        rotary_table(rope, 2, 1)
+    except (KeyError, TypeError, ValueError) as error:
+        raise StartupError(f"its rope settings are incomplete ({error}): {rope}") from None
+    return rope
+
+
+class EagleHead:
+    def __init__(
+        self, config: EagleConfig, tensors: HeadTensors, target: Target, build: Builder, pages: int, max_entries: int
+    ) -> None:
+        self.config, self.pages, self.max_entries = config, pages, max_entries
+        self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
+        hidden, features = config.hidden_size, len(config.layers) * config.target_size
+        own = "embed_tokens.weight" in tensors
+        embedding = tensors.read("embed_tokens.weight", config.vocab_size, hidden) if own else target.embedding()
+        self._embedding = embedding.to(self._device, copy=True)
+        self._target_ids = config.target_ids(tensors).to(self._device)
+
+        self._feature_norms = [build.rms_norm("input_norm", features)] if config.norm_before_fc else []
+        self._layer_norms = [
+            build.rms_norm(f"fc_norm.{i}", config.target_size) for i in range(len(config.layers)) if config.fc_norm
+        ]
+        self._fc = build.linear(features, {"fc": hidden})
+        self._token_norm = build.rms_norm("midlayer.input_layernorm", hidden)
+        self._hidden_norm = build.rms_norm("midlayer.hidden_norm", hidden)
+        rotary = rotary_table(config.rope, config.head_dim, max_entries).to(self._device)
+        attention = AttentionSpec(config.heads, config.kv_heads, config.head_dim, pages, tensors.dtype, rotary)
+        attention = build.with_qk_norm(attention, _ATTENTION) if config.qk_norm else attention
+        self._layer = Layer(
+            build.qkv(2 * hidden, _ATTENTION, attention),
+            build.kernels.attention(attention),
+            build.linear(config.heads * config.head_dim, {f"{_ATTENTION}.o_proj": hidden}),
+            build.gate_up(hidden, "midlayer", config.intermediate_size),
+            build.linear(config.intermediate_size, {f"{_MLP}.down_proj": hidden}),
+        )
+        self._last_norm = build.rms_norm("norm", hidden)
+        self._head = build.linear(hidden, {"lm_head": config.draft_vocab_size}, None if config.norm_output else "norm")
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """[rows, layers * the target's hidden size] to [rows, hidden]."""
+        features = features.to(self._device, self._dtype)
+        for norm in self._feature_norms:
+            features = norm(features)
+        if norms := self._layer_norms:
+            features = torch.cat(
+                [norm(part) for norm, part in zip(norms, features.chunk(len(norms), 1), strict=True)], 1
+            )
+        return self._fc(features)
+
+    def forward(self, tokens: Sequence[int], features: Tensor, spans: Sequence[Span]) -> Tensor:
+        """Each token beside the fused features, or the output, of the position before it."""
+        embedded, normed = self._token_norm(self._embedding[list(tokens)].to(self._dtype)), self._hidden_norm(features)
+        residual = normed if self.config.norm_before_residual else features
+        output = self._layer(torch.cat([embedded, normed], 1), residual, RowLayout.of(spans, self._device))
+        return self._last_norm(output) if self.config.norm_output else output
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """By the target's ids, so that noise, bias and masks apply as they are."""
+        logits = outputs.new_full((len(outputs), self.config.vocab_size), -torch.inf)
+        return logits.index_copy_(1, self._target_ids, self._head(outputs))

@@ -1,0 +1,136 @@
+"""Reading a head's config and tensors strictly: whatever is not understood could change what it computes."""
+
+import pickle
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from outrider.errors import StartupError, first_line
+from outrider.models.config import GenericConfig, ModelConfig
+from outrider.models.weights import Weights
+
+T = TypeVar("T")
+Shapes = dict[str, tuple[int, ...]]
+
+_BOOKKEEPING = re.compile(
+    r"_.*|.*_token_id|.*_version|.*dropout.*|architectures|model_type|auto_map|(torch_)?dtype|initializer_range"
+    r"|use_cache|return_dict|pretraining_tp|gradient_checkpointing|base_model_name_or_path"
+)
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in)\.weight")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a head has to fit, and borrows from."""
+
+    folder: Path
+    config: ModelConfig | GenericConfig
+
+    def embedding(self) -> Tensor:
+        weights, config = Weights(self.folder), self.config
+        names = sorted(filter(_EMBEDDING.fullmatch, weights.names), key=len) or ["embed_tokens.weight"]
+        return weights.read(names[0], config.vocab_size, config.hidden_size)
+
+    def output_matrix(self) -> Tensor:
+        weights, config = Weights(self.folder), self.config
+        names = [name for name in weights.names if name.endswith(("lm_head.weight", "embed_out.weight"))]
+        return weights.read(names[0], config.vocab_size, config.hidden_size) if names else self.embedding()
+
+
+class Options:
+    """Each key of a config must be taken, or else be unset or known not to matter."""
+
+    def __init__(self, values: object) -> None:
+        if not isinstance(values, Mapping):
+            raise StartupError(f"its config has {values!r} where an object belongs")
+        self._left = {key: value for key, value in values.items() if value is not None}
+
+    def take(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Without a default, the key is required."""
+        value = self._left.pop(key, default)
+        if value is None:
+            raise StartupError(f"its config has no {key}")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if not isinstance(value, kind):
+            raise StartupError(f"its {key} must be of type {kind.__name__}, not {value!r}")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        if (size := self.take(key, int, default)) < 1:
+            raise StartupError(f"its {key} must be 1 or more, not {size}")
+        return size
+
+    def only(self, key: str, *implemented: object) -> None:
+        if (value := self._left.pop(key, implemented[0])) not in implemented:
+            raise StartupError(f"its option {key} is not implemented: {value!r}")
+
+    def like_target(self, key: str, expected: int) -> None:
+        if (value := self._left.pop(key, expected)) != expected:
+            raise StartupError(f"it was made for another target: its {key} is {value}, and the target's is {expected}")
+
+    def finish(self, *inert: str) -> None:
+        for key, value in self._left.items():
+            if value and key not in inert and not _BOOKKEEPING.fullmatch(key):
+                raise StartupError(f"its option {key} is not implemented: {value!r}")
+
+
+class HeadTensors:
+    """One file, mapped into memory. A pickle may hold nothing but tensors."""
+
+    def __init__(self, path: Path, rename: Callable[[str], str]) -> None:
+        try:
+            loaded: Any = load_file(path) if path.suffix == ".safetensors" else _unpickle(path)
+        except pickle.UnpicklingError:
+            raise StartupError(f"{path.name} is damaged, or holds more than weights") from None
+        except (OSError, SafetensorError, RuntimeError, EOFError, ValueError, IndexError, KeyError) as error:
+            raise StartupError(f"cannot read {path.name}: {first_line(error)}") from None
+        if not isinstance(loaded, Mapping) or not all(isinstance(value, Tensor) for value in loaded.values()):
+            raise StartupError(f"{path.name} is not a plain state dict")
+        self._spellings = {rename(str(name)): name for name in loaded}
+        self._tensors: dict[str, Tensor] = {name: loaded[spelling] for name, spelling in self._spellings.items()}
+        matrices = [tensor for tensor in self._tensors.values() if tensor.is_floating_point()]
+        self.dtype = max(matrices, key=Tensor.numel).dtype if matrices else torch.float32
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._tensors.keys()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """Weights all come in one type."""
+        if name not in self:
+            raise StartupError(f"it has no tensor {name}")
+        tensor = self._tensors[name].detach()
+        if tensor.shape != shape:
+            found = f"{self._spellings[name]} has the shape {list(tensor.shape)}"
+            raise StartupError(f"{found}, but its config and the target imply {list(shape)}")
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def check(self, shapes: Shapes, ignored: Collection[str] = ()) -> None:
+        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise StartupError(f"its weights are {self.dtype}, but must be float32, float16 or bfloat16")
+        for name, shape in shapes.items():
+            if name.endswith((".weight", ".bias")) and not self.read(name, *shape).is_floating_point():
+                raise StartupError(f"{name} is {self._tensors[name].dtype}: quantised heads are not implemented")
+        if unknown := self.names - shapes.keys() - set(ignored):
+            raise StartupError(f"it has a tensor that nothing implemented here uses: {self._spellings[min(unknown)]}")
+
+
+def _unpickle(path: Path) -> object:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+
+
+def dense(name: str, outputs: int, inputs: int, bias: bool = False) -> Shapes:
+    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})

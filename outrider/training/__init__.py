@@ -1,0 +1,1 @@
+"""`outrider train`: fitting a draft head to a target, on the target's own answers."""

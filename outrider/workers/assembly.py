@@ -1,0 +1,119 @@
+"""Building a worker from its config. A new kind of model or draft method is registered here."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from outrider.config import Choices, Lookahead
+from outrider.decoding.pipeline import LogitsPipeline
+from outrider.kernels.interface import Kernels
+from outrider.kernels.layout import Span
+from outrider.models.config import GenericConfig, ModelConfig
+from outrider.models.heads import Head
+from outrider.models.heads.eagle import EagleConfig, EagleHead
+from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
+from outrider.models.heads.redrafter import RedrafterHead
+from outrider.models.interface import Model
+from outrider.models.layers import Builder
+from outrider.models.transformer import EMBEDDING, Transformer
+from outrider.models.weights import Weights
+from outrider.pages import PAGE_SIZE, Window
+from outrider.text.vocabulary import Vocabulary
+from outrider.workers.draft import DraftWorker
+from outrider.workers.drafters.eagle import EagleDrafter
+from outrider.workers.drafters.external import ExternalDrafter
+from outrider.workers.drafters.interface import Drafter
+from outrider.workers.drafters.lookahead import LookaheadDrafter
+from outrider.workers.drafters.medusa import MedusaDrafter
+from outrider.workers.drafters.model import ModelDrafter
+from outrider.workers.drafters.ngram import NgramDrafter
+from outrider.workers.drafters.redrafter import RecurrentDrafter
+from outrider.workers.target import TargetWorker
+
+Progress = Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    folder: Path
+    config: ModelConfig | GenericConfig
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    role: Literal["draft", "target"]
+    source: LanguageModel | Head | Lookahead | None  # None for a draft worker that only looks things up
+    vocabulary: Vocabulary
+    max_len: int
+    window: Window | None = None
+    int8: bool = False
+    threads: int | None = None
+    ngram: bool = False
+    medusa_choices: Choices = ()
+
+    @property
+    def is_generic(self) -> bool:
+        return isinstance(self.source, LanguageModel) and isinstance(self.source.config, GenericConfig)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.source.config.kv_bytes_per_token if isinstance(self.source, LanguageModel | Head) else 0
+
+    def weight_bytes(self, kernels: Kernels) -> int:
+        match self.source:
+            case LanguageModel(folder, ModelConfig() as config):
+                matrices, dtype = config.matrix_weights, Weights(folder).dtype(EMBEDDING)
+            case LanguageModel(folder):
+                weights = Weights(folder)
+                return weights.count * kernels.activation_dtype(weights.main_dtype).itemsize
+            case Head() as head:
+                matrices, dtype = sum(map(math.prod, head.config.shapes().values())), head.tensors().dtype
+            case _:
+                return 0
+        embedding = self.source.config.vocab_size * self.source.config.hidden_size * dtype.itemsize
+        return int(matrices * kernels.bytes_per_weight(dtype, self.int8)) + embedding
+
+
+def build_worker(
+    config: WorkerConfig, kernels: Kernels, pages: int, on_progress: Progress = lambda _: None
+) -> TargetWorker | DraftWorker:
+    if config.role == "target":
+        return TargetWorker(load_model(config, kernels, pages, on_progress), config.vocabulary)
+    pipeline = LogitsPipeline(kernels, config.vocabulary)
+    drafters: list[Drafter] = [ExternalDrafter(), *[NgramDrafter()] * config.ngram]
+    match config.source:
+        case LanguageModel():
+            drafters.append(ModelDrafter(load_model(config, kernels, pages, on_progress), pipeline))
+        case Head() as head:
+            drafters.append(_head_drafter(head, config, pipeline, pages))
+        case Lookahead() as shape:
+            drafters.append(LookaheadDrafter(shape))
+    return DraftWorker(drafters, pipeline, config.max_len)
+
+
+def load_model(config: WorkerConfig, kernels: Kernels, pages: int, on_progress: Progress = lambda _: None) -> Model:
+    assert isinstance(config.source, LanguageModel)
+    folder, shape = config.source.folder, config.source.config
+    weights = Weights(folder, on_progress)
+    if isinstance(shape, GenericConfig):
+        from outrider.models.generic import GenericModel  # native models need no transformers
+
+        return GenericModel(folder, weights.main_dtype, kernels, pages=pages, max_len=config.max_len)
+    model = Transformer(
+        shape, weights, kernels, pages=pages, max_len=config.max_len, int8=config.int8, window=config.window
+    )
+    model.forward([0], [Span([0], 0, 1)], [0])  # the first pass is slow, and would mislead the cost model
+    return model
+
+
+def _head_drafter(head: Head, config: WorkerConfig, pipeline: LogitsPipeline, pages: int) -> Drafter:
+    shape, tensors = head.config, head.tensors()
+    build = Builder(tensors, pipeline.kernels, config.int8, shape.norm_eps if isinstance(shape, EagleConfig) else 0)
+    if isinstance(shape, EagleConfig):
+        entries = min(config.max_len, config.window.size if config.window else config.max_len, pages * PAGE_SIZE)
+        return EagleDrafter(EagleHead(shape, tensors, head.target, build, pages, entries), pipeline)
+    if isinstance(shape, MedusaConfig):
+        return MedusaDrafter(MedusaHeads(shape, tensors, head.target, build), pipeline, config.medusa_choices)
+    return RecurrentDrafter(RedrafterHead(shape, tensors, head.target, build), pipeline)

@@ -1,0 +1,22 @@
+"""Drafting from the caller's own guess at the output."""
+
+import itertools
+from collections.abc import Sequence
+
+from outrider.text.alignment import Alignment
+from outrider.wire import bands
+from outrider.workers.drafters.interface import Draft, Drafter
+
+
+class ExternalDrafter(Drafter):
+    def extend(self, drafts: Sequence[Draft]) -> int:
+        for draft in drafts:
+            settings = draft.history.settings
+            if settings.external_draft.tokens and draft.task.max_len:
+                alignment = draft.sequence.private.get(Alignment, settings.external_draft.tokens)
+                for token in draft.history.tokens[settings.prompt_len + len(alignment.output) :]:
+                    alignment.add(token)
+                runs = itertools.chain([-1 if alignment.is_lost else alignment.run], itertools.count(alignment.run + 1))
+                guesses = zip(alignment.following(draft.task.max_len), map(bands.EXTERNAL, runs), strict=False)
+                draft.add_chain(draft.root, guesses)
+        return 0

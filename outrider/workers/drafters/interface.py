@@ -1,0 +1,97 @@
+"""What a draft method is: something that adds guesses to each sequence's tree."""
+
+import heapq
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from outrider.models.interface import Model
+from outrider.wire import bands
+from outrider.wire.worker_pb2 import Proposal, ProposeTask, ResetReply, Tree
+from outrider.workers.sequences import CachedSequence
+
+
+@dataclass(eq=False)
+class Node:
+    path: tuple[int, ...] = ()  # the tokens from the root's child down to it
+    band: int = 0
+    rate: float = 1.0  # the chance that it is accepted, if its parent is
+    children: dict[int, "Node"] = field(default_factory=dict)
+    ranks: tuple[int, ...] | None = None  # among its siblings, of each node down to it, if a model ranked them all
+
+
+class Draft:
+    """One sequence's guesses, merged on shared prefixes. The likeliest of them become its proposal."""
+
+    def __init__(self, sequence: CachedSequence, task: ProposeTask, hit_rates: Sequence[float]) -> None:
+        self.sequence, self.task, self.history = sequence, task, sequence.history
+        self.width = max(1, task.width)
+        self.max_nodes = task.max_nodes or task.max_len
+        self.root = Node(ranks=())
+        self.stored: list[Node] = []  # those whose KV follows the root's, in that order
+        self.scratch = Tree()  # rows for the target to draw after, which hang from the root
+        self._hit_rates = hit_rates
+
+    def add(self, parent: Node, token: int, band: int) -> Node:
+        node = parent.children.setdefault(token, Node((*parent.path, token), rate=-1))
+        if self._hit_rates[band] > node.rate:
+            node.band, node.rate = band, self._hit_rates[band]
+        return node
+
+    def add_chain(self, parent: Node, guesses: Iterable[tuple[int, int]]) -> None:
+        """Tokens and their bands, as far as the depth, the grammar and the reasoning phase allow."""
+        for token, band in itertools.islice(guesses, max(0, self.task.max_len - len(parent.path))):
+            if not self.history.walk_to((*parent.path, token)):
+                return
+            parent = self.add(parent, token, band)
+
+    def add_forced(self, node: Node) -> None:
+        """Text that a constraint forces needs no drafter."""
+        guide, has_room = self.history.guide, len(node.path) < self.task.max_len
+        if guide and has_room and not self.task.repeatable and self.history.walk_to(node.path):
+            self.add_chain(node, ((token, bands.FORCED()) for token in guide.forced_tokens()))
+
+    def lineage(self, node: Node) -> list[Node]:
+        """From the root down to `node`."""
+        return list(itertools.accumulate(node.path, lambda above, token: above.children[token], initial=self.root))
+
+    def best(self) -> dict[Node, float]:
+        """The root and the nodes that fit the task, likeliest first, each with its chance of being accepted."""
+        kept: dict[Node, float] = {}
+        arrival = itertools.count()
+        heap = [(-1.0, next(arrival), self.root)]
+        while heap and len(kept) <= self.max_nodes:
+            negated, _, node = heapq.heappop(heap)
+            kept[node] = -negated
+            for child in sorted(node.children.values(), key=lambda child: -child.rate)[: self.width]:
+                heapq.heappush(heap, (negated * child.rate, next(arrival), child))
+        return kept
+
+    def proposal(self) -> Proposal:
+        best = self.best()
+        stored = list(itertools.takewhile(best.__contains__, self.stored))
+        _, *nodes = ordered = list(dict.fromkeys([self.root, *stored, *best]))
+        numbers = {node.path: number for number, node in enumerate(ordered)}
+        tree = Tree(
+            tokens=[*(node.path[-1] for node in nodes), *self.scratch.tokens],
+            parents=[
+                *(numbers[node.path[:-1]] for node in nodes),
+                *(p and p + len(nodes) for p in self.scratch.parents),
+            ],
+            scratch=len(self.scratch.tokens),
+        )
+        return Proposal(tree=tree, bands=[node.band for node in nodes], stored=len(stored))
+
+
+class Drafter(ABC):
+    """A drafter cannot change the output, only how soon it comes."""
+
+    model: Model | None = None  # a language model whose cache follows the sequences' tokens
+
+    def describe(self, reply: ResetReply) -> None:  # noqa: B027 (most need nothing)
+        """Say what it needs in the way of pages and hidden states."""
+
+    @abstractmethod
+    def extend(self, drafts: Sequence[Draft]) -> int:
+        """Catch up on each sequence and add to its tree. Returns how many passes of a model that took."""

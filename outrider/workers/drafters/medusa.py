@@ -1,0 +1,43 @@
+"""Drafting with Medusa heads, one for each depth."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.config import Choices
+from outrider.decoding.pipeline import LogitsPipeline
+from outrider.models.heads.medusa import MedusaHeads
+from outrider.workers.drafters.growth import Step
+from outrider.workers.drafters.interface import Draft, Node
+from outrider.workers.drafters.last_state import LastStateDrafter
+
+
+class MedusaDrafter(LastStateDrafter):
+    """Trees follow the heads' confidence, unless `choices` fixes their shape."""
+
+    def __init__(self, heads: MedusaHeads, pipeline: LogitsPipeline, choices: Choices = ()) -> None:
+        super().__init__(heads.config.layers, pipeline)
+        self.max_depth = heads.config.heads
+        self._heads = heads
+        self._ranks: dict[tuple[int, ...] | None, list[int]] = {}  # of the children of each choice
+        for choice in choices:
+            self._ranks.setdefault(choice[:-1], []).append(choice[-1])
+
+    def choose(self, draft: Draft, best: Mapping[Node, float], computed: Sequence[Node], count: int) -> list[Node]:
+        if not self._ranks:
+            return super().choose(draft, best, computed, count)
+        return [node for node in best if node.ranks in self._ranks and count == len(node.path) < draft.task.max_len]
+
+    def branches(self, draft: Draft, node: Node, chance: float) -> tuple[Sequence[int], float]:
+        return (self._ranks[node.ranks], 0) if self._ranks else super().branches(draft, node, chance)
+
+    def logits(self, steps: Mapping[Draft, Step]) -> Tensor:
+        """Nodes of one depth have the same logits, although the pipeline then treats each on its own."""
+        wanted = [(len(node.path), draft) for draft, step in steps.items() for node in step.frontier]
+        rows: dict[tuple[int, Draft], Tensor] = {}
+        for depth in {depth for depth, _ in wanted}:
+            keys = [key for key in dict.fromkeys(wanted) if key[0] == depth]
+            states = torch.stack([self.state(draft) for _, draft in keys])
+            rows.update(zip(keys, self._heads.logits(depth, states), strict=True))
+        return torch.stack([rows[key] for key in wanted])

@@ -1,0 +1,44 @@
+"""Drafting with a ReDrafter head: a beam search over a small recurrent network."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.decoding.pipeline import LogitsPipeline
+from outrider.models.heads.redrafter import RedrafterHead
+from outrider.workers.drafters.growth import Step
+from outrider.workers.drafters.interface import Draft
+from outrider.workers.drafters.last_state import LastStateDrafter
+
+
+class _States(dict[tuple[int, ...], Tensor]):
+    """This round's recurrent states, by the tokens that they have read, from the root's on."""
+
+
+class RecurrentDrafter(LastStateDrafter):
+    def __init__(self, head: RedrafterHead, pipeline: LogitsPipeline) -> None:
+        super().__init__(head.config.layers, pipeline)
+        self._head = head
+
+    def catch_up(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
+        for draft in drafts:
+            states = draft.sequence.private.get(_States)
+            states.clear()
+            states[()] = self._head.first_state
+        return super().catch_up(drafts)
+
+    def logits(self, steps: Mapping[Draft, Step]) -> Tensor:
+        def keys(draft: Draft, paths: Sequence[tuple[int, ...]]) -> list[tuple[_States, tuple[int, ...]]]:
+            return [(draft.sequence.private.get(_States), (draft.history.tokens[-1], *path)) for path in paths]
+
+        fresh = [key for draft, step in steps.items() for key in keys(draft, [node.path for node in step.fresh])]
+        for length in sorted({len(read) for _, read in fresh}):
+            level = [(states, read) for states, read in fresh if len(read) == length]
+            before = torch.stack([states[read[:-1]] for states, read in level])
+            after = self._head.advance(before, [read[-1] for _, read in level])
+            for (states, read), state in zip(level, after, strict=True):
+                states[read] = state
+        wanted = [key for draft, step in steps.items() for key in keys(draft, [node.path for node in step.frontier])]
+        hidden = torch.stack([self.state(draft) for draft, step in steps.items() for _ in step.frontier])
+        return self._head.logits(hidden, torch.stack([states[read] for states, read in wanted]))
