@@ -49,7 +49,8 @@ def eagle_logits(model, states, tokens, path, tensors, layers=(2, 4, 5), rope_th
         )
         q, k = norm("midlayer.self_attn.q_norm", q), norm("midlayer.self_attn.k_norm", k)
         q, k = modeling_llama.apply_rotary_pos_emb(q, k, *rotary(x, torch.arange(count)[None]))
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        visible = torch.ones(count, count, dtype=torch.bool).tril().triu(1 - flags.get("window", count))
+        attended = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
         x = normed if flags.get("norm_before_residual") else features
         x = x + dense(tensors, "midlayer.self_attn.o_proj", attended[0].transpose(0, 1).flatten(1))
         inner = norm("midlayer.post_attention_layernorm", x)
@@ -113,10 +114,10 @@ LAYOUTS = {
         {"layers": (1, 3, 7), "rope_theta": 50},
     ),
     "SpecForge 3.1": (
-        changed(heads.eagle(**FC_NORMS), fc_norm=True, norm_output=True),
+        changed(heads.eagle(**FC_NORMS), fc_norm=True, norm_output=True, sliding_window=6),
         None,
         eagle_logits,
-        {"norm_output": True},
+        {"norm_output": True, "window": 6},
     ),
     "speculators": (
         speculators(
@@ -192,7 +193,7 @@ REFUSALS = [
     (changed(EAGLE, {"fc.weight": torch.zeros(64, 192).char()}), "fc.weight is torch.int8"),
     (changed(EAGLE, num_hidden_layers=2), "option num_hidden_layers is not implemented"),
     (changed(EAGLE, hidden_act="gelu"), "option hidden_act is not implemented"),
-    (changed(EAGLE, sliding_window=64), "option sliding_window is not implemented"),
+    (changed(EAGLE, layer_types=["chunked_attention"]), "layer_types .* are not implemented"),
     (changed(EAGLE, parallel_drafting=True), "option parallel_drafting is not implemented"),
     (changed(EAGLE, rope_scaling={"type": "longrope"}), "rope settings are not implemented"),
     (changed(EAGLE, rope_scaling={"rope_type": "llama3"}), "rope settings are incomplete"),

@@ -54,6 +54,7 @@ def _start(folder: Path) -> None:
         "RAY_AUTH_TOKEN": _auth_token(),
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM for a crash
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers for what other programs use
+        "RAY_worker_niceness": "0",  # at the default of 15, any other program would starve them
         "no_proxy": "127.0.0.1,localhost",
     }
     with _environment(settings):

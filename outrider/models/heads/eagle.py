@@ -16,6 +16,11 @@ from outrider.models.layers import Builder, Layer
 from outrider.models.rotary import ROPE_TYPES, rotary_table
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
+_INERT = (
+    *("bias", "attention_bias", "mlp_bias"),  # a projection has a bias if there is a tensor for it
+    *("tie_word_embeddings", "max_position_embeddings", "max_window_layers"),
+    *("speculators_config", "embed_requires_grad", "has_no_defaults_at_init"),
+)
 
 
 def usual_layers(count: int) -> tuple[int, ...]:
@@ -37,6 +42,7 @@ class EagleConfig:
     head_dim: int
     norm_eps: float
     rope: Mapping[str, Any]
+    window: int | None = None
     qk_norm: bool = False
     norm_before_fc: bool = False  # one norm over all the features
     fc_norm: bool = False  # one for each layer's
@@ -66,7 +72,6 @@ class EagleConfig:
         layer.like_target("vocab_size", target.config.vocab_size)
         layer.only("num_hidden_layers", 1)
         layer.only("hidden_act", "silu")
-        layer.only("layer_types", ["full_attention"])
         layer.only("logit_scale", 1)
         layer.only("model_type", "llama", "qwen2", "qwen3", "mistral", "speculator_model")
         flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
@@ -82,14 +87,12 @@ class EagleConfig:
             head_dim=layer.size("head_dim", hidden_size // heads),
             norm_eps=layer.take("rms_norm_eps", float, 1e-6),
             rope=_rope(layer),
+            window=_window(layer),
             qk_norm=f"{_ATTENTION}.q_norm.weight" in tensors,
             **{flag: outer.take(flag, bool, False) for flag in flags},
         )
-        # A projection has a bias if there is one for it, and a window that is not switched on does nothing.
-        inert = ["bias", "attention_bias", "mlp_bias", "tie_word_embeddings", "max_position_embeddings"]
-        inert += ["max_window_layers", *["sliding_window"] * ("use_sliding_window" in (nested or config))]
         for options in (layer, outer):
-            options.finish(*inert, "speculators_config", "embed_requires_grad", "has_no_defaults_at_init")
+            options.finish(*_INERT)
         head._check(tensors)
         return head
 
@@ -151,6 +154,15 @@ def _layers(options: Options, count: int) -> tuple[int, ...]:
     return layers
 
 
+def _window(options: Options) -> int | None:
+    size = options.take("sliding_window", int, 0)
+    switched_on = options.take("use_sliding_window", bool, size > 0)
+    kinds = options.take("layer_types", list, ["sliding_attention" if switched_on else "full_attention"])
+    if kinds != ["full_attention"] and (kinds != ["sliding_attention"] or size < 2):
+        raise StartupError(f"its layer_types {kinds} with a sliding_window of {size} are not implemented")
+    return None if kinds == ["full_attention"] else size
+
+
 def _rope(options: Options) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_theta": options.take("rope_theta", float, 1e4)}
     rope |= options.take("rope_scaling", dict, {}) | options.take("rope_parameters", dict, {})
@@ -184,7 +196,9 @@ class EagleHead:
         self._token_norm = build.rms_norm("midlayer.input_layernorm", hidden)
         self._hidden_norm = build.rms_norm("midlayer.hidden_norm", hidden)
         rotary = rotary_table(config.rope, config.head_dim, max_entries).to(self._device)
-        attention = AttentionSpec(config.heads, config.kv_heads, config.head_dim, pages, tensors.dtype, rotary)
+        attention = AttentionSpec(
+            config.heads, config.kv_heads, config.head_dim, pages, tensors.dtype, rotary, config.window
+        )
         attention = build.with_qk_norm(attention, _ATTENTION) if config.qk_norm else attention
         self._layer = Layer(
             build.qkv(2 * hidden, _ATTENTION, attention),

@@ -33,6 +33,7 @@ class EagleDrafter(GrowingDrafter):
     def __init__(self, head: EagleHead, pipeline: LogitsPipeline) -> None:
         super().__init__(pipeline)
         self._head = head
+        self.max_depth = head.config.window or self.max_depth  # the kernels take no tree deeper than a window
 
     def describe(self, reply: ResetReply) -> None:
         reply.pages, reply.max_entries = self._head.pages, self._head.max_entries

@@ -1,0 +1,87 @@
+"""A head's accepted length as greedy chains of 3: as served, without the prompt's features, and with shuffled ones.
+
+The workers run in this process, behind gRPC, so that the features can be tampered with on their way.
+"""
+
+import argparse
+import asyncio
+import random
+from pathlib import Path
+
+from outrider.api.schema.options import Options
+from outrider.api.schema.prompts import Chat, Message
+from outrider.bench.prompts import read_prompts
+from outrider.cluster.link import Deadlines
+from outrider.config import EngineConfig
+from outrider.kernels.cpu import CpuKernels
+from outrider.launch import coordinate
+from outrider.model_setup import ModelSetup
+from outrider.wire.worker_pb2 import ProposeReply, ProposeRequest
+from outrider.workers.assembly import build_worker
+from outrider.workers.draft import DraftWorker
+from outrider.workers.resources import usable_cores
+from outrider.workers.service import WorkerServer
+
+PAGES = 512
+
+
+class Shuffling(DraftWorker):
+    """Gives each position the features of a random earlier one."""
+
+    def __init__(self, worker: DraftWorker) -> None:
+        vars(self).update(vars(worker))
+        self._random = random.Random(0)
+        self._seen: list[bytes] = []
+
+    def propose(self, request: ProposeRequest) -> ProposeReply:
+        for states in (states for task in request.tasks for states in task.hidden_states):
+            size = len(states.data) // states.positions
+            rows = [states.data[start : start + size] for start in range(0, len(states.data), size)]
+            states.data = b"".join(self._random.choices(self._seen or rows, k=len(rows)))
+            self._seen += rows
+        return super().propose(request)
+
+
+class Host:
+    def __init__(self, server: WorkerServer) -> None:
+        self.server, self.address = server, server.address
+
+    async def replace(self) -> None:
+        raise SystemExit("a worker has failed")
+
+
+async def measure(setup: ModelSetup, texts: list[str], max_tokens: int, shuffled: bool) -> list[float]:
+    """The second figure is for each prompt sent again, which hits the prefix cache."""
+    target, draft = (
+        build_worker(setup.worker(role), CpuKernels(usable_cores()), PAGES) for role in ("target", "draft")
+    )
+    assert isinstance(draft, DraftWorker)
+    hosts = Host(WorkerServer(target)), Host(WorkerServer(Shuffling(draft) if shuffled else draft))
+    options = Options.parse({"temperature": 0, "max_tokens": max_tokens, "speculation": {"draft_len": 3}})
+    async with coordinate(setup, {"target": hosts[0], "draft": hosts[1]}, Deadlines()) as engine:
+        chats = [Chat(messages=[Message(role="user", content=text)]) for text in texts]
+        stats = [[(await engine.complete(chat, options)).speculation for _ in range(2 - shuffled)] for chat in chats]
+    for host in hosts:
+        host.server.stop()
+    return [1 + sum(s.accepted for s in run) / sum(s.rounds for s in run) for run in zip(*stats, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("head")
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--quantization", default="none")
+    args = parser.parse_args()
+
+    setup = ModelSetup.open(EngineConfig(model=args.model, draft=args.head, quantization=args.quantization))
+    texts = [prompt.text for prompt in read_prompts(args.prompts)[: args.limit]]
+    served, cached = asyncio.run(measure(setup, texts, args.max_tokens, shuffled=False))
+    [shuffled] = asyncio.run(measure(setup, texts, args.max_tokens, shuffled=True))
+    print(f"served {served:.2f}, after a prefix-cache hit {cached:.2f}, with shuffled features {shuffled:.2f}")
+
+
+if __name__ == "__main__":
+    main()
