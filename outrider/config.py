@@ -167,9 +167,9 @@ class EngineConfig:
     @property
     def tree_shape(self) -> tuple[int | None, int]:
         """The width, if anything sets it, and the most nodes."""
-        width, nodes = None, max(16, self.longest_draft)
+        width, nodes = None, min(16, (self.attention_window or self.max_model_len or 32) // 2)
         if choices := self.choices:
             width, nodes = max(Counter(map(len, choices)).values()), len(choices)
         elif (lanes := self.lanes) and not self.draft_ngram:
             width, nodes = lanes.guesses, lanes.guesses * (lanes.ngram - 1)
-        return self.draft_width or width, self.max_draft_nodes or nodes
+        return self.draft_width or width, self.max_draft_nodes or max(nodes, self.longest_draft)  # a prediction's chain

@@ -117,6 +117,10 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: Checkpoint 
             raise StartupError("--medusa-choices needs Medusa heads as --draft")
         if (depth := max(map(len, config.choices))) > draft.config.heads:
             raise StartupError(f"--medusa-choices is {depth} deep, but {config.draft} has {draft.config.heads} heads")
+    if isinstance(draft, Head) and draft.config.kv_bytes_per_token:
+        span = config.attention_window or config.max_model_len or target.config.max_positions
+        if 2 * (nodes := config.tree_shape[1]) > span and config.max_draft_nodes:
+            raise StartupError(f"--max-draft-nodes {nodes} takes over half of the head's context of {span}")
     for model, flag in ((target, "quantization"), (draft, "draft_quantization")):
         native_only = {
             f"--{flag.replace('_', '-')} int8": getattr(config, flag) == "int8",

@@ -1,5 +1,6 @@
 """`outrider train`."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
@@ -46,9 +47,9 @@ def train(**flags: Any) -> None:
     """
     from outrider.training.run import train
 
-    settings = TrainSettings(**flags)
     try:
-        result = train(settings, tqdm.write)
+        settings = TrainSettings(**flags)
+        result = train(settings, lambda line: tqdm.write(line, sys.stderr))
     except (OutriderError, OSError) as error:
         raise click.ClickException(str(error)) from error
     click.echo(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from outrider.errors import StartupError
 from outrider.models.config import GenericConfig, ModelConfig, is_native
@@ -38,7 +38,8 @@ class Checkpoint:
             if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
                 raise StartupError(unsupported)
             config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-            if config.is_encoder_decoder or not getattr(config, "is_decoder", True):
+            is_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+            if config.is_encoder_decoder or is_encoder:
                 raise StartupError(unsupported)
             if quantization := getattr(config, "quantization_config", None):
                 raise StartupError(f"the model's quantization_config is not supported: {quantization}")

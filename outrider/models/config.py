@@ -98,6 +98,9 @@ class GenericConfig:
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         width = getattr(config, "head_dim", None) or config.hidden_size // (heads or 1)
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this, a pass's frequencies would depend on where it ends
+            positions = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
         return cls(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,

@@ -1,20 +1,41 @@
 """Following an output through a guess at it, across insertions, deletions and changes."""
 
 import bisect
-from collections import defaultdict
+from array import array
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 _LONGEST_KEY = 6  # a match of this many tokens is trusted
 _LONGEST_CHANGE = 3
 
 
+class _Index:
+    """Where each short n-gram of a guess ends. A request's choices share one."""
+
+    def __init__(self, guess: Sequence[int]) -> None:
+        self._guess = array("I", guess)
+        # In the order of the tokens before them, read backwards. So the ends of any one n-gram lie together.
+        self._ends = array("I", sorted(range(1, len(guess) + 1), key=partial(self._before, _LONGEST_KEY)))
+
+    def find(self, ngram: Sequence[int], after: int) -> int | None:
+        """Its first end beyond `after`, or else its last."""
+        wanted, key = array("I", reversed(ngram)), partial(self._before, len(ngram))
+        ends = self._ends[bisect.bisect_left(self._ends, wanted, key=key) : bisect.bisect(self._ends, wanted, key=key)]
+        return min((end for end in ends if end > after), default=max(ends, default=None))
+
+    def _before(self, length: int, end: int) -> "array[int]":
+        return self._guess[max(0, end - length) : end][::-1]
+
+
+@lru_cache(maxsize=16)
+def _index_of(guess: bytes) -> _Index:
+    return _Index(array("I", guess))
+
+
 class Alignment:
     def __init__(self, guess: Sequence[int]) -> None:
-        self._guess = list(guess)
-        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # where each short n-gram ends
-        for end in range(1, len(guess) + 1):
-            for start in range(max(0, end - _LONGEST_KEY), end):
-                self._ends[tuple(self._guess[start:end])].append(end)
+        self._guess = guess
+        self._index = _index_of(array("I", guess).tobytes())
         self.output: list[int] = []
         self.run = 0  # how many of the output's last tokens are those just before the cursor
         self._cursor = 0
@@ -22,7 +43,7 @@ class Alignment:
         self._sources: list[int | None] = []  # for each token of the output, its place in the guess
 
     def following(self, count: int) -> list[int]:
-        return self._guess[self._cursor : self._cursor + count]
+        return list(self._guess[self._cursor : self._cursor + count])
 
     @property
     def is_lost(self) -> bool:
@@ -54,6 +75,6 @@ class Alignment:
         for length in range(min(_LONGEST_KEY, len(self.output)), 0, -1):
             if goes_on and length == self.run + 1:
                 return length, self._cursor + 1
-            if ends := self._ends.get(tuple(self.output[-length:])):
-                return length, ends[min(bisect.bisect_right(ends, self._anchor), len(ends) - 1)]
+            if end := self._index.find(self.output[-length:], self._anchor):
+                return length, end
         return 0, self._anchor + (self._anchor > 0)  # as if one token had been replaced, or the guess were yet to start

@@ -26,7 +26,7 @@ from outrider.training.corpus import Corpus
 from outrider.training.eagle import Eagle
 from outrider.training.heads import Givens, Medusa, Redrafter, TrainableHead
 from outrider.training.settings import Method, TrainSettings
-from outrider.training.trainer import Trainer
+from outrider.training.trainer import DivergedError, Trainer
 from outrider.workers.assembly import load_model
 from outrider.workers.resources import usable_cores
 
@@ -78,7 +78,11 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
         state_file.with_suffix(".new").replace(state_file)
 
     report(f"{len(examples) - held_out} answers to train on, and {held_out} held out")
-    trainer.run(save, report)
+    try:
+        trainer.run(save, report)
+    except DivergedError:
+        state_file.unlink(missing_ok=True)  # it is past saving too
+        raise
     _export(head, settings)
     result = Result(trainer.accepted_length(), trainer.accepted_length(shuffled=True))
     shutil.rmtree(work)
@@ -104,7 +108,8 @@ def _claim(work: Path, settings: TrainSettings, examples: Sequence[Example]) -> 
     run["set of answers"] = hashlib.sha256(json.dumps(examples).encode()).hexdigest()
     work.mkdir(exist_ok=True)
     if not (file := work / "run.json").exists():
-        file.write_text(json.dumps(run))
+        file.with_suffix(".new").write_text(json.dumps(run))
+        file.with_suffix(".new").replace(file)
     earlier = json.loads(file.read_text())
     for name in run:
         if earlier.get(name) != run[name]:

@@ -1,10 +1,12 @@
 """What a training run is started with."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from outrider.config import Quantization
+from outrider.errors import OutriderError
 
 Method = Literal["eagle3", "medusa", "redrafter"]
 
@@ -31,3 +33,8 @@ class TrainSettings:
     revision: str | None = None
     quantization: Quantization = "none"
     device: Literal["auto", "cpu", "cuda"] = "auto"
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise OutriderError(f"--{name.replace('_', '-')} must be a number, not {value}")

@@ -23,6 +23,10 @@ _CUT_SHARE = 0.25  # of the examples, which lose their start as they would after
 _SAVE_SECONDS = 60
 
 
+class DivergedError(OutriderError):
+    pass
+
+
 class Trainer:
     def __init__(self, head: TrainableHead, corpus: Corpus, held_out: int, settings: TrainSettings) -> None:
         """The first `held_out` examples are never trained on."""
@@ -102,7 +106,7 @@ class Trainer:
         self._optimizer.zero_grad()
         loss.backward()
         if not torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0).isfinite():
-            raise OutriderError("training has diverged: start again with a lower --learning-rate")
+            raise DivergedError("training has diverged: start again with a lower --learning-rate")
         self._optimizer.step()
         self.step, self.seconds = self.step + 1, self.seconds + time.monotonic() - started
         return loss.item()

@@ -71,6 +71,18 @@ async def test_a_right_draft_is_all_accepted_with_no_drafter(target):
     assert (guessed.usage.accepted_prediction_tokens, guessed.usage.rejected_prediction_tokens) == (41, 2)
 
 
+async def test_a_small_lookahead_does_not_shorten_a_prediction(target):
+    prompt, fields = random_tokens(9), {"max_tokens": 19, "ignore_eos": True, "speculation": {"draft_len": 8}}
+    async with local_engine(target, "lookahead", lookahead="4,3,1") as local:
+        guess = {"token_ids": (await local.plain(prompt, **fields)).token_ids}
+        stats = (await local.complete(prompt, external_draft=guess, **fields)).speculation
+    assert (stats.rounds, stats.accepted) == (2, 16)
+
+
+def test_choices_share_the_index_of_a_guess():
+    assert Alignment(GUESS)._index is Alignment(list(GUESS))._index
+
+
 async def test_classic_acceptance_keeps_the_targets_distribution(target, draft):
     """The caller samples with the very seed that it sends, from a sparse q that lacks some of p's tokens."""
     prompt, trials, models = random_tokens(9), 2400, {"p": load(target), "q": load(draft)}

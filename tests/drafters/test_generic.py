@@ -21,6 +21,7 @@ from tests.support.tiny import VOCAB, save_model
 OPTIONS = {
     "llama": {},
     "gpt2": {},
+    "gpt_neox": {},
     "gemma2": {"head_dim": 16, "sliding_window": 8},
     "mixtral": {"num_local_experts": 4},
     "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 1, "chunk_size": 8},
@@ -49,7 +50,8 @@ def greedy(folder, count):
 
 
 @pytest.mark.parametrize(
-    ("kind", "replays"), [("gpt2", False), ("gemma2", False), ("mixtral", False), ("mamba2", True), ("lfm2", True)]
+    ("kind", "replays"),
+    [("gpt2", False), ("gpt_neox", False), ("gemma2", False), ("mixtral", False), ("mamba2", True), ("lfm2", True)],
 )
 async def test_partial_accepts_give_the_greedy_tokens_of_transformers(tiny, kind, replays, caplog):
     async with local_engine(tiny(kind), tiny(kind, noise=0.012), prefill_chunk=8) as local:
@@ -174,6 +176,12 @@ async def test_beams_and_prompt_scores_match_transformers(tiny, kind):
 def test_what_needs_a_native_model_is_refused(tiny, flags):
     with pytest.raises(StartupError, match="needs a native model"):
         ModelSetup.open(EngineConfig(model=tiny("gpt2"), **flags))
+
+
+def test_longrope_is_served_only_while_its_frequencies_are_fixed(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    folder = save_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    assert ModelSetup.open(EngineConfig(model=folder)).worker("target").max_len == 32
 
 
 async def test_a_missing_tensor_is_not_made_up(tmp_path):

@@ -183,7 +183,7 @@ REFUSALS = [
     (changed(EAGLE, hidden_size=128), "another target: its hidden_size is 128, and the target's is 64"),
     (changed(EAGLE, vocab_size=32000), "another target: its vocab_size is 32000"),
     (changed(EAGLE, **{AUX: [2, 16, 29]}), r"another target: it reads layers \[2, 16, 29\]"),
-    (speculators(speculators_config={"verifier": {"architectures": ["Qwen3ForCausalLM"]}}), "another target: a Qwen3"),
+    (speculators(transformer_layer_config=LLAMA | {"model_type": "gemma2"}), "option model_type is not implemented"),
     (changed(EAGLE, without=["midlayer.mlp.up_proj.weight"]), "no tensor midlayer.mlp.up_proj.weight"),
     (changed(EAGLE, without=["d2t"]), "no tensor d2t"),
     (changed(EAGLE, without=["midlayer.hidden_norm.weight"]), "EAGLE-1 and EAGLE-2 are not implemented"),
@@ -215,6 +215,20 @@ REFUSALS = [
 def test_a_head_that_does_not_fit_is_refused(deep, tmp_path, head, named):
     with pytest.raises(StartupError, match=f"cannot use {tmp_path} as a draft head for {deep}: .*{named}"):
         ModelSetup.open(EngineConfig(model=deep, draft=save_head(tmp_path, *head)))
+
+
+def test_labels_that_name_another_target_only_draw_a_warning(deep, tmp_path, caplog):
+    verifier = {"architectures": ["Qwen3ForCausalLM"], "name_or_path": "some/other-model"}
+    head = changed(EAGLE, model_type="phi3", target_model_type="phi3", speculators_config={"verifier": verifier})
+    assert ModelSetup.open(EngineConfig(model=deep, draft=save_head(tmp_path, *head))).draft
+    assert "was made for some/other-model" in caplog.text
+
+
+def test_a_tree_must_leave_eagle_some_context(deep, tmp_path):
+    with pytest.raises(StartupError, match="--max-draft-nodes 32 takes over half"):
+        ModelSetup.open(
+            EngineConfig(model=deep, draft=save_head(tmp_path, *EAGLE), attention_window=32, max_draft_nodes=32)
+        )
 
 
 def test_a_pickle_is_read_as_weights_only(deep, tmp_path):

@@ -80,3 +80,14 @@ def test_a_file_that_holds_something_else_is_left_alone(lessons, tmp_path):
     with pytest.raises(OutriderError, match="not a file of answers"):
         train(TrainSettings(**lessons | {"answers": lessons["prompts"], "output": tmp_path}))
     assert lessons["prompts"].read_bytes() == before
+
+
+def test_after_diverging_it_starts_afresh(lessons, trained, tmp_path):
+    with pytest.raises(OutriderError, match="lower --learning-rate"):
+        train(TrainSettings(output=tmp_path, learning_rate=1e4, **lessons))
+    assert train(TrainSettings(output=tmp_path, **lessons)) == trained["eagle3"][1]
+
+
+def test_a_setting_that_is_not_a_number_is_refused_at_once(lessons, tmp_path):
+    with pytest.raises(OutriderError, match="--held-out must be a number"):
+        TrainSettings(**lessons | {"output": tmp_path, "held_out": float("nan")})

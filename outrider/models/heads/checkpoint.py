@@ -44,11 +44,8 @@ def _weights_file(source: Source, kind: type[HeadConfig]) -> Path:
 
 
 def _check_origin(config: Mapping[str, Any], source: Source, target: Checkpoint) -> None:
-    """A name that differs may be a copy or a fine-tune, for which the head still works."""
+    """A name that differs may be a copy or a fine-tune, and published heads mislabel their target's architecture."""
     verifier = (config.get("speculators_config") or {}).get("verifier") or {}
-    theirs, ours = verifier.get("architectures"), target.source.read_json("config.json").get("architectures")
-    if theirs and ours and not set(theirs) & set(ours):
-        raise StartupError(f"it was made for another target: a {theirs[0]}, and this is a {ours[0]}")
     made_for = verifier.get("name_or_path") or config.get("base_model_name_or_path")
     if made_for and Path(made_for).name.lower() != Path(target.name).name.lower():
         log.warning("%s was made for %s, so it may guess badly for %s", source.name, made_for, target.name)

@@ -18,7 +18,7 @@ from outrider.models.rotary import ROPE_TYPES, rotary_table
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
 _INERT = (
     *("bias", "attention_bias", "mlp_bias"),  # a projection has a bias if there is a tensor for it
-    *("tie_word_embeddings", "max_position_embeddings", "max_window_layers"),
+    *("tie_word_embeddings", "max_position_embeddings", "max_window_layers", "target_model_type"),
     *("speculators_config", "embed_requires_grad", "has_no_defaults_at_init"),
 )
 
@@ -73,7 +73,8 @@ class EagleConfig:
         layer.only("num_hidden_layers", 1)
         layer.only("hidden_act", "silu")
         layer.only("logit_scale", 1)
-        layer.only("model_type", "llama", "qwen2", "qwen3", "mistral", "speculator_model")
+        if nested:  # elsewhere the layer is a Llama's, and the type is only the target's
+            layer.only("model_type", "llama", "qwen3")
         flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
         head = cls(
             layers=_layers(outer, target.config.layer_count),
