@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+# With BIN given, that environment is used as it is.
+READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 
-.PHONY: install demo test test-slow lint format protos
+.PHONY: install demo test test-slow test-gpu bench-gpu lint format protos
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py constraints.txt $(wildcard outrider/kernels/csrc/*)
+.venv/.ready: pyproject.toml setup.py constraints.txt $(wildcard outrider/kernels/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f outrider/kernels/*.so
@@ -22,6 +23,15 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+test-gpu: $(READY)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "This needs a GPU and a CUDA build of torch")'
+	$(BIN)/python -m pytest -rs tests/gpu
+	$(BIN)/python -m pytest -rs tests/features/test_on_triton.py tests/placement
+
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu_kernels
+	$(BIN)/python -m benchmarks.gpu_round
 
 lint: $(READY)
 	$(BIN)/ruff check

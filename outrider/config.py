@@ -14,6 +14,8 @@ WIDEST_DRAFT = 64
 MOST_DRAFT_NODES = 256
 
 Quantization = Literal["none", "int8"]
+Device = Literal["auto", "cpu", "cuda"]
+DraftDevice = Literal["auto", "cpu", "cuda", "shared"]
 Choices = tuple[tuple[int, ...], ...]
 
 
@@ -104,7 +106,12 @@ class EngineConfig:
     max_num_seqs: int = 64
     max_waiting: int = 1024
     prefill_chunk: int | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
+    draft_device: DraftDevice = "auto"
+    tensor_parallel_size: int = 1
+    gpu_memory_utilization: float = 0.9
+    deterministic: bool = False
+    enforce_eager: bool = False
     threads: int | None = None
     reasoning_config: str | Mapping[str, Any] | None = None
     attention_window: int | None = None
@@ -112,11 +119,17 @@ class EngineConfig:
     request_timeout: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("quantization", "draft_quantization"):
-            if getattr(self, name) not in (None, *get_args(Quantization)):
-                raise StartupError(f"{name} must be 'none' or 'int8', not {getattr(self, name)!r}")
-        if self.max_num_seqs < 1:
-            raise StartupError("max_num_seqs must be 1 or more")
+        kinds = {"quantization": Quantization, "draft_quantization": Quantization}
+        for name, kind in (kinds | {"device": Device, "draft_device": DraftDevice}).items():
+            if getattr(self, name) not in (None, *get_args(kind)):
+                raise StartupError(
+                    f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {getattr(self, name)!r}"
+                )
+        for name in ("max_num_seqs", "tensor_parallel_size"):
+            if getattr(self, name) < 1:
+                raise StartupError(f"{name} must be 1 or more")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError("gpu_memory_utilization must be above 0, and at most 1")
         for name, most in {"draft_width": WIDEST_DRAFT, "max_draft_nodes": MOST_DRAFT_NODES}.items():
             if getattr(self, name) not in (None, *range(1, most + 1)):
                 raise StartupError(f"{name} must be from 1 to {most}")
@@ -163,6 +176,11 @@ class EngineConfig:
     @property
     def choices(self) -> Choices:
         return parse_choices(self.medusa_choices) if self.medusa_choices else ()
+
+    @property
+    def most_tree_rows(self) -> int:
+        """Besides the root's."""
+        return self.tree_shape[1] + (self.lanes.scratch_rows if self.lanes else 0)
 
     @property
     def tree_shape(self) -> tuple[int | None, int]:

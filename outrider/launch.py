@@ -17,6 +17,7 @@ from outrider.cluster.draft_settings import DraftSettings
 from outrider.cluster.drafting import Drafting
 from outrider.cluster.link import Deadlines, WorkerHost, WorkerLink
 from outrider.cluster.mirror import Eviction
+from outrider.cluster.placement.devices import assign_devices
 from outrider.cluster.placement.private_ray import private_ray
 from outrider.cluster.scheduler import Limits
 from outrider.config import EngineConfig
@@ -47,18 +48,16 @@ async def _start_workers(setup: ModelSetup) -> Mapping[Role, WorkerHost]:
     from outrider.cluster.placement import actors  # Ray must first be imported by private_ray
 
     config = setup.config
-    gpus = actors.gpus() if config.device != "cpu" and torch.backends.cuda.is_built() else 0
-    if config.device == "cuda" and not gpus:
-        raise StartupError("--device cuda needs a GPU and a CUDA build of torch")
-    roles: list[Role] = ["target", "draft"] if config.has_drafter else ["target"]
-    shares = [*actors.gpu_shares(gpus, 2 if setup.draft else 1), 0]  # a drafter without weights needs no GPU
-    workers = {
-        role: actors.WorkerActor(role, WorkerProcess, setup.worker(role), shares[i]) for i, role in enumerate(roles)
-    }
-    footprints = [await worker.footprint() for worker in workers.values()]
+    devices = assign_devices(config, actors.gpus() * torch.backends.cuda.is_built(), setup.draft is not None)
+    ranks, draft_seat = await actors.reserve(devices)
+    seats: dict[Role, list[actors.Seat]] = {"target": ranks}
+    if config.has_drafter:
+        seats["draft"] = [draft_seat]
+    workers = {role: actors.WorkerActors(role, WorkerProcess, setup.worker(role), seats[role]) for role in seats}
+    footprints = [footprint for worker in workers.values() for footprint in await worker.footprints()]
     longest = config.window.size + 3 * _GPU_PREFILL_CHUNK if config.window else setup.worker("target").max_len
-    useful_tokens = min(longest * config.max_num_seqs, 2**31 if gpus else max(longest, _CPU_KV_TOKENS))
-    pages = pool_pages(footprints, config.kv_cache_tokens, useful_tokens)
+    useful_tokens = min(longest * config.max_num_seqs, 2**31 if any(devices.ranks) else max(longest, _CPU_KV_TOKENS))
+    pages = pool_pages(footprints, config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization)
     for role, worker in workers.items():
         style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
         name = config.model if role == "target" else config.draft or "ngram"
@@ -97,10 +96,12 @@ async def coordinate(
 
 def _assemble(setup: ModelSetup, links: Mapping[Role, WorkerLink]) -> Engine:
     config, info = setup.config, links["target"].info
-    if info.device == "cpu" and info.kernels == "reference":
-        log.warning("the CPU kernels are not built, so this will be slow: install a C compiler, then reinstall")
-    for warning in {link.info.warning for link in links.values()} - {""}:
+    # A drafter with no pages and no features computes nothing, so its kernels are of no concern.
+    computing = [link.info for link in links.values() if link.info.pages or link.info.features.layers]
+    for warning in dict.fromkeys(warning for worker in computing for warning in worker.warnings):
         log.warning("%s", warning)
+    if config.deterministic and "reference" in info.kernels:
+        log.warning("--deterministic does not hold, because the target runs on %s", info.kernels)
     chunk = config.prefill_chunk or (_CPU_PREFILL_CHUNK if info.device == "cpu" else _GPU_PREFILL_CHUNK)
     settings = DraftSettings(
         *(config.longest_draft, config.schedule, 2 * chunk, *config.tree_shape),
@@ -110,8 +111,7 @@ def _assemble(setup: ModelSetup, links: Mapping[Role, WorkerLink]) -> Engine:
 
     max_len, eviction = info.max_len, None
     if config.window:
-        rows = settings.max_nodes + (config.lanes.scratch_rows if config.lanes else 0)
-        eviction = Eviction(config.window, max(settings.catch_up_chunk, settings.small_lag) + rows)
+        eviction = Eviction(config.window, max(settings.catch_up_chunk, settings.small_lag) + config.most_tree_rows)
         if info.pages < eviction.pages:
             raise StartupError(f"--attention-window needs --kv-cache-tokens {eviction.pages * PAGE_SIZE} or more")
     elif info.pages * PAGE_SIZE < max_len:

@@ -15,12 +15,14 @@ from outrider.api.served_model import ServedModel
 from outrider.api.tools import TAGGED
 from outrider.config import EngineConfig
 from outrider.errors import InvalidRequestError, StartupError
+from outrider.kernels.steps import StepLimits
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import GenericConfig
+from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.heads import Head
 from outrider.models.heads.checkpoint import open_head
 from outrider.models.heads.medusa import MedusaConfig
 from outrider.models.hub import Source
+from outrider.models.sharding import shard_config
 from outrider.text.vocabulary import Vocabulary
 from outrider.version import __version__
 from outrider.workers.assembly import LanguageModel, WorkerConfig
@@ -70,6 +72,10 @@ class ModelSetup:
         )
         if isinstance(own, Checkpoint) and (not config.window or config.window.size > own.config.max_positions):
             max_len = min(max_len, own.config.max_positions)
+        # A drafter's first step also takes the tokens that the last round committed.
+        limits = StepLimits(
+            config.max_num_seqs, 1 + config.most_tree_rows, (role == "draft") * (config.longest_draft + 1)
+        )
         return WorkerConfig(
             role=role,
             source=LanguageModel(own.folder, own.config) if isinstance(own, Checkpoint) else own or config.lanes,
@@ -80,11 +86,23 @@ class ModelSetup:
             threads=config.threads,
             ngram=config.draft_ngram or config.draft == "ngram",
             medusa_choices=config.choices,
+            ranks=config.tensor_parallel_size if role == "target" else 1,
+            deterministic=config.deterministic and role == "target",
+            graphs=None if config.enforce_eager else limits,
+            taps=self.draft.config.layers if role == "target" and isinstance(self.draft, Head) else (),
         )
 
     def served(self, max_model_len: int, kernels: str) -> ServedModel:
         config, target = self.config, self.target
-        identity = (__version__, target.digest(), config.quantization, config.window, self.reasoning, kernels)
+        identity: tuple[object, ...] = (
+            __version__,
+            target.digest(),
+            config.quantization,
+            config.window,
+            self.reasoning,
+            kernels,
+        )
+        identity += (config.tensor_parallel_size,)
         return ServedModel(
             name=config.served_model_name or config.model,
             tokenizer=target.tokenizer,
@@ -121,10 +139,14 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: Checkpoint 
         span = config.attention_window or config.max_model_len or target.config.max_positions
         if 2 * (nodes := config.tree_shape[1]) > span and config.max_draft_nodes:
             raise StartupError(f"--max-draft-nodes {nodes} takes over half of the head's context of {span}")
+    if isinstance(target.config, ModelConfig):
+        shard_config(target.config, config.tensor_parallel_size)
     for model, flag in ((target, "quantization"), (draft, "draft_quantization")):
         native_only = {
             f"--{flag.replace('_', '-')} int8": getattr(config, flag) == "int8",
             "--attention-window": config.window,
+            "--tensor-parallel-size": model is target and config.tensor_parallel_size > 1,
+            "--deterministic": model is target and config.deterministic,
             "--draft lookahead": config.lanes,
             "--medusa-choices": config.choices,
             "--draft-width above 1": (config.draft_width or 1) > 1,

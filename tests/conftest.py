@@ -1,14 +1,30 @@
+"""Nothing here may import what tests/gpu has to run without."""
+
+import importlib.util
+import os
+
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
 import transformers
 
-from outrider.kernels import _native
-from outrider.kernels.cpu import CpuKernels
 from outrider.kernels.reference import ReferenceKernels
 from tests.support.tiny import save_model
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+BUILT = importlib.util.find_spec("outrider.kernels._native")
+INSTRUCTION_SETS = importlib.import_module("outrider.kernels._native").instruction_sets() if BUILT else ["portable"]
+
+
+def cpu_kernels(instruction_set):
+    from outrider.kernels.cpu import CpuKernels
+
+    return CpuKernels(2, instruction_set)
 
 
 @pytest.fixture(scope="session")
@@ -22,14 +38,14 @@ def draft(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("draft"), noise=0.012)
 
 
-@pytest.fixture(params=_native.instruction_sets())
+@pytest.fixture(params=INSTRUCTION_SETS)
 def cpu(request):
-    return CpuKernels(2, request.param)
+    return cpu_kernels(request.param)
 
 
-@pytest.fixture(params=["reference", *_native.instruction_sets()])
+@pytest.fixture(params=["reference", *INSTRUCTION_SETS])
 def kernels(request):
-    return ReferenceKernels(torch.device("cpu")) if request.param == "reference" else CpuKernels(2, request.param)
+    return ReferenceKernels(torch.device("cpu")) if request.param == "reference" else cpu_kernels(request.param)
 
 
 @pytest.fixture(autouse=True)

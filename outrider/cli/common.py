@@ -84,6 +84,18 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         option("--attention-window", type=POSITIVE, help="Attend to this many tokens only, in bounded memory."),
         option("--attention-sinks", type=click.IntRange(min=0), default=4, help="How many of them are the first."),
         option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto"),
+        option(
+            "--draft-device",
+            type=click.Choice(["auto", "cpu", "cuda", "shared"]),
+            default="auto",
+            help="'cuda' is a GPU of its own, and 'shared' the target's first.",
+        ),
+        option("--tensor-parallel-size", type=click.IntRange(1, 64), default=1, help="Ranks that split the target."),
+        option("--gpu-memory-utilization", type=click.FloatRange(0, 1, min_open=True), default=0.9),
+        option(
+            "--deterministic", is_flag=True, help="Row-invariant GPU kernels: a seed then always gives the same text."
+        ),
+        option("--enforce-eager", is_flag=True, help="Use no CUDA graphs."),
         option("--threads", type=click.IntRange(1, 1024), help="For each worker.  [default: the physical cores]"),
     ]
     return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)

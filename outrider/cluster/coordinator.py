@@ -181,6 +181,7 @@ def _worker_status(link: WorkerLink, cache: CacheMirror) -> WorkerStatus:
         role=link.role,
         state="ready" if link.ready else "recovering",
         pid=link.info.pid,
+        rank_pids=link.info.rank_pids,
         node=link.info.node,
         device=link.info.device,
         kernels=link.info.kernels,

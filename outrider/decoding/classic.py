@@ -7,6 +7,7 @@ however many rounds the draft is spread over.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +15,10 @@ from outrider.decoding.history import History
 from outrider.kernels.interface import DrawRule
 from outrider.kernels.noise import gumbel_noise
 from outrider.kernels.reference import filtered_scores
+from outrider.kernels.transfer import upload
 
 
-def classic_draw(scores: Tensor, rule: DrawRule, history: History, path: Sequence[int]) -> int | None:
+def classic_draw(scores: Tensor, rule: DrawRule, history: History, path: Sequence[int]) -> Tensor | None:
     """None where the usual draw stands: when greedy, past the draft's end, and after its first rejection."""
     draft, index = history.settings.external_draft, history.output_len(path)
     if not rule.temperature or not 0 <= index < len(draft.distributions):
@@ -25,12 +27,12 @@ def classic_draw(scores: Tensor, rule: DrawRule, history: History, path: Sequenc
         return None
 
     token, given = draft.tokens[index], draft.distributions[index]
-    p = filtered_scores(scores.cpu(), rule).double().softmax(0)
-    q = torch.zeros_like(p)
-    q[list(given.tokens)] = torch.tensor(list(given.probabilities), dtype=p.dtype)
+    p = filtered_scores(scores, rule).double().softmax(0)
+    dense = np.zeros(len(p))
+    dense[list(given.tokens)] = list(given.probabilities)
+    q = upload(dense, p.device, np.float64)
     # Fresh noise for both choices: the caller may have sampled the draft with this very seed.
     uniform = history.noise_key(path, " accept") / 2**64
+    noise = gumbel_noise(history.noise_key(path, " residual"), torch.arange(len(p), device=p.device))
     residual = (p - q).clamp(min=0)
-    if uniform * q[token] < p[token] or not residual.any():
-        return token
-    return int((residual.log() + gumbel_noise(history.noise_key(path, " residual"), torch.arange(len(p)))).argmax())
+    return torch.where((uniform * q[token] < p[token]) | ~residual.any(), token, (residual.log() + noise).argmax())

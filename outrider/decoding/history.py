@@ -5,10 +5,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outrider.decoding.guide import Guide
+from outrider.kernels.transfer import upload
 from outrider.wire.worker_pb2 import SequenceSettings
 
 
@@ -22,12 +24,13 @@ class History:
         sampling = settings.sampling
         self.bias: Tensor | None = None
         if sampling.logit_bias:
-            self.bias = torch.zeros(vocab_size, device=device)
-            self.bias[list(sampling.logit_bias)] = torch.tensor(list(sampling.logit_bias.values()), device=device)
+            bias = np.zeros(vocab_size)
+            bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+            self.bias = upload(bias, device, np.float32)
         # [2 (in the prompt, in the output), vocab]
-        self._counts: Tensor | None = None
+        self.counts: Tensor | None = None
         if sampling.HasField("repetition_penalty") or sampling.presence_penalty or sampling.frequency_penalty:
-            self._counts = torch.zeros((2, vocab_size), device=device)
+            self.counts = torch.zeros((2, vocab_size), device=device)
         self._banned_after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for word in sampling.bad_words:
             self._banned_after[tuple(word.tokens[:-1])].append(word.tokens[-1])
@@ -39,21 +42,21 @@ class History:
         child = copy.copy(self)
         child.choice, child.tokens, child._pushed = choice, list(self.tokens), []
         child.guide = self.guide and self.guide.fork()
-        child._counts = None if self._counts is None else self._counts.clone()
+        child.counts = None if self.counts is None else self.counts.clone()
         return child
 
     def bare(self, length: int) -> "History":
         """The first `length` tokens, with the same noise and filters but no penalty, ban or guide."""
         past = copy.copy(self)
-        past.tokens, past.guide, past._counts, past._ban_lengths = self.tokens[:length], None, None, []
+        past.tokens, past.guide, past.counts, past._ban_lengths = self.tokens[:length], None, None, []
         return past
 
     def append(self, tokens: Sequence[int]) -> None:
         in_prompt = max(0, self.settings.prompt_len - len(self.tokens))
         self.tokens += tokens
-        if self._counts is not None:
-            _count(self._counts[0], tokens[:in_prompt])
-            _count(self._counts[1], tokens[in_prompt:])
+        if self.counts is not None:
+            _count(self.counts[0], tokens[:in_prompt])
+            _count(self.counts[1], tokens[in_prompt:])
         if self.guide:
             self.lost |= not self.walk_to(tokens[in_prompt:])
             self.guide.settle()
@@ -66,13 +69,6 @@ class History:
         """The noise depends on nothing else, so the token drawn does not depend on what was drafted."""
         name = f"{self.settings.sampling.seed} {self.choice} {self.output_len(path)}{purpose}"
         return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
-
-    def counts(self, path: Sequence[int]) -> Tensor | None:
-        if self._counts is None or not path:
-            return self._counts
-        counts = self._counts.clone()
-        _count(counts[1], path)
-        return counts
 
     def banned(self, path: Sequence[int]) -> list[int]:
         """The tokens that would complete a bad word."""
@@ -96,5 +92,5 @@ class History:
 
 
 def _count(counts: Tensor, tokens: Sequence[int]) -> None:
-    indices = torch.tensor(list(tokens), dtype=torch.int64, device=counts.device)
+    indices = upload(list(tokens), counts.device)
     counts.index_add_(0, indices, counts.new_ones(len(indices)))

@@ -1,26 +1,32 @@
-"""The one logits pipeline, which the target and model drafters share.
+"""The one logits pipeline, which the target and the drafters share.
 
-In order: bias, penalties, bans, the guide's mask; then, in the kernel, temperature, top-k, top-p, min-p and the draw.
-Each step is elementwise on one row, so a row's result does not depend on the batch.
+In order: bias, penalties, bans, the guide's mask; then temperature, top-k, top-p, min-p and the draw. The host works
+out each row's edits and the kernels apply them, so nothing but `guess` waits for the device. A result that the host
+needs comes as a `Later`, to be called after `transfer.wait`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outrider.decoding.classic import classic_draw
-from outrider.decoding.guide import Guide, GuideError
+from outrider.decoding.guide import Guide, GuideError, Mask
 from outrider.decoding.history import History
-from outrider.kernels.interface import Draw, DrawRule, Kernels
+from outrider.kernels import transfer
+from outrider.kernels.interface import DrawRule, Draws, Kernels, RowEdit
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Candidate, Reading, SequenceSettings
 
 if TYPE_CHECKING:
     from outrider.decoding.matchers import Matchers
+
+T = TypeVar("T")
+Later = Callable[[], T]
 
 
 class Site(NamedTuple):
@@ -45,8 +51,23 @@ class Pick(NamedTuple):
     failure: Failure | None = None
 
 
-def _pick(draw: Draw, failure: Failure | None) -> Pick:
-    return Pick(draw.token, 0.0, failure or NOT_FINITE) if failure or math.isnan(draw.confidence) else Pick(*draw)
+def _picks(draws: Draws, failures: Sequence[Failure | None]) -> Later[list[list[Pick]]]:
+    tokens, confidences = map(transfer.download, draws)
+
+    def pick(token: int, confidence: float, failure: Failure | None) -> Pick:
+        return Pick(token, 0.0, failure or NOT_FINITE) if failure or math.isnan(confidence) else Pick(token, confidence)
+
+    return lambda: [
+        [pick(token, confidence, failure) for token, confidence in zip(*row, strict=True)]
+        for *row, failure in zip(tokens.tolist(), confidences.tolist(), failures, strict=True)
+    ]
+
+
+def _rule(site: Site) -> DrawRule:
+    sampling = site.history.settings.sampling
+    return DrawRule(
+        sampling.temperature, sampling.top_p, sampling.top_k, site.history.noise_key(site.path), sampling.min_p
+    )
 
 
 class LogitsPipeline:
@@ -70,98 +91,89 @@ class LogitsPipeline:
         guide = Guide(self._vocabulary, rules, matcher) if guided else None
         return History(settings, guide, len(self._vocabulary), self.kernels.device)
 
-    def draw(self, logits: Tensor, sites: Sequence[Site]) -> list[Pick]:
-        scores, rules, failures = self._prepare(logits, sites)
-        picks = list(map(_pick, self.kernels.draw(scores, rules), failures))
+    def draw(self, logits: Tensor, sites: Sequence[Site]) -> tuple[Tensor, Later[list[Pick]]]:
+        """A token for each site, on the device and on the host."""
+        (scores, failures), rules = self._process(logits, sites), [*map(_rule, sites)]
+        draws = self.kernels.draw(scores, rules)
         for row, (history, path) in enumerate(sites):
-            if not picks[row].failure and (token := classic_draw(scores[row], rules[row], history, path)) is not None:
-                picks[row] = picks[row]._replace(token=token)
-        return picks
+            if history.settings.external_draft.distributions:
+                token = classic_draw(scores[row], rules[row], history, path)
+                draws.tokens[row] = draws.tokens[row] if token is None else token
+        picks = _picks(draws, failures)
+        return draws.tokens[:, 0], lambda: [pick for [pick] in picks()]
 
-    def guess(
-        self, logits: Tensor, sites: Sequence[Site], counts: Sequence[int], least: Sequence[float]
-    ) -> list[list[Pick]]:
-        """For each site, its draw and then runners-up with `least` times its confidence: at most `counts` in all."""
-        scores, rules, failures = self._prepare(logits, sites)
-        guesses: list[list[Pick]] = [[] for _ in sites]
-        rest = [1.0] * len(sites)  # the confidence that the tokens not yet picked share
-        rows = [row for row, failure in enumerate(failures) if not failure]
-        while rows:
-            draws = self.kernels.draw(scores if len(rows) == len(scores) else scores[rows], [rules[r] for r in rows])
-            going_on = []
-            for row, (token, share) in zip(rows, draws, strict=True):
-                if math.isnan(share) or (guesses[row] and share * rest[row] < least[row] * guesses[row][0].confidence):
-                    continue
-                guesses[row].append(Pick(token, share * rest[row]))
-                rest[row] *= 1 - share
-                if len(guesses[row]) < counts[row] and rest[row] >= least[row] * guesses[row][0].confidence:
-                    scores[row, token] = -math.inf
-                    going_on.append(row)
-            rows = going_on
-        return guesses
+    def guess(self, logits: Tensor, sites: Sequence[Site], count: int, columns: Tensor | None) -> list[list[Pick]]:
+        """For each site, its draw and its runners-up: those of `count` that are possible. `columns` is the kernel's."""
+        scores, failures = self._process(logits, sites, columns)
+        picks = _picks(self.kernels.draw(scores, [*map(_rule, sites)], count), failures)
+        transfer.wait(logits.device)
+        return [[pick for pick in row if pick.confidence] for row in picks()]
 
-    def rank(self, logits: Tensor, history: History, count: int) -> list[Candidate] | Failure:
-        """The best next tokens for beam search. As in `transformers`, the pipeline acts on log probabilities."""
+    def rank(self, logits: Tensor, history: History, count: int) -> Later[list[Candidate] | Failure]:
+        """The best tokens after one row, for beam search. As in `transformers`, edits act on log probabilities."""
         raw = self._logprobs(logits)
-        scores = raw.clone()
-        if scores.isnan().any():
-            return NOT_FINITE
-        if (failure := self._process(scores, Site(history))) and failure is not DEAD_END:
-            return failure
-        best = scores.topk(min(count, len(scores)))
-        found = zip(best.indices.tolist(), best.values.tolist(), raw[best.indices].tolist(), strict=True)
-        return [
-            Candidate(token=token, score=score, logprob=logprob) for token, score, logprob in found if score > -math.inf
+        scores, [failure] = self._process(raw, [Site(history)])
+        best = scores[0].topk(min(count, scores.shape[1]))
+        is_broken, *found = map(transfer.download, (raw.isnan().any(), *best, raw[0][best.indices]))
+
+        def ranked() -> list[Candidate] | Failure:
+            if is_broken or (failure and failure is not DEAD_END):
+                return failure or NOT_FINITE
+            rows = zip(*(column.tolist() for column in found), strict=True)
+            return [Candidate(token=token, score=score, logprob=p) for score, token, p in rows if score > -math.inf]
+
+        return ranked
+
+    def read(self, logits: Tensor, tokens: Tensor, top_ns: Sequence[int]) -> Later[list[Reading]]:
+        """Raw log probabilities: for each row, its token's and those of so many of the best."""
+        logprobs = self._logprobs(logits).nan_to_num(nan=-math.inf, neginf=-math.inf)
+        best = logprobs.topk(min(max(top_ns), logprobs.shape[1]))
+        found = [*map(transfer.download, (tokens, logprobs.gather(1, tokens[:, None].long())[:, 0], *best))]
+        return lambda: [
+            Reading(token=token, logprob=logprob, top_tokens=indices[:top_n], top_logprobs=values[:top_n])
+            for token, logprob, values, indices, top_n in zip(
+                *(column.tolist() for column in found), top_ns, strict=True
+            )
         ]
 
-    def read(self, logits: Tensor, token: int, top_n: int) -> Reading:
-        """Raw log probabilities from one row. Taking rows singly keeps torch's summation order fixed."""
-        logprobs = self._logprobs(logits).nan_to_num(nan=-math.inf, neginf=-math.inf)
-        values, indices = (found.tolist() for found in logprobs.topk(min(top_n, len(logprobs))))
-        return Reading(token=token, logprob=logprobs[token].item(), top_tokens=indices, top_logprobs=values)
-
     def _logprobs(self, logits: Tensor) -> Tensor:
-        return logits[: len(self._vocabulary)].float().log_softmax(0)
+        """On a GPU the order of a row's sum depends on its alignment, so each row gets a buffer of its own."""
+        return torch.stack([row[: len(self._vocabulary)].to(torch.float32, copy=True).log_softmax(0) for row in logits])
 
-    def _prepare(self, logits: Tensor, sites: Sequence[Site]) -> tuple[Tensor, list[DrawRule], list[Failure | None]]:
-        scores = logits[:, : len(self._vocabulary)].to(torch.float32, copy=True)
-        failures = [self._process(row, site) for row, site in zip(scores, sites, strict=True)]
-        rules = []
+    def _process(
+        self, logits: Tensor, sites: Sequence[Site], columns: Tensor | None = None
+    ) -> tuple[Tensor, list[Failure | None]]:
+        edits, failures = [], []
         for history, path in sites:
-            s = history.settings.sampling
-            rules.append(DrawRule(s.temperature, s.top_p, s.top_k, history.noise_key(path), s.min_p))
-        return scores, rules, failures
+            allowed, sampling = self._allowed(history, path), history.settings.sampling
+            failures.append(
+                allowed if isinstance(allowed, Failure) else None if allowed is None or allowed.any() else DEAD_END
+            )
+            penalties = (sampling.repetition_penalty or 1.0, sampling.frequency_penalty, sampling.presence_penalty)
+            mask = None if isinstance(allowed, Failure) else allowed
+            edits.append(RowEdit(history.bias, history.counts, path, *penalties, mask))
+        return self.kernels.process(logits, edits, len(self._vocabulary), columns), failures
 
-    def _process(self, scores: Tensor, site: Site) -> Failure | None:
-        """Change one row in place."""
-        history, path = site
-        sampling = history.settings.sampling
+    def _allowed(self, history: History, path: Sequence[int]) -> Mask | Failure | None:
+        """None allows every token."""
         if history.lost:
             return Failure("the grammar cannot be followed: it refused a token that it had allowed", "invalid_grammar")
-        if history.bias is not None:
-            scores += history.bias
-        if (counts := history.counts(path)) is not None:
-            if sampling.HasField("repetition_penalty"):
-                penalty = sampling.repetition_penalty
-                lowered = torch.where(scores < 0, scores * penalty, scores / penalty)
-                scores.copy_(torch.where(counts[0] + counts[1] > 0, lowered, scores))
-            scores -= counts[1] * sampling.frequency_penalty + counts[1].sign() * sampling.presence_penalty
-
-        restricted = False
-        if banned := history.banned(path):
-            scores[banned], restricted = -math.inf, True
+        allowed = None
         # A node that the guide refuses is never accepted, and what follows its end is never committed.
         if history.guide and history.walk_to(path) and not history.guide.ended:
             try:
                 allowed = history.guide.mask()
             except GuideError as error:
                 return Failure(str(error), "grammar_too_slow")
-            if allowed is not None:
-                scores.masked_fill_(torch.as_tensor(~allowed, device=scores.device), -math.inf)
-                restricted = True
+        if banned := history.banned(path):
+            allowed = self._without(allowed, banned)
+        sampling = history.settings.sampling
         if history.output_len(path) < sampling.min_tokens:
-            ends = list(sampling.end_tokens)
-            before, scores[ends] = scores[ends], -math.inf
-            if scores.max() == -math.inf:  # a grammar that is complete may end early
-                scores[ends] = before
-        return DEAD_END if restricted and scores.max() == -math.inf else None
+            going_on = self._without(allowed, list(sampling.end_tokens))
+            allowed = going_on if going_on.any() else allowed  # a grammar that is complete may end early
+        return allowed
+
+    def _without(self, allowed: Mask | None, tokens: list[int]) -> Mask:
+        fewer = np.ones(len(self._vocabulary), bool) if allowed is None else allowed.copy()
+        fewer[tokens] = False
+        return fewer

@@ -1,6 +1,5 @@
-"""Draft trees and exact acceptance."""
+"""Draft trees, as the target computes them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,10 +39,7 @@ class DraftTree:
             paths.append((*paths[parent], token))
         return paths
 
-    def accept(self, draws: Sequence[int]) -> list[int]:
-        """The accepted path. A child is accepted when it is the token that the target drew at its parent."""
-        path = [0]
-        for node in range(1, self.candidates):
-            if self.parents[node - 1] == path[-1] and self.tokens[node - 1] == draws[path[-1]]:
-                path.append(node)
-        return path[1:]
+    @cached_property
+    def depth(self) -> int:
+        """Of the deepest node that can be accepted."""
+        return max(map(len, self.paths[: self.candidates]))

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.kernels import _native
-from outrider.kernels.interface import INT8_GROUP, AttentionSpec, Draw, DrawRule, LinearSpec, Norm
+from outrider.kernels.interface import INT8_GROUP, AttentionSpec, DrawRule, Draws, LinearSpec, Norm
 from outrider.kernels.layout import RowLayout
+from outrider.kernels.reference import ReferenceKernels
 from outrider.pages import PAGE_SIZE
 
 # These mirror csrc/ops.h.
@@ -137,18 +138,14 @@ def _bytes_per_weight(checkpoint: torch.dtype, int8: bool) -> float:
     return 1 + 2 / INT8_GROUP if int8 else checkpoint.itemsize
 
 
-class CpuKernels:
-    device = torch.device("cpu")
-
+class CpuKernels(ReferenceKernels):
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        super().__init__(torch.device("cpu"))
         available = _native.instruction_sets()
         self._set = available.index(instruction_set) if instruction_set else 0
         self._arena = _Arena()
         self.name = f"cpu-{available[self._set]}"
         _native.grow_pool(threads)
-
-    def activation_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
-        return torch.float32
 
     def bytes_per_weight(self, checkpoint: torch.dtype, int8: bool) -> float:
         return _bytes_per_weight(checkpoint, int8)
@@ -159,12 +156,12 @@ class CpuKernels:
     def attention(self, spec: AttentionSpec) -> CpuAttention:
         return CpuAttention(spec, self._set)
 
-    def draw(self, logits: Tensor, rules: Sequence[DrawRule]) -> list[Draw]:
-        rows, vocab = logits.shape
-        if rows != len(rules) or logits.dtype is not torch.float32 or logits.stride(1) != 1:
-            raise ValueError(f"expected {len(rules)} rows of float32 logits, got {logits.dtype} {list(logits.shape)}")
+    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
+        rows, vocab = scores.shape
+        if rows != len(rules) or scores.dtype is not torch.float32 or scores.stride(1) != 1:
+            raise ValueError(f"expected {len(rules)} rows of float32 scores, got {scores.dtype} {list(scores.shape)}")
         packed = array("B", b"".join(_DRAW_RULE.pack(*rule) for rule in rules))
-        tokens, confidences = array("i", [0] * rows), array("f", [0] * rows)
-        buffers = (buffer.buffer_info()[0] for buffer in (packed, tokens, confidences))
-        _native.draw(self._set, logits.data_ptr(), rows, vocab, logits.stride(0), *buffers)
-        return list(map(Draw, tokens, confidences))
+        draws = Draws(torch.empty((rows, count), dtype=torch.int32), torch.empty((rows, count)))
+        sizes = (rows, vocab, scores.stride(0), count)
+        _native.draw(self._set, scores.data_ptr(), *sizes, packed.buffer_info()[0], *map(_address, draws))
+        return draws

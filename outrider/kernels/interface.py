@@ -3,14 +3,16 @@
 A back end builds operations from weights, so it is free to store weights and KV as suits it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.kernels.layout import RowLayout
+from outrider.kernels.layout import RowLayout, Span
 
 INT8_GROUP = 64
 """How many consecutive inputs share one int8 scale."""
@@ -57,6 +59,33 @@ class AttentionSpec:
     k_norm: Norm | None = None
 
 
+@dataclass(frozen=True)
+class StepSpec:
+    """A model's layers, as a function of [rows, width] that returns its output and the `taps` asked of it."""
+
+    compute: Callable[[Tensor, RowLayout, Collection[int]], dict[int, Tensor]]
+    width: int
+    dtype: torch.dtype
+    max_len: int
+    taps: Collection[int] = ()  # those that will usually be asked for
+    agree: Callable[[bool], bool] = bool  # whether something holds on every rank that runs it
+
+    def eagerly(self, x: Tensor, spans: Sequence[Span], taps: Collection[int]) -> dict[int, Tensor]:
+        return self.compute(x, RowLayout.of(spans, x.device), taps)
+
+
+class RowEdit(NamedTuple):
+    """What the logits pipeline does to one row, in this order."""
+
+    bias: Tensor | None = None  # [vocab], float32
+    counts: Tensor | None = None  # [2 (in the prompt, in the output), vocab], float32; without them, no penalties
+    path: Sequence[int] = ()  # drafted tokens, which count as output too
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+    allowed: NDArray[np.bool_] | None = None  # [vocab]
+
+
 class DrawRule(NamedTuple):
     temperature: float = 0.0  # 0 is greedy, and ignores the rest
     top_p: float = 1.0
@@ -65,9 +94,24 @@ class DrawRule(NamedTuple):
     min_p: float = 0.0
 
 
-class Draw(NamedTuple):
-    token: int
-    confidence: float  # the token's softmax share of the noisy scores; NaN if the logits allow no draw
+class Draws(NamedTuple):
+    """[rows, count]: each row's draw, and then its runners-up."""
+
+    tokens: Tensor  # int32
+    confidences: Tensor  # softmax shares of the noisy scores; NaN if the scores allow no draw
+
+
+class Guesses(NamedTuple):
+    """The nodes of a tree that can be accepted. Node i + 1 has `tokens[i]` and hangs from `parents[i]`."""
+
+    root: int  # node i's draw has the index root + i
+    tokens: Sequence[int]
+    parents: Sequence[int]
+
+
+Step = Callable[[Tensor, Sequence[Span], Collection[int]], dict[int, Tensor]]
+Mover = Callable[[Tensor, Tensor], None]
+"""Copies keys and values from slots to slots. Every source is read before any slot is written."""
 
 
 class Linear(Protocol):
@@ -88,12 +132,15 @@ class Attention(Protocol):
         """
 
     def copy_slots(self, sources: Tensor, destinations: Tensor) -> None:
-        """Copy keys and values between slots. Every source is read before any slot is written."""
+        """A `Mover` for this layer alone."""
 
 
 class Kernels(Protocol):
+    """But for the reference's, no operation waits for the device."""
+
     name: str
     device: torch.device
+    warnings: list[str]
 
     def activation_dtype(self, checkpoint: torch.dtype) -> torch.dtype: ...
 
@@ -103,5 +150,18 @@ class Kernels(Protocol):
 
     def attention(self, spec: AttentionSpec) -> Attention: ...
 
-    def draw(self, logits: Tensor, rules: Sequence[DrawRule]) -> list[Draw]:
-        """For each row: argmax(logits after temperature, top-k, top-p and min-p + keyed Gumbel noise)."""
+    def mover(self, layers: Sequence[Attention]) -> Mover: ...
+
+    def step(self, spec: StepSpec) -> Step: ...
+
+    def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
+        """Float32 scores [rows, vocab]. For a reduced vocabulary, `columns` has each token's logit, or -1."""
+
+    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
+        """For each row: argmax(scores after temperature, top-k, top-p and min-p + keyed Gumbel noise)."""
+
+    def accept(self, draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
+        """[trees, depth + 1]: the nodes of each accepted path from the root, the last one repeated.
+
+        A child is accepted when it is the token that was drawn at its parent.
+        """

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from outrider.kernels.transfer import upload
 from outrider.pages import PAGE_SIZE, Private, slot_of
 
 
@@ -67,7 +68,7 @@ class RowLayout:
         packed = np.frombuffer(bytearray().join(mask.to_bytes(4 * words, "little") for mask in masks), np.int32)
 
         def tensor(values: ArrayLike) -> Tensor:
-            return torch.as_tensor(np.asarray(values, np.int32), device=device)
+            return upload(values, device, np.int32)
 
         return cls(
             positions=tensor(positions),

@@ -10,9 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.kernels.interface import INT8_GROUP, AttentionSpec, Draw, DrawRule, LinearSpec, Norm
+from outrider.kernels.interface import (
+    INT8_GROUP,
+    Attention,
+    AttentionSpec,
+    DrawRule,
+    Draws,
+    Guesses,
+    Linear,
+    LinearSpec,
+    Mover,
+    Norm,
+    RowEdit,
+    Step,
+    StepSpec,
+)
 from outrider.kernels.layout import RowLayout
 from outrider.kernels.noise import gumbel_noise
+from outrider.kernels.transfer import upload
 from outrider.pages import PAGE_SIZE
 
 
@@ -22,6 +37,20 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     exact = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=2.0**-100)
     scales = (exact.view(torch.int32) + 0xFFFF & ~0xFFFF).view(torch.float32)  # rounded up
     return (groups / scales).round().to(torch.int8), scales.bfloat16()
+
+
+def quantize_on(device: torch.device, spec: LinearSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Steps, scales, and each output's error along the probe. In slices, so that no float copy is ever whole."""
+    probe, parts = spec.probe().to(device), []
+    for rows in spec.weight.split(4096):
+        steps, scales = quantize(weight := rows.to(device))
+        parts.append((steps, scales, (weight - _dequantized(steps, scales, len(probe))) @ probe))
+    steps, scales, errors = map(torch.cat, zip(*parts, strict=True))
+    return steps, scales, errors
+
+
+def _dequantized(steps: Tensor, scales: Tensor, inputs: int) -> Tensor:
+    return (steps * scales.float()).flatten(1)[:, :inputs]
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -36,28 +65,25 @@ def _moved(norm: Norm | None, device: torch.device) -> Norm | None:
 
 class ReferenceLinear:
     def __init__(self, spec: LinearSpec, device: torch.device, dtype: torch.dtype) -> None:
-        weight = spec.weight.to(device)
         self._int8 = spec.int8
         if spec.int8:
-            self._weight, self._scales = quantize(weight)
+            self._weight, self._scales, self._correction = quantize_on(device, spec)
             self._probe = spec.probe().to(device)
-            self._correction = (weight - self._dequantized()) @ self._probe
         else:
-            self._weight = weight.to(dtype, copy=True)
+            self._weight = spec.weight.to(device, dtype, copy=True)
         self._bias = None if spec.bias is None else spec.bias.to(device, dtype, copy=True)
         self._norm = _moved(spec.norm, device)
         self._gated = spec.gated
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weight = self._dequantized().addr(self._correction, self._probe) if self._int8 else self._weight
+        weight = self._weight
+        if self._int8:
+            weight = _dequantized(weight, self._scales, len(self._probe)).addr_(self._correction, self._probe)
         y = functional.linear(rms_norm(x, self._norm), weight.to(x.dtype), self._bias)
         if self._gated:
             gate, up = y.chunk(2, dim=1)
             y = functional.silu(gate) * up
         return y if residual is None else y + residual
-
-    def _dequantized(self) -> Tensor:
-        return (self._weight * self._scales.float()).flatten(1)[:, : len(self._probe)]
 
 
 class ReferenceAttention:
@@ -133,7 +159,7 @@ def filtered_scores(logits: Tensor, rule: DrawRule) -> Tensor:
     if rule.top_p < 1:
         ranked = scores.sort(descending=True).values
         last = (ranked.softmax(0).cumsum(0) < rule.top_p).sum().clamp(max=len(scores) - 1)
-        scores = scores.masked_fill(scores < ranked[last], -torch.inf)
+        scores = scores.masked_fill(scores < ranked.gather(0, last[None]), -torch.inf)
     if rule.min_p > 0:
         scores = scores.masked_fill(scores < math.log(rule.min_p), -torch.inf)
     return scores
@@ -145,11 +171,25 @@ def _noisy_scores(logits: Tensor, rule: DrawRule) -> Tensor:
     return filtered_scores(logits, rule) + gumbel_noise(rule.noise_key, torch.arange(len(logits), device=logits.device))
 
 
+def _edit(scores: Tensor, edit: RowEdit) -> None:
+    if edit.bias is not None:
+        scores += edit.bias
+    if edit.counts is not None:
+        path = upload(edit.path, scores.device)
+        in_output = edit.counts[1].index_add(0, path, scores.new_ones(len(path)))
+        lowered = torch.where(scores < 0, scores * edit.repetition, scores / edit.repetition)
+        scores.copy_(torch.where(edit.counts[0] + in_output > 0, lowered, scores))
+        scores -= in_output * edit.frequency + in_output.sign() * edit.presence
+    if edit.allowed is not None:
+        scores.masked_fill_(upload(~edit.allowed, scores.device, bool), -math.inf)
+
+
 class ReferenceKernels:
-    name = "reference"
+    """Also the base of the other back ends, which replace what they do better."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.name, self.device = "reference", device
+        self.warnings: list[str] = []
 
     def activation_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
         return torch.float32 if self.device.type == "cpu" else checkpoint
@@ -157,14 +197,48 @@ class ReferenceKernels:
     def bytes_per_weight(self, checkpoint: torch.dtype, int8: bool) -> float:
         return 1 + 2 / INT8_GROUP if int8 else self.activation_dtype(checkpoint).itemsize
 
-    def linear(self, spec: LinearSpec) -> ReferenceLinear:
+    def linear(self, spec: LinearSpec) -> Linear:
         return ReferenceLinear(spec, self.device, self.activation_dtype(spec.weight.dtype))
 
-    def attention(self, spec: AttentionSpec) -> ReferenceAttention:
+    def attention(self, spec: AttentionSpec) -> Attention:
         return ReferenceAttention(spec, self.device, self.activation_dtype(spec.dtype))
 
-    def draw(self, logits: Tensor, rules: Sequence[DrawRule]) -> list[Draw]:
-        if not rules:
-            return []
-        scores = torch.stack([_noisy_scores(row, rule) for row, rule in zip(logits.float(), rules, strict=True)])
-        return list(map(Draw, scores.argmax(1).tolist(), scores.softmax(1).amax(1).tolist()))
+    def mover(self, layers: Sequence[Attention]) -> Mover:
+        def move(sources: Tensor, destinations: Tensor) -> None:
+            for layer in layers:
+                layer.copy_slots(sources, destinations)
+
+        return move
+
+    def step(self, spec: StepSpec) -> Step:
+        return spec.eagerly
+
+    def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
+        if columns is None:
+            scores = logits[:, :vocab].to(torch.float32, copy=True)
+        else:
+            padded = functional.pad(logits.float(), (1, 0), value=-math.inf)
+            scores = padded.gather(1, (columns[:vocab] + 1).expand(len(logits), -1))
+        for row, edit in zip(scores, edits, strict=True):
+            _edit(row, edit)
+        return scores
+
+    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
+        noisy = torch.stack([*map(_noisy_scores, scores, rules)]) if rules else scores.clone()
+        shares, tokens, confidences = noisy.softmax(1), [], []
+        for _ in range(count):
+            tokens.append(best := noisy.argmax(1, keepdim=True))
+            confidences.append(shares.gather(1, best))
+            noisy.scatter_(1, best, -math.inf)
+            shares.scatter_(1, best, confidences[-1] * 0)
+        return Draws(torch.cat(tokens, 1).int(), torch.cat(confidences, 1))
+
+    def accept(self, draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
+        drawn, paths = draws.tolist(), []
+        for root, tokens, parents in trees:
+            path = [0]
+            for node, (token, parent) in enumerate(zip(tokens, parents, strict=True), 1):
+                if parent == path[-1] and token == drawn[root + parent]:
+                    path.append(node)
+            paths.append(path + path[-1:] * (depth + 1 - len(path)))
+        return upload(paths, draws.device).view(len(trees), depth + 1)

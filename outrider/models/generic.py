@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -16,9 +16,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from outrider.errors import StartupError
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
-from outrider.models.interface import Output
+from outrider.models.interface import Abilities, Output
 from outrider.pages import Private
-from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, ResetReply
 
 _CACHE_ARGUMENTS = ("cache", "state", "cache_params", "past_key_values")
 _TRIAL_TOKENS = 8
@@ -61,18 +60,13 @@ class GenericModel:
         self._crops, self._steps_singly = False, True
         self._examine()
 
-    def describe(self) -> ResetReply:
+    def abilities(self) -> Abilities:
         warning = (
             f"transformers gives wrong logits when a {self._name} model is fed several tokens at once, "
             "so it is fed them singly, and cannot gain from speculation"
         )
-        return ResetReply(
-            kernels="transformers",
-            pages=self._pages,
-            max_len=self._max_len,
-            cache=CACHE_KIND_PRIVATE if self._crops else CACHE_KIND_CHECKPOINTED,
-            warning=warning if self._steps_singly else "",
-        )
+        cache: Literal["private", "checkpointed"] = "private" if self._crops else "checkpointed"
+        return Abilities(self._pages, self._max_len, cache, "transformers", [warning] * self._steps_singly)
 
     @torch.no_grad()
     def forward(

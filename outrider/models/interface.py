@@ -1,13 +1,12 @@
 """What workers need of a language model, native or not."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
-from outrider.wire.worker_pb2 import ResetReply
 
 
 class Output(NamedTuple):
@@ -15,12 +14,23 @@ class Output(NamedTuple):
     hidden_states: dict[int, Tensor]  # [rows, hidden] for each layer asked for, as in the wire's Features
 
 
+class Abilities(NamedTuple):
+    pages: int
+    max_len: int
+    cache: Literal["paged", "private", "checkpointed"] = "paged"  # as in the wire's CacheKind
+    runs_on: str = ""  # if not on the kernels
+    warnings: Sequence[str] = ()
+    rank_pids: Sequence[int] = ()
+
+
 class Model(Protocol):
     kernels: Kernels
-    layers_computed: int  # keeps rising during a pass
 
-    def describe(self) -> ResetReply:
-        """The fields that say what its cache can do."""
+    @property
+    def layers_computed(self) -> int:
+        """Keeps rising during a pass."""
+
+    def abilities(self) -> Abilities: ...
 
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()

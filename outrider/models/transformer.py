@@ -1,20 +1,19 @@
 """The native model: a decoder-only transformer whose options cover every supported architecture."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import AttentionSpec, Kernels
+from outrider.kernels.interface import AttentionSpec, Kernels, StepSpec
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.transfer import upload
 from outrider.models.config import ModelConfig
-from outrider.models.interface import Output
-from outrider.models.layers import Builder, Layer
+from outrider.models.interface import Abilities, Output
+from outrider.models.layers import Builder, Layer, Tensors
 from outrider.models.rotary import rotary_table
-from outrider.models.weights import Weights
 from outrider.pages import Window
-from outrider.wire.worker_pb2 import ResetReply
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -44,14 +43,16 @@ class Transformer:
     def __init__(
         self,
         config: ModelConfig,
-        weights: Weights,
+        weights: Tensors,
         kernels: Kernels,
         *,
         pages: int,
         max_len: int,
         int8: bool = False,
         window: Window | None = None,
+        taps: Collection[int] = (),
     ) -> None:
+        """`taps` are the layers whose hidden states will usually be asked for."""
         self.config, self.kernels, self.pages, self.max_len = config, kernels, pages, max_len
         self.layers_computed = 0
         self._embedding = weights.read(EMBEDDING, config.vocab_size, config.hidden_size).to(kernels.device, copy=True)
@@ -70,35 +71,41 @@ class Transformer:
         head = "model.embed_tokens" if config.tied_embeddings and "lm_head.weight" not in weights else "lm_head"
         self._head = builder.linear(x, {head: config.vocab_size}, "model.norm")
         self._final_norm = builder.rms_norm("model.norm", config.hidden_size)
+        self._move = kernels.mover([layer.attention for layer in self.layers])
+        self._step = kernels.step(StepSpec(self._compute, config.hidden_size, self._dtype, max_len, taps))
 
-    def describe(self) -> ResetReply:
-        return ResetReply(pages=self.pages, max_len=self.max_len)
+    def abilities(self) -> Abilities:
+        return Abilities(self.pages, self.max_len)
 
     @torch.inference_mode()
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()
     ) -> Output:
         """Compute a row for each token, laid out as `spans` says, and store its KV."""
-        layout = RowLayout.of(spans, self.kernels.device)
-        x = self._embed(tokens)
-        states = {}
-        for index, layer in enumerate(self.layers):
-            if index in hidden_layers:
-                states[index] = x
-            x = layer(x, x, layout)
-            self.layers_computed += 1
-        if len(self.layers) in hidden_layers:
-            states[len(self.layers)] = self._final_norm(x)
-        return Output(self._head(x[self._indices(logit_rows)]), states)
+        last = len(self.layers)
+        states = self._step(self._embed(tokens), spans, hidden_layers)
+        self.layers_computed += 1  # a graph counts none
+        logits = self._logits(states[last][self._indices(logit_rows)])
+        return Output(logits, {i: self._final_norm(states[i]) if i == last else states[i] for i in set(hidden_layers)})
 
     def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         if sources:
-            slots = self._indices(sources), self._indices(destinations)
-            for layer in self.layers:
-                layer.attention.copy_slots(*slots)
+            self._move(self._indices(sources), self._indices(destinations))
+
+    def _compute(self, x: Tensor, layout: RowLayout, taps: Collection[int]) -> dict[int, Tensor]:
+        states = {}
+        for index, layer in enumerate(self.layers):
+            if index in taps:
+                states[index] = x
+            x = layer(x, x, layout)
+            self.layers_computed += 1
+        return states | {len(self.layers): x}
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:
         return self._embedding[self._indices(tokens)].to(self._dtype)
 
+    def _logits(self, x: Tensor) -> Tensor:
+        return self._head(x)
+
     def _indices(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.kernels.device)
+        return upload(values, self.kernels.device)

@@ -64,12 +64,12 @@ class Weights:
             raise StartupError(f"{name} is {self._dtypes[name]}, but weights must be {', '.join(_DTYPES)}")
         return _DTYPES[self._dtypes[name]]
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
         self.dtype(name)
         with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"{name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}")
+            if (found := file.get_slice(name).get_shape()) != list(shape):
+                raise StartupError(f"{name} has the shape {found}, but the config implies {list(shape)}")
+            tensor: Tensor = file.get_tensor(name)[part]  # a view of the mapping, so the rest is never read
         self._read.add(name)
         self._on_progress(len(self._read) / len(self._files))
         return tensor

@@ -61,7 +61,9 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
     layers, worker = kind.layers(shape.layer_count), setup.worker("target")
     corpus = Corpus(
         *(examples, [*layers, shape.layer_count], shape.hidden_size, work / "hidden_states.bin"),
-        lambda: load_model(worker, select_kernels(device, usable_cores()), pages_for(worker.max_len)),
+        lambda: load_model(
+            worker, select_kernels(device, usable_cores(), len(setup.vocabulary)), pages_for(worker.max_len)
+        ),
     )
     torch.manual_seed(settings.seed)
     head = kind(_givens(setup, corpus, held_out, layers, settings, device)).to(device)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from outrider.config import Quantization
+from outrider.config import Device, Quantization
 from outrider.errors import OutriderError
 
 Method = Literal["eagle3", "medusa", "redrafter"]
@@ -32,7 +32,7 @@ class TrainSettings:
     seed: int = 0
     revision: str | None = None
     quantization: Quantization = "none"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

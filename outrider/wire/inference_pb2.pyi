@@ -1023,6 +1023,7 @@ class WorkerStatus(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     KV_TOKENS_IN_USE_FIELD_NUMBER: _builtins.int
     KV_TOKENS_FIELD_NUMBER: _builtins.int
+    RANK_PIDS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"draft" or "target"."""
     state: _builtins.str
@@ -1034,6 +1035,10 @@ class WorkerStatus(_message.Message):
     kv_tokens_in_use: _builtins.int
     """Held by live requests. Pages that are only cached do not count."""
     kv_tokens: _builtins.int
+    @_builtins.property
+    def rank_pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The processes of a tensor-parallel group, by rank. Empty for a worker that is one process."""
+
     def __init__(
         self,
         *,
@@ -1045,10 +1050,11 @@ class WorkerStatus(_message.Message):
         kernels: _builtins.str = ...,
         kv_tokens_in_use: _builtins.int = ...,
         kv_tokens: _builtins.int = ...,
+        rank_pids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kernels", b"kernels", "kv_tokens", b"kv_tokens", "kv_tokens_in_use", b"kv_tokens_in_use", "node", b"node", "pid", b"pid", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "kernels", b"kernels", "kv_tokens", b"kv_tokens", "kv_tokens_in_use", b"kv_tokens_in_use", "node", b"node", "pid", b"pid", "rank_pids", b"rank_pids", "role", b"role", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from outrider.config import Choices, Lookahead
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
+from outrider.kernels.steps import StepLimits
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.heads import Head
 from outrider.models.heads.eagle import EagleConfig, EagleHead
@@ -17,6 +18,8 @@ from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
 from outrider.models.heads.redrafter import RedrafterHead
 from outrider.models.interface import Model
 from outrider.models.layers import Builder
+from outrider.models.ranks import Ranks
+from outrider.models.sharding import Shard, shard_config
 from outrider.models.transformer import EMBEDDING, Transformer
 from outrider.models.weights import Weights
 from outrider.pages import PAGE_SIZE, Window
@@ -30,6 +33,7 @@ from outrider.workers.drafters.medusa import MedusaDrafter
 from outrider.workers.drafters.model import ModelDrafter
 from outrider.workers.drafters.ngram import NgramDrafter
 from outrider.workers.drafters.redrafter import RecurrentDrafter
+from outrider.workers.group import Leader
 from outrider.workers.target import TargetWorker
 
 Progress = Callable[[float], None]
@@ -52,6 +56,10 @@ class WorkerConfig:
     threads: int | None = None
     ngram: bool = False
     medusa_choices: Choices = ()
+    ranks: int = 1
+    deterministic: bool = False
+    graphs: StepLimits | None = None
+    taps: tuple[int, ...] = ()  # the layers that a draft head reads
 
     @property
     def is_generic(self) -> bool:
@@ -59,12 +67,15 @@ class WorkerConfig:
 
     @property
     def kv_bytes_per_token(self) -> int:
+        """On each rank, as are the weights."""
+        if isinstance(self.source, LanguageModel) and isinstance(self.source.config, ModelConfig):
+            return shard_config(self.source.config, self.ranks).kv_bytes_per_token
         return self.source.config.kv_bytes_per_token if isinstance(self.source, LanguageModel | Head) else 0
 
     def weight_bytes(self, kernels: Kernels) -> int:
         match self.source:
             case LanguageModel(folder, ModelConfig() as config):
-                matrices, dtype = config.matrix_weights, Weights(folder).dtype(EMBEDDING)
+                matrices, dtype = shard_config(config, self.ranks).matrix_weights, Weights(folder).dtype(EMBEDDING)
             case LanguageModel(folder):
                 weights = Weights(folder)
                 return weights.count * kernels.activation_dtype(weights.main_dtype).itemsize
@@ -72,15 +83,20 @@ class WorkerConfig:
                 matrices, dtype = sum(map(math.prod, head.config.shapes().values())), head.tensors().dtype
             case _:
                 return 0
-        embedding = self.source.config.vocab_size * self.source.config.hidden_size * dtype.itemsize
+        embedding = self.source.config.vocab_size * self.source.config.hidden_size * dtype.itemsize // self.ranks
         return int(matrices * kernels.bytes_per_weight(dtype, self.int8)) + embedding
 
 
 def build_worker(
-    config: WorkerConfig, kernels: Kernels, pages: int, on_progress: Progress = lambda _: None
+    config: WorkerConfig,
+    kernels: Kernels,
+    pages: int,
+    on_progress: Progress = lambda _: None,
+    ranks: Ranks | None = None,
 ) -> TargetWorker | DraftWorker:
     if config.role == "target":
-        return TargetWorker(load_model(config, kernels, pages, on_progress), config.vocabulary)
+        model = load_model(config, kernels, pages, on_progress, ranks)
+        return TargetWorker(Leader(model, ranks) if ranks else model, config.vocabulary)
     pipeline = LogitsPipeline(kernels, config.vocabulary)
     drafters: list[Drafter] = [ExternalDrafter(), *[NgramDrafter()] * config.ngram]
     match config.source:
@@ -93,7 +109,13 @@ def build_worker(
     return DraftWorker(drafters, pipeline, config.max_len)
 
 
-def load_model(config: WorkerConfig, kernels: Kernels, pages: int, on_progress: Progress = lambda _: None) -> Model:
+def load_model(
+    config: WorkerConfig,
+    kernels: Kernels,
+    pages: int,
+    on_progress: Progress = lambda _: None,
+    ranks: Ranks | None = None,
+) -> Model:
     assert isinstance(config.source, LanguageModel)
     folder, shape = config.source.folder, config.source.config
     weights = Weights(folder, on_progress)
@@ -101,8 +123,10 @@ def load_model(config: WorkerConfig, kernels: Kernels, pages: int, on_progress: 
         from outrider.models.generic import GenericModel  # native models need no transformers
 
         return GenericModel(folder, weights.main_dtype, kernels, pages=pages, max_len=config.max_len)
-    model = Transformer(
-        shape, weights, kernels, pages=pages, max_len=config.max_len, int8=config.int8, window=config.window
+    options: dict[str, Any] = {name: getattr(config, name) for name in ("max_len", "int8", "window", "taps")}
+    options["pages"] = pages
+    model = (
+        Shard(shape, weights, kernels, ranks, **options) if ranks else Transformer(shape, weights, kernels, **options)
     )
     model.forward([0], [Span([0], 0, 1)], [0])  # the first pass is slow, and would mislead the cost model
     return model

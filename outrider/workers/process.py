@@ -2,55 +2,96 @@
 
 import contextlib
 import ctypes
+import logging
+import os
+import tempfile
+import threading
+import uuid
+from functools import cached_property
 
 import torch
 
 from outrider.kernels import select_kernels
-from outrider.kernels.reference import ReferenceKernels
-from outrider.workers.assembly import WorkerConfig, build_worker
+from outrider.kernels.interface import Kernels
+from outrider.models.interface import Model
+from outrider.models.ranks import Membership, Ranks
+from outrider.workers.assembly import WorkerConfig, build_worker, load_model
+from outrider.workers.draft import DraftWorker
+from outrider.workers.group import follow
 from outrider.workers.memory import Footprint
 from outrider.workers.resources import free_memory, usable_cores
 from outrider.workers.service import WorkerServer
+from outrider.workers.target import TargetWorker
+
+log = logging.getLogger(__name__)
 
 
 class WorkerProcess:
     def __init__(self, config: WorkerConfig, gpu: bool) -> None:
         self._config = config
         self._progress = 0.0
-        self._threads = config.threads or usable_cores()
-        self._kernels = select_kernels(torch.device("cuda" if gpu else "cpu"), self._threads)
-        self._servers: dict[str, WorkerServer] = {}
+        self._device = torch.device("cuda", 0) if gpu else torch.device("cpu")  # Ray shows a process only its own
+        self._threads = config.threads or max(1, usable_cores() // config.ranks)
+        self._servers: dict[bool, WorkerServer] = {}
+
+    @cached_property
+    def _kernels(self) -> Kernels:
+        config = self._config
+        return select_kernels(self._device, self._threads, len(config.vocabulary), config.deterministic, config.graphs)
 
     def footprint(self) -> Footprint:
-        device = self._kernels.device
+        config, gpu = self._config, self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
         return Footprint(
-            device=f"GPU {torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else "the CPU",
-            free_bytes=free_memory(device),
-            weight_bytes=self._config.weight_bytes(self._kernels),
-            kv_bytes_per_token=self._config.kv_bytes_per_token,
+            device=f"GPU {gpu.uuid}" if gpu else "the CPU",
+            weight_bytes=config.weight_bytes(self._kernels),
+            free_bytes=free_memory(self._device),
+            kv_bytes_per_token=config.kv_bytes_per_token,
+            gpu_bytes=gpu.total_memory if gpu else 0,
+            vocab_size=len(config.vocabulary),
         )
 
-    def serve(self, pages: int) -> str:
-        """Load the model, and return the address at which it answers."""
+    def meeting_file(self) -> str:
+        return os.path.join(tempfile.gettempdir(), f"outrider-ranks-{uuid.uuid4().hex}")
+
+    def serve(self, pages: int, rank: int, meeting_file: str) -> str:
+        """Load the model, and return the address at which it answers. Only rank 0 has one."""
+        config, ranks, address = self._config, None, ""
         # Beside native kernels, torch's own threads would only spin on their cores.
-        on_torch = isinstance(self._kernels, ReferenceKernels) or self._config.is_generic
-        torch.set_num_threads(self._threads if on_torch else 1)
-        address = self.host(self._config, pages)
+        torch.set_num_threads(self._threads if self._kernels.name == "reference" or config.is_generic else 1)
+        if config.ranks > 1:
+            ordered = config.deterministic or self._device.type == "cpu"
+            ranks = Ranks(Membership(rank, config.ranks, meeting_file), self._device, ordered)
+        if ranks and rank:
+            shard = load_model(config, self._kernels, pages, self._report, ranks)
+            threading.Thread(target=_follow_or_exit, args=(shard, ranks), daemon=True).start()
+        else:
+            address = self._listen(build_worker(config, self._kernels, pages, self._report, ranks))
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what loading has freed
         return address
 
-    def host(self, config: WorkerConfig, pages: int) -> str:
-        """Serve a worker, in place of any other of its role. One without a model can lodge beside the target."""
-        if config.role in self._servers:
-            self._servers.pop(config.role).stop()
-        worker = build_worker(config, self._kernels, pages, self._report)
-        _ = worker.pipeline.matchers  # importing xgrammar takes a second, which must not stall a round
-        self._servers[config.role] = WorkerServer(worker)
-        return self._servers[config.role].address
+    def lodge(self, config: WorkerConfig) -> str:
+        """Serve a draft worker that has no model beside the target, on the CPU."""
+        return self._listen(build_worker(config, select_kernels(torch.device("cpu"), 1, len(config.vocabulary)), 0))
 
     def progress(self) -> float:
         return self._progress
 
+    def _listen(self, worker: TargetWorker | DraftWorker) -> str:
+        _ = worker.pipeline.matchers  # importing xgrammar takes a second, which must not stall a round
+        if earlier := self._servers.get(is_target := isinstance(worker, TargetWorker)):
+            earlier.stop()
+        self._servers[is_target] = WorkerServer(worker)
+        return self._servers[is_target].address
+
     def _report(self, progress: float) -> None:
         self._progress = progress
+
+
+def _follow_or_exit(shard: Model, ranks: Ranks) -> None:
+    """Closing its connections is how a rank that fails keeps the others from waiting for it."""
+    try:
+        follow(shard, ranks)
+    except Exception:
+        log.exception("rank %d failed", ranks.rank)
+    os._exit(1)

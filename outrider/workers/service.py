@@ -47,6 +47,7 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
         reply, kernels = self._worker.describe(), self._worker.pipeline.kernels
         reply.pid, reply.node = os.getpid(), socket.gethostname()
         reply.device, reply.kernels = str(kernels.device), reply.kernels or kernels.name
+        reply.warnings.extend(kernels.warnings)
         return reply
 
     def Verify(self, request: wire.VerifyRequest, context: grpc.ServicerContext) -> wire.VerifyReply:

@@ -1,17 +1,23 @@
-"""The target worker: one forward pass verifies every tree and prefills every chunk of a batch."""
+"""The target worker: one forward pass verifies every tree and prefills every chunk of a batch.
 
-from collections.abc import Mapping
+All that follows from the pass is queued on the device behind it, so the host waits once.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from outrider.decoding.pipeline import Failure, LogitsPipeline, Pick, Site
+from outrider.decoding.pipeline import Failure, Later, LogitsPipeline, Pick, Site
 from outrider.decoding.tree import DraftTree
+from outrider.kernels import transfer
+from outrider.kernels.interface import Guesses
 from outrider.kernels.layout import Span
 from outrider.models.interface import Model
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import HiddenStates, ResetReply, Verdict, VerifyReply, VerifyRequest, VerifyTask
+from outrider.wire.worker_pb2 import HiddenStates, Reading, ResetReply, Verdict, VerifyReply, VerifyRequest, VerifyTask
+from outrider.workers.description import describe
 from outrider.workers.features import pack_states
 from outrider.workers.sequences import CachedSequence, SequenceTable
 
@@ -33,13 +39,21 @@ class _Rows:
     def decodes(self) -> bool:
         return self.sequence.end == len(self.sequence.history.tokens)
 
+    @property
+    def draws(self) -> bool:
+        return self.decodes and not self.task.candidates
+
+    def guesses(self, root: int) -> Guesses:
+        count = self.tree.candidates - 1
+        return Guesses(root, self.tree.tokens[:count], self.tree.parents[:count])
+
     def span(self) -> Span:
         sequence = self.sequence
         return Span(sequence.pages, sequence.start, self.root - self.first, self.tree.masks, private=sequence.private)
 
     def sites(self) -> dict[int, Site]:
-        """The rows to draw at."""
-        nodes = [*range(len(self.tree.paths))] if self.decodes and not self.task.candidates else []
+        """The rows to draw at: the tree's first, in order."""
+        nodes = [*range(len(self.tree.paths))] if self.draws else []
         nodes += [self.first + r.row - self.root for r in self.task.readouts if not r.HasField("token")]
         history = self.sequence.history
         return {
@@ -56,6 +70,16 @@ class _Rows:
         return Site(self.sequence.history.bare(self.sequence.end + offset))
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """A forward pass's results, still on the device."""
+
+    index: Mapping[int, int]  # of each wanted row in `logits`, and in `drawn` if it was drawn at
+    logits: Tensor
+    drawn: Tensor
+    hidden_states: Mapping[int, Tensor]
+
+
 class TargetWorker:
     def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
         self.model = model
@@ -67,7 +91,7 @@ class TargetWorker:
         return self.model.layers_computed
 
     def describe(self) -> ResetReply:
-        return self.model.describe()
+        return describe(self.model)
 
     def verify(self, request: VerifyRequest) -> VerifyReply:
         with self.sequences.apply(request.call, [task.sequence for task in request.tasks]) as sequences:
@@ -77,55 +101,95 @@ class TargetWorker:
                 tree = DraftTree(tuple(task.tree.tokens), tuple(task.tree.parents), task.tree.scratch)
                 batch.append(_Rows(task, sequence, tree, len(tokens)))
                 tokens += [*sequence.unseen, *tree.tokens]
-            if not batch:
-                return VerifyReply()
+            return VerifyReply(verdicts=self._verdicts(batch, tokens) if batch else [])
 
-            sites = {row: site for rows in batch for row, site in rows.sites().items()}
-            wanted = list(dict.fromkeys([*sites, *(row for rows in batch for row in rows.reads())]))
-            layers = [layer for task in request.tasks for layer in task.features.layers]
-            logits, hidden_states = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
-            picks = dict(zip(sites, self.pipeline.draw(logits[: len(sites)], list(sites.values())), strict=True))
-            logits_at = dict(zip(wanted, logits, strict=True))
+    def _verdicts(self, batch: Sequence[_Rows], tokens: Sequence[int]) -> list[Verdict]:
+        sites = {row: site for rows in batch for row, site in rows.sites().items()}
+        wanted = list(dict.fromkeys([*sites, *(row for rows in batch for row in rows.reads())]))
+        layers = [layer for rows in batch for layer in rows.task.features.layers]
+        logits, hidden_states = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
+        drawn, picks = self.pipeline.draw(logits[: len(sites)], list(sites.values()))
+        result = _Pass({row: index for index, row in enumerate(wanted)}, logits, drawn, hidden_states)
 
-            verdicts = [self._judge(rows, picks, logits_at) for rows in batch]
-            for rows, verdict in zip(batch, verdicts, strict=True):
-                for readout in rows.task.readouts:
-                    row = rows.first + readout.row
-                    token = readout.token if readout.HasField("token") else picks[row].token
-                    verdict.readings.append(self.pipeline.read(logits_at[row], token, readout.top_n))
-                if rows.task.features.layers:
-                    verdict.hidden_states.CopyFrom(_accepted_states(rows, verdict, hidden_states))
-            return VerifyReply(verdicts=verdicts)
+        walking = [rows for rows in batch if rows.draws]
+        trees = [rows.guesses(result.index[rows.root]) for rows in walking]
+        paths = self.model.kernels.accept(drawn, trees, max((rows.tree.depth for rows in walking), default=0))
+        path_of = {rows.first: path[: rows.tree.depth + 1] for rows, path in zip(walking, paths, strict=True)}
+        pending = [self._look_up(rows, path_of.get(rows.first), result) for rows in batch]
+        paths = transfer.download(paths)
 
-    def _judge(self, rows: _Rows, picks: Mapping[int, Pick], logits_at: Mapping[int, Tensor]) -> Verdict:
-        history = rows.sequence.history
-        if not rows.decodes:
-            return Verdict()
-        if rows.task.candidates:
-            ranked = self.pipeline.rank(logits_at[rows.root], history, rows.task.candidates)
-            if isinstance(ranked, Failure):
-                return Verdict(error=ranked.message, error_code=ranked.code)
-            alternatives = self.pipeline.read(logits_at[rows.root], 0, history.settings.logprobs)
-            return Verdict(candidates=ranked, logprobs=[alternatives])
+        transfer.wait(logits.device)
+        picked, walked = picks(), iter(paths.tolist())
+        verdicts = []
+        for rows, complete in zip(batch, pending, strict=True):
+            at_node = picked[result.index[rows.root] :][: len(rows.tree.paths)] if rows.draws else []
+            verdicts.append(_judge(rows.tree, at_node, next(walked)) if rows.draws else Verdict())
+            complete(verdicts[-1])
+        return verdicts
 
-        at_node = [picks[rows.root + node] for node in range(len(rows.tree.paths))]
-        draws = [pick.token for pick in at_node]
-        verdict = Verdict(path=rows.tree.accept(draws), scratch_draws=draws[rows.tree.candidates :])
-        for node in [0, *verdict.path]:
-            token, _, failure = at_node[node]
-            if failure:
-                verdict.error, verdict.error_code = failure
-                del verdict.path[len(verdict.tokens) :]
-                break
-            verdict.tokens.append(token)
-            if history.settings.HasField("logprobs"):
-                top_n = history.settings.logprobs
-                verdict.logprobs.append(self.pipeline.read(logits_at[rows.root + node], token, top_n))
-        return verdict
+    def _look_up(self, rows: _Rows, path: Tensor | None, result: _Pass) -> Callable[[Verdict], None]:
+        """Queue whatever else the task asks for, and return what adds it to the verdict."""
+        task, settings, pipeline = rows.task, rows.sequence.history.settings, self.pipeline
+        readings = self._readings(rows, result) if task.readouts else None
+        states = _states(rows, path, result.hidden_states) if task.features.layers else None
+        logprobs = ranked = None
+        if path is not None and settings.HasField("logprobs"):
+            along = result.index[rows.root] + path
+            logprobs = pipeline.read(result.logits[along], result.drawn[along], [settings.logprobs] * len(path))
+        elif rows.decodes and task.candidates:
+            logits = result.logits[result.index[rows.root], None]
+            ranked = pipeline.rank(logits, rows.sequence.history, task.candidates)
+            logprobs = pipeline.read(logits, result.drawn.new_zeros(1), [settings.logprobs])
+
+        def complete(verdict: Verdict) -> None:
+            candidates = ranked() if ranked else []
+            if isinstance(candidates, Failure):
+                verdict.error, verdict.error_code = candidates
+            else:
+                verdict.candidates.extend(candidates)
+            if logprobs:
+                verdict.logprobs.extend(logprobs()[: 1 if ranked else len(verdict.tokens)])
+            if readings:
+                verdict.readings.extend(readings())
+            if states:
+                verdict.hidden_states.CopyFrom(states(len(verdict.path)))
+
+        return complete
+
+    def _readings(self, rows: _Rows, result: _Pass) -> Later[list[Reading]]:
+        readouts, device = rows.task.readouts, result.logits.device
+        indices = [result.index[rows.first + readout.row] for readout in readouts]
+        tokens = transfer.upload([readout.token for readout in readouts], device)
+        for place, readout in enumerate(readouts):
+            if not readout.HasField("token"):
+                tokens[place] = result.drawn[indices[place]]
+        logits = result.logits[transfer.upload(indices, device)]
+        return self.pipeline.read(logits, tokens, [readout.top_n for readout in readouts])
 
 
-def _accepted_states(rows: _Rows, verdict: Verdict, by_layer: Mapping[int, Tensor]) -> HiddenStates:
-    kept = [*range(rows.first, rows.root + 1), *(rows.root + node for node in verdict.path)]
-    skipped = len(kept) - 1 if rows.task.features.newest_only else 0
-    states = torch.stack([by_layer[layer][kept[skipped:]] for layer in rows.task.features.layers], dim=1)
-    return pack_states(states, rows.sequence.start + skipped)
+def _judge(tree: DraftTree, at_node: Sequence[Pick], walked: Sequence[int]) -> Verdict:
+    root, *path = dict.fromkeys(walked)
+    verdict = Verdict(path=path, scratch_draws=[pick.token for pick in at_node[tree.candidates :]])
+    for node in [root, *path]:
+        token, _, failure = at_node[node]
+        if failure:
+            verdict.error, verdict.error_code = failure
+            del verdict.path[len(verdict.tokens) :]
+            break
+        verdict.tokens.append(token)
+    return verdict
+
+
+def _states(rows: _Rows, path: Tensor | None, by_layer: Mapping[int, Tensor]) -> Callable[[int], HiddenStates]:
+    """Of the computed tokens and the walk, to be cut once it is known how many nodes were accepted."""
+    features, computed = rows.task.features, rows.root + 1 - rows.first
+    layers = [by_layer[layer] for layer in features.layers]
+    kept = torch.arange(rows.first, rows.root + 1, device=layers[0].device)
+    kept = kept if path is None else torch.cat([kept, rows.root + path[1:]])
+    states = transfer.download(torch.stack([layer[kept] for layer in layers], dim=1))
+
+    def cut(accepted: int) -> HiddenStates:
+        skipped = computed + accepted - 1 if features.newest_only else 0
+        return pack_states(states[skipped : computed + accepted], rows.sequence.start + skipped)
+
+    return cut

@@ -4,12 +4,17 @@ import pytest
 import torch
 from scipy import stats
 
-from outrider.decoding.pipeline import noise_key
+from outrider.decoding.history import History
 from outrider.kernels import noise
 from outrider.kernels.interface import DrawRule
 from outrider.kernels.reference import ReferenceKernels
+from outrider.wire.worker_pb2 import Sampling, SequenceSettings
 
 FILTERS = [(0, 1, 0), (1, 1, 0), (0.5, 0.8, 0), (2, 1, 7), (1.3, 0.6, 40), (1e-5, 1, 0), (1, 1e-9, 0), (1, 1, 1)]
+
+
+def noise_key(seed, choice, index):
+    return History(SequenceSettings(sampling=Sampling(seed=seed), choice=choice), None, 1, None).noise_key([0] * index)
 
 
 @pytest.mark.parametrize("vocab", [1, 13, 5003])
@@ -19,9 +24,11 @@ def test_draws_match_the_reference(cpu, vocab):
     ]
     logits = (torch.randn(len(rules), vocab + 3) * 3)[:, :vocab]
     logits[:, 1::5] = -torch.inf
-    ours, expected = cpu.draw(logits, rules), ReferenceKernels(torch.device("cpu")).draw(logits, rules)
-    assert [draw.token for draw in ours] == [draw.token for draw in expected]
-    assert [draw.confidence for draw in ours] == pytest.approx([draw.confidence for draw in expected], abs=1e-4)
+    ours, expected = cpu.draw(logits, rules, 3), ReferenceKernels(torch.device("cpu")).draw(logits, rules, 3)
+    possible = expected.confidences > 0
+    assert possible[:, 0].all()
+    assert torch.equal(ours.tokens[possible], expected.tokens[possible])
+    torch.testing.assert_close(ours.confidences, expected.confidences, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -31,20 +38,20 @@ def test_draws_follow_the_filtered_distribution(kernels, top_p, top_k, kept):
     probabilities = torch.tensor([0.4, 0.25, 0.15, 0.08, 0.08, 0.04])
     rules = [DrawRule(0.5, top_p, top_k, noise_key(7, 0, index)) for index in range(3000)]
     draws = kernels.draw((probabilities.log() / 2).repeat(len(rules), 1), rules)
-    counts = torch.tensor([draw.token for draw in draws]).bincount()
+    counts = draws.tokens[:, 0].bincount()
     assert len(counts) == kept
     expected = probabilities[:kept].double()
     assert stats.chisquare(counts, expected / expected.sum() * len(rules)).pvalue > 1e-3
 
 
 def test_greedy_takes_the_first_of_equals(kernels):
-    assert kernels.draw(torch.tensor([[0.0, 2, 2, 1]]), [DrawRule()])[0].token == 1
+    assert kernels.draw(torch.tensor([[0.0, 2, 2, 1]]), [DrawRule()], 3).tokens.tolist() == [[1, 2, 3]]
 
 
 @pytest.mark.parametrize("rule", [DrawRule(), DrawRule(1.0), DrawRule(1.0, 0.9, 2)])
 def test_logits_that_allow_no_draw_are_reported(kernels, rule):
     logits = torch.tensor([[0, math.nan, 1], [-math.inf] * 3, [0, math.inf, 1]])
-    for token, confidence in kernels.draw(logits, [rule] * 3):
+    for token, confidence in zip(*kernels.draw(logits, [rule] * 3), strict=True):
         assert math.isnan(confidence)
         assert 0 <= token < 3
 

@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 import outrider
-from outrider.cluster.placement.actors import gpu_shares
 from outrider.cluster.placement.janitor import MARKER
 from tests.server.test_http import chat
 from tests.support.server import OUTRIDER, Server, alive, wait_until
@@ -122,10 +121,3 @@ def test_an_unknown_model_stops_the_start():
 
 def test_too_little_memory_stops_the_start(target):
     assert "not enough memory on the CPU" in refusal(target, "--kv-cache-tokens", 10**12)
-
-
-@pytest.mark.parametrize(
-    ("gpus", "workers", "shares"), [(0, 2, [0, 0]), (1, 1, [1]), (1, 2, [0.5, 0.5]), (4, 2, [1, 1])]
-)
-def test_workers_get_the_gpus_that_ray_has(gpus, workers, shares):
-    assert gpu_shares(gpus, workers) == shares

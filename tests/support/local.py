@@ -194,22 +194,21 @@ def spy_on_logits(local):
     pipeline, seen = local.hosts["draft"].worker.pipeline, []
     real = pipeline.guess
 
-    def guess(logits, sites, *rest):
-        seen.extend(
-            (list(site.history.tokens), site.path, row.clone()) for site, row in zip(sites, logits, strict=True)
-        )
-        return real(logits, sites, *rest)
+    def guess(logits, sites, count, columns):
+        whole = logits if columns is None else logits[:, columns].masked_fill(columns < 0, -torch.inf)
+        seen.extend((list(site.history.tokens), site.path, row.clone()) for site, row in zip(sites, whole, strict=True))
+        return real(logits, sites, count, columns)
 
     pipeline.guess = guess
     return seen
 
 
 @contextlib.asynccontextmanager
-async def local_engine(target, draft=None, *, disguise=None, pages=256, deadlines=None, **flags):
+async def local_engine(target, draft=None, *, disguise=None, kernels=None, pages=256, deadlines=None, **flags):
     setup = ModelSetup.open(EngineConfig(model=target, draft=draft, **flags))
 
     def worker(role):
-        built = build_worker(setup.worker(role), CpuKernels(2), pages)
+        built = build_worker(setup.worker(role), kernels(setup.worker(role)) if kernels else CpuKernels(2), pages)
         return disguise(built, setup.vocabulary) if disguise and role == "draft" else built
 
     hosts = {role: LocalHost(functools.partial(worker, role)) for role in ("target", "draft")}

@@ -47,6 +47,7 @@ def _start(folder: Path) -> None:
         "HOME": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),  # packages that are installed under the real home
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache")),
         "SPT_NOENV": "1",  # setting a process title must not overwrite the marker
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what keeps Ray on loopback

@@ -80,10 +80,14 @@ static void draw_rows(const void *context, int begin, int end) {
         float most = max_of(scores, padded);
         vfloat total = {0};
         for (int i = 0; i < padded; i += LANES) total += vexp(load(scores + i) - most);
-        int token = 0;
-        while (token < a->vocab - 1 && scores[token] != most) token++;
-        a->tokens[row] = token;
-        a->confidences[row] = 1 / sum_lanes(total);
+        for (int rank = 0; rank < a->count; rank++) {
+            float best = rank ? max_of(scores, padded) : most;
+            int token = 0;
+            while (token < a->vocab - 1 && scores[token] != best) token++;
+            a->tokens[row * a->count + rank] = token;
+            a->confidences[row * a->count + rank] = expf(best - most) / sum_lanes(total);
+            scores[token] = -INFINITY;
+        }
     }
 }
 

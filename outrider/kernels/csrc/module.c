@@ -55,7 +55,8 @@ OPERATION(attention, "(O&O&iiiiiiO&O&O&f)(iiiiO&O&O&O&O&O&)O&O&", AT(keys), AT(v
           &a.sequences, &a.mask_words, &a.table_width, AT(positions), AT(slots), AT(contexts), AT(masks),
           AT(row_starts), AT(page_tables), AT(qkv), AT(out))
 
-OPERATION(draw, "O&iiiO&O&O&", AT(logits), &a.rows, &a.vocab, &a.stride, AT(rules), AT(tokens), AT(confidences))
+OPERATION(draw, "O&iiiiO&O&O&", AT(logits), &a.rows, &a.vocab, &a.stride, &a.count, AT(rules),
+          AT(tokens), AT(confidences))
 
 static PyObject *py_instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyTuple_New(set_count);

@@ -75,9 +75,9 @@ typedef struct {
 
 typedef struct {
     const float *logits; /* `rows` rows of `vocab`, `stride` apart */
-    int rows, vocab, stride;
+    int rows, vocab, stride, count;
     const draw_rule *rules;
-    int32_t *tokens;
+    int32_t *tokens; /* [rows, count]: the draw, then its runners-up */
     float *confidences;
 } draw_args;
 

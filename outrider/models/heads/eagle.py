@@ -1,7 +1,7 @@
 """EAGLE-3: one decoder layer over the target's features, in SafeAILab's, SpecForge's and speculators' layouts."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from outrider.errors import StartupError
-from outrider.kernels.interface import AttentionSpec
+from outrider.kernels.interface import AttentionSpec, StepSpec
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.transfer import upload
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
 from outrider.models.layers import Builder, Layer
 from outrider.models.rotary import ROPE_TYPES, rotary_table
@@ -187,7 +188,8 @@ class EagleHead:
         own = "embed_tokens.weight" in tensors
         embedding = tensors.read("embed_tokens.weight", config.vocab_size, hidden) if own else target.embedding()
         self._embedding = embedding.to(self._device, copy=True)
-        self._target_ids = config.target_ids(tensors).to(self._device)
+        ids = config.target_ids(tensors)
+        self.columns = torch.full((config.vocab_size,), -1).index_copy(0, ids, torch.arange(len(ids))).to(self._device)
 
         self._feature_norms = [build.rms_norm("input_norm", features)] if config.norm_before_fc else []
         self._layer_norms = [
@@ -210,6 +212,7 @@ class EagleHead:
         )
         self._last_norm = build.rms_norm("norm", hidden)
         self._head = build.linear(hidden, {"lm_head": config.draft_vocab_size}, None if config.norm_output else "norm")
+        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self._dtype, max_entries))
 
     def fuse(self, features: Tensor) -> Tensor:
         """[rows, layers * the target's hidden size] to [rows, hidden]."""
@@ -222,14 +225,19 @@ class EagleHead:
             )
         return self._fc(features)
 
+    @torch.inference_mode()
     def forward(self, tokens: Sequence[int], features: Tensor, spans: Sequence[Span]) -> Tensor:
         """Each token beside the fused features, or the output, of the position before it."""
-        embedded, normed = self._token_norm(self._embedding[list(tokens)].to(self._dtype)), self._hidden_norm(features)
-        residual = normed if self.config.norm_before_residual else features
-        output = self._layer(torch.cat([embedded, normed], 1), residual, RowLayout.of(spans, self._device))
-        return self._last_norm(output) if self.config.norm_output else output
+        embedded = self._embedding[upload(tokens, self._device)].to(self._dtype)
+        return self._step(torch.cat([embedded, features], 1), spans, ())[0]
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """By the target's ids, so that noise, bias and masks apply as they are."""
-        logits = outputs.new_full((len(outputs), self.config.vocab_size), -torch.inf)
-        return logits.index_copy_(1, self._target_ids, self._head(outputs))
+        """Over the draft vocabulary. `columns` finds the target's tokens in it."""
+        return self._head(outputs)
+
+    def _compute(self, x: Tensor, layout: RowLayout, taps: Collection[int]) -> dict[int, Tensor]:
+        embedded, features = x.chunk(2, 1)
+        normed = self._hidden_norm(features)
+        residual = normed if self.config.norm_before_residual else features.contiguous()
+        output = self._layer(torch.cat([self._token_norm(embedded), normed], 1), residual, layout)
+        return {0: self._last_norm(output) if self.config.norm_output else output}

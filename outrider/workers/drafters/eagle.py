@@ -32,7 +32,7 @@ class _Context:
 class EagleDrafter(GrowingDrafter):
     def __init__(self, head: EagleHead, pipeline: LogitsPipeline) -> None:
         super().__init__(pipeline)
-        self._head = head
+        self._head, self.columns = head, head.columns
         self.max_depth = head.config.window or self.max_depth  # the kernels take no tree deeper than a window
 
     def describe(self, reply: ResetReply) -> None:

@@ -36,6 +36,7 @@ class GrowingDrafter(Drafter):
     """
 
     max_depth = 2**31
+    columns: Tensor | None = None  # with a reduced vocabulary, each of the target's tokens' logit, or -1
 
     def __init__(self, pipeline: LogitsPipeline) -> None:
         self._pipeline = pipeline
@@ -46,7 +47,7 @@ class GrowingDrafter(Drafter):
 
     @abstractmethod
     def logits(self, steps: Mapping[Draft, Step]) -> Tensor:
-        """A row for each node of each frontier, over the target's vocabulary."""
+        """A row for each node of each frontier."""
 
     def extend(self, drafts: Sequence[Draft]) -> int:
         computed: dict[Draft, list[Node]] = {draft: [] for draft in self.catch_up(drafts)}
@@ -96,11 +97,11 @@ class GrowingDrafter(Drafter):
     def _grow(self, parents: Sequence[tuple[Draft, Node]], chances: Mapping[Node, float], logits: Tensor) -> None:
         branches = [self.branches(draft, node, chances[node]) for draft, node in parents]
         sites = [Site(draft.history, node.path) for draft, node in parents]
-        counts, least = [max(ranks) + 1 for ranks, _ in branches], [least for _, least in branches]
-        guesses = self._pipeline.guess(logits, sites, counts, least)
-        for (draft, parent), (ranks, _), picks in zip(parents, branches, guesses, strict=True):
+        count = max((max(ranks) + 1 for ranks, _ in branches), default=1)
+        guesses = self._pipeline.guess(logits, sites, count, self.columns)
+        for (draft, parent), (ranks, least), picks in zip(parents, branches, guesses, strict=True):
             for rank, pick in enumerate(picks):
-                if rank in ranks:
+                if rank in ranks and (not rank or pick.confidence >= least * picks[0].confidence):
                     scale = bands.RUNNER_UP if rank else bands.FAVOURITE
                     child = draft.add(parent, pick.token, scale(pick.confidence))
                     child.ranks = None if parent.ranks is None else (*parent.ranks, rank)

@@ -8,6 +8,7 @@ from outrider.decoding.pipeline import LogitsPipeline
 from outrider.kernels.layout import Span
 from outrider.models.interface import Model
 from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, ResetReply
+from outrider.workers.description import describe
 from outrider.workers.drafters.growth import GrowingDrafter, Step
 from outrider.workers.drafters.interface import Draft
 
@@ -20,7 +21,7 @@ class ModelDrafter(GrowingDrafter):
         self.model = model
 
     def describe(self, reply: ResetReply) -> None:
-        reply.CopyFrom(self.model.describe())
+        reply.CopyFrom(describe(self.model))
         if reply.cache == CACHE_KIND_CHECKPOINTED:  # nobody counts a drafter's replays, so its model sees to them
             reply.cache = CACHE_KIND_PRIVATE
 

@@ -1,0 +1,50 @@
+"""The GPU back end, in Triton. With TRITON_INTERPRET=1 it also runs on a CPU, slowly."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.kernels.gpu import logits as logits_kernels
+from outrider.kernels.gpu.attention import TritonAttention
+from outrider.kernels.gpu.linear import TritonLinear
+from outrider.kernels.gpu.slots import TritonMover
+from outrider.kernels.interface import (
+    Attention,
+    AttentionSpec,
+    DrawRule,
+    Draws,
+    Guesses,
+    Linear,
+    LinearSpec,
+    Mover,
+    RowEdit,
+)
+from outrider.kernels.reference import ReferenceKernels
+
+
+class TritonKernels(ReferenceKernels):
+    """It stores KV as the reference does, so that any one operation can fall back to that."""
+
+    def __init__(self, device: torch.device, deterministic: bool = False) -> None:
+        super().__init__(device)
+        self.name = "triton-deterministic" if deterministic else "triton"
+        self._deterministic = deterministic
+
+    def linear(self, spec: LinearSpec) -> Linear:
+        return TritonLinear(spec, self.device, self.activation_dtype(spec.weight.dtype), self._deterministic)
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        return TritonAttention(spec, self.device, self.activation_dtype(spec.dtype), self._deterministic)
+
+    def mover(self, layers: Sequence[Attention]) -> Mover:
+        return TritonMover(layers)
+
+    def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
+        return logits_kernels.process(logits, edits, vocab, columns)
+
+    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
+        return logits_kernels.draw(scores, rules, count)
+
+    def accept(self, draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
+        return logits_kernels.accept(draws, trees, depth)

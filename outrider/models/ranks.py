@@ -1,0 +1,64 @@
+"""The processes that hold one model between them, on `torch.distributed`."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+_PATIENCE = timedelta(minutes=10)  # for another rank to reach the same layer, which may mean reading it from disk
+_IDLE = timedelta(days=3650)  # for the next command
+
+
+class Membership(NamedTuple):
+    rank: int
+    size: int
+    meeting_file: str  # the ranks are on one host, so they find each other without opening a port to the network
+
+
+class Ranks:
+    """Tensors go by NCCL on GPUs and by gloo on CPUs. Commands always go by gloo, so that no GPU waits for one."""
+
+    def __init__(self, membership: Membership, device: torch.device, ordered: bool) -> None:
+        """`ordered` sums in order of rank. A library's order depends on the size of the batch."""
+        self.rank, self.size, file = membership
+        self._ordered = ordered and self.size > 2
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(
+            backend, f"file://{file}", rank=self.rank, world_size=self.size, timeout=_PATIENCE
+        )
+        self._control = distributed.new_group(backend="gloo", timeout=_IDLE)
+        self.pids = [int(pid) for pid in self.gather(torch.tensor([os.getpid()], device=device))]  # NCCL connects now
+        self.agree(True)
+        if self.rank == 0:
+            Path(file).unlink(missing_ok=True)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self._ordered:
+            first, *rest = self.gather(x)
+            return sum(rest, first)
+        distributed.all_reduce(x)
+        return x
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        distributed.all_gather(parts, x)
+        return parts
+
+    def agree(self, holds: bool) -> bool:
+        """Whether it holds on every rank."""
+        vote = torch.tensor([int(holds)])
+        distributed.all_reduce(vote, distributed.ReduceOp.MIN, self._control)
+        return bool(vote)
+
+    def broadcast(self, message: bytes = b"") -> bytes:
+        """Rank 0's, which must not be empty."""
+        length = torch.tensor([len(message)])
+        distributed.broadcast(length, 0, self._control)
+        buffer = bytearray(message or int(length))
+        distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, self._control)
+        return bytes(buffer)

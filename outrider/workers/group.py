@@ -1,0 +1,67 @@
+"""A tensor-parallel group as one worker: rank 0 serves, and has the others repeat what it asks of its model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from outrider.kernels.layout import Span
+from outrider.models.interface import Abilities, Model, Output
+from outrider.models.ranks import Ranks
+from outrider.wire.worker_pb2 import RankCommand
+
+
+class Leader:
+    def __init__(self, shard: Model, ranks: Ranks) -> None:
+        self.kernels = shard.kernels
+        self._shard, self._ranks = shard, ranks
+        self._in_step = True
+
+    @property
+    def layers_computed(self) -> int:
+        return self._shard.layers_computed
+
+    def abilities(self) -> Abilities:
+        """Asked at each reset. Failing that is what has the coordinator replace the whole group."""
+        self._check()
+        return self._shard.abilities()._replace(rank_pids=self._ranks.pids)
+
+    def forward(
+        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()
+    ) -> Output:
+        command = RankCommand(tokens=tokens, logit_rows=logit_rows, hidden_layers=hidden_layers)
+        for span in spans:
+            masks = [mask.to_bytes((mask.bit_length() + 7) // 8) for mask in span.tree_masks]
+            command.spans.add(
+                pages=span.pages, start=span.start, plain=span.plain, tree_masks=masks, stored=span.stored
+            )
+        with self._together(command):
+            return self._shard.forward(tokens, spans, logit_rows, hidden_layers)
+
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        if sources:
+            with self._together(RankCommand(sources=sources, destinations=destinations)):
+                self._shard.copy_slots(sources, destinations)
+
+    @contextmanager
+    def _together(self, command: RankCommand) -> Iterator[None]:
+        self._check()
+        self._in_step = False  # and so it stays, if anything goes wrong
+        self._ranks.broadcast(command.SerializeToString())
+        yield
+        self._in_step = True
+
+    def _check(self) -> None:
+        if not self._in_step:
+            raise RuntimeError("a rank of the tensor-parallel group has failed")
+
+
+def follow(shard: Model, ranks: Ranks) -> None:
+    """Returns only by raising."""
+    while True:
+        command = RankCommand.FromString(ranks.broadcast())
+        shard.copy_slots(list(command.sources), list(command.destinations))
+        if command.spans:
+            spans = [
+                Span(list(span.pages), span.start, span.plain, [*map(int.from_bytes, span.tree_masks)], span.stored)
+                for span in command.spans
+            ]
+            shard.forward(list(command.tokens), spans, list(command.logit_rows), list(command.hidden_layers))

@@ -1,0 +1,208 @@
+"""Each Triton kernel against the reference, which runs on the CPU in float32."""
+
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from outrider.decoding.tree import DraftTree
+from outrider.kernels import trials
+from outrider.kernels.gpu import TritonKernels, attention, logits
+from outrider.kernels.interface import AttentionSpec, DrawRule, Guesses, LinearSpec, Norm, RowEdit
+from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.reference import ReferenceKernels
+from outrider.models.rotary import rotary_table
+from tests.gpu.conftest import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu
+
+CPU = torch.device("cpu")
+REFERENCE, TRITON = ReferenceKernels(CPU), TritonKernels(DEVICE)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about lanes that are masked
+
+
+def linear_spec(outputs, inputs, dtype, int8, fused):
+    weight = (torch.randn(outputs * (1 + fused), inputs) / inputs**0.5).to(dtype)
+    bias, norm = torch.randn(len(weight)).to(dtype), Norm(torch.randn(inputs), 1e-5)
+    return LinearSpec(weight, bias, norm if fused else None, fused, int8, exact_for=torch.randn(inputs))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("int8", "deterministic"), [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_linear(dtype, int8, deterministic, fused):
+    for outputs, inputs, rows in [(1, 1, 1), (37, 101, 0), (37, 101, 17), (130, 64, 66), (5, 4100, 2)]:
+        spec = linear_spec(outputs, inputs, dtype, int8, fused)
+        x, residual = torch.randn(rows, inputs).to(dtype), torch.randn(rows, outputs).to(dtype)
+        actual = AtPrecision(dtype, deterministic).linear(spec)(x.to(DEVICE), residual.to(DEVICE))
+        assert_near(actual, REFERENCE.linear(spec)(x.float(), residual.float()))
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_deterministic_row_has_the_same_bits_in_any_batch(dtype, int8, ordered_products):
+    linear = AtPrecision(dtype, deterministic=True).linear(linear_spec(40, 4100 if HAS_GPU else 200, dtype, int8, True))
+    x = torch.randn(70, linear._inputs).to(DEVICE, dtype)
+    together = linear(x)
+    for start, end in [(0, 1), (33, 34), (69, 70), (3, 20)]:
+        assert torch.equal(linear(x[start:end].clone()), together[start:end])
+
+
+def attention_spec(heads, kv_heads, head_dim, window=None, sinks=0, pages=64):
+    rotary = rotary_table({"rope_type": "default", "rope_theta": 1e4}, head_dim, 512) if heads != 2 else None
+    norms = [Norm(torch.randn(head_dim), 1e-6) if heads == 6 else None for _ in range(2)]
+    return AttentionSpec(heads, kv_heads, head_dim, pages, torch.float32, rotary, window, sinks, *norms)
+
+
+def poisoned(kernels, spec):
+    built = kernels.attention(replace(spec, rotary=None if spec.rotary is None else spec.rotary.to(DEVICE)))
+    built.keys.fill_(torch.nan)
+    built.values.fill_(torch.nan)
+    return built
+
+
+def random_masks(rng, nodes):
+    return DraftTree((0,) * nodes, tuple(rng.randint(i // 3, i) for i in range(nodes))).masks
+
+
+def random_qkv(spec, rows, dtype=torch.float32):
+    return torch.randn(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim).to(dtype)
+
+
+def attend(layer, qkv, *spans):
+    return layer(qkv.to(layer.keys.device, copy=True), RowLayout.of(spans, layer.keys.device))
+
+
+ATTENTIONS = [(1, 1, 64), (6, 2, 20, 23), (2, 1, 16, 40, 4), (4, 1, 128, 60, 18)]
+ATTENTIONS += [(32, 8, 128), (64, 8, 128, 100, 4), (28, 4, 128), (8, 1, 256), (40, 1, 32)] * HAS_GPU
+
+
+@pytest.mark.parametrize("shape", ATTENTIONS, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_on_ragged_trees_with_nan_in_unused_slots(shape, dtype, monkeypatch):
+    """Contexts end around pages and blocks. Drafts are empty, chains, and trees of one and two mask words."""
+    monkeypatch.setattr(attention, "_FEW_ROWS", 80)  # so that the prefill gets wide tiles
+    rng, spec = random.Random(0), attention_spec(*shape)
+    ours, reference = poisoned(AtPrecision(dtype), spec), REFERENCE.attention(spec)
+    pages = rng.sample(range(64), 64)
+    tables, lengths = [pages[i::4] for i in range(4)], [1, 15, 16, 62]
+    prefill = [Span(table, 0, length) for table, length in zip(tables, lengths, strict=True)]
+    trees = [random_masks(rng, 5), [1], [1, 3, 7], random_masks(rng, 35)]
+    verify = [Span(*fields) for fields in zip(tables, lengths, [0, 0, 3, 0], trees, strict=True)]
+    grown = [Span(tables[3], 62 + 36, 0, [trees[3][9] | 1 << 36, trees[3][35] | 1 << 37], stored=36)]
+    for spans in (prefill, verify, grown):
+        qkv = random_qkv(spec, sum(span.rows for span in spans), dtype)
+        assert_near(attend(ours, qkv, *spans), attend(reference, qkv.float(), *spans))
+
+
+def test_a_long_context_is_split_and_evicted_pages_are_not_read():
+    spec = attention_spec(4, 1, 16, window=200, sinks=4)
+    ours, reference = poisoned(AtPrecision(torch.float32), spec), REFERENCE.attention(spec)
+    attend(reference, random_qkv(spec, 400), Span(range(26), 0, 400))
+    ours._enough_programs = 3
+    ours.keys[:400], ours.values[:400] = reference.keys[:400], reference.values[:400]
+    span, qkv = Span([0, *[63] * 11, *range(12, 26)], 400, 0, [1, 3, 5]), random_qkv(spec, 3)
+    assert_near(attend(ours, qkv, span), attend(reference, qkv, span))
+
+
+@pytest.mark.parametrize(("context", "window", "sinks"), [(0, 30, 4), (61, None, 0), *[(700, None, 0)] * HAS_GPU])
+@pytest.mark.parametrize("dtype", DTYPES[::2])
+def test_a_deterministic_node_has_the_same_bits_as_the_end_of_its_own_chain(
+    dtype, context, window, sinks, ordered_products
+):
+    spec = replace(attention_spec(4, 1, 128 if HAS_GPU else 16, window, sinks), rotary=None)
+    layer, masks = poisoned(AtPrecision(dtype, deterministic=True), spec), random_masks(random.Random(1), 12)
+    qkv = random_qkv(spec, context + 13, dtype)
+    together = attend(layer, qkv, Span(range(64), 0, context, masks))
+    for node in (5, 9, 12):
+        for depth, ancestor in enumerate(j for j in range(13) if masks[node] >> j & 1):
+            alone = attend(layer, qkv[None, context + ancestor], Span(range(64), context + depth, 1))
+        assert torch.equal(alone[0], together[context + node])
+
+
+def test_a_pool_above_two_to_the_31_elements():
+    """On a CPU, untouched memory costs nothing."""
+    if HAS_GPU and torch.cuda.mem_get_info()[0] < 10 << 30:
+        pytest.skip("needs 10 GiB of GPU memory")
+    big = replace(attention_spec(2, 2, 64), pages=2**20 + 8)
+    layer, qkv = TRITON.attention(big), random_qkv(big, 20)
+    assert layer.keys.numel() > 2**31
+    far = attend(layer, qkv, Span([2**20 + 7, 2**20 + 3], 0, 20))
+    assert_near(far, attend(REFERENCE.attention(replace(big, pages=2)), qkv, Span([0, 1], 0, 20)))
+    TRITON.mover([layer])(*(torch.tensor([slot], device=DEVICE) for slot in ((2**20 + 7) * 16, 2**24 + 1)))
+    assert torch.equal(layer.keys[2**24 + 1], layer.keys[(2**20 + 7) * 16])
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 16), (2, 2, 20)])
+def test_compaction_reads_every_source_before_it_writes(shape):
+    trials.try_mover(TRITON, attention_spec(*shape))
+
+
+@pytest.mark.parametrize("vocab", [1, 13, 1031])
+@pytest.mark.parametrize("reduced", [False, True])
+def test_the_logits_pipeline(vocab, reduced):
+    rng = np.random.default_rng(vocab)
+
+    def edit():
+        bias, counts = torch.randn(vocab), torch.randint(0, 3, (2, vocab)).float()
+        bias, counts, allowed = (
+            part if rng.random() < 0.6 else None for part in (bias, counts, rng.random(vocab) < 0.5)
+        )
+        return RowEdit(bias, counts, rng.integers(vocab, size=rng.integers(5)).tolist(), 1.4, 0.3, -0.6, allowed)
+
+    edits, given = [edit() for _ in range(12)], torch.randn(12, vocab + 3).half()
+    columns = torch.randperm(vocab).sub(vocab // 3).clamp(min=-1) if reduced else None
+    moved = [
+        e._replace(**{n: t.to(DEVICE) for n in ("bias", "counts") if (t := getattr(e, n)) is not None}) for e in edits
+    ]
+    actual = TRITON.process(given.to(DEVICE), moved, vocab, columns.to(DEVICE) if reduced else None)
+    torch.testing.assert_close(actual.cpu(), REFERENCE.process(given, edits, vocab, columns))
+    assert TRITON.process(given[:0].to(DEVICE), [], vocab).shape == (0, vocab)
+
+
+@pytest.mark.parametrize("vocab", [1, 13, 700, *[151936] * HAS_GPU])
+def test_draws_have_the_noise_and_filters_of_the_cpu(vocab, monkeypatch):
+    monkeypatch.setattr(logits, "_BLOCK", 4096 if HAS_GPU else 256)
+    filters = [(0, 1, 0), (1, 1, 0), (0.5, 0.8, 0), (2, 1, 7), (1.3, 0.6, 40), (1e-5, 1, 0), (1, 1e-9, 0), (1, 1, 1)]
+    rng = random.Random(vocab)
+    rules = [DrawRule(*f, rng.getrandbits(64), min_p) for f in filters for min_p in (0, 0.1)] + [DrawRule(1, min_p=1)]
+    rules += [DrawRule(1, noise_key=rng.getrandbits(64)) for _ in range(12)]
+    scores = torch.randn(len(rules), vocab + 3) * 3
+    scores[:, 1::5] = -torch.inf
+    tokens, confidences = (part.cpu() for part in TRITON.draw(scores.to(DEVICE)[:, :vocab], rules, 3))
+    expected = REFERENCE.draw(scores[:, :vocab], rules, 3)
+    assert torch.equal(tokens[expected.confidences > 0], expected.tokens[expected.confidences > 0])
+    assert ((tokens >= 0) & (tokens < vocab)).all()
+    torch.testing.assert_close(confidences, expected.confidences, atol=1e-3, rtol=0)
+
+
+def test_ties_and_scores_that_allow_no_draw():
+    scores = torch.tensor([[0, 2, 2, 1], [0, math.nan, 1, 1], [-math.inf] * 4, [0, math.inf, 1, 1]], device=DEVICE)
+    for rule in (DrawRule(1.0, 0.9, 2), DrawRule()):
+        tokens, confidences = TRITON.draw(scores, [rule] * 4, 3)
+        assert confidences.isnan().tolist() == [[False] * 3, *[[True] * 3] * 3]
+        assert ((tokens >= 0) & (tokens < 4)).all()
+    assert tokens[0].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [0, 0], [3, 0, 40, 1, 256]])
+def test_the_acceptance_walk(sizes):
+    rng, trees, first = random.Random(0), [], 0
+    for size in sizes * 3:
+        trees.append(
+            Guesses(first, rng.choices(range(2), k=size), [rng.randint(max(0, i - 5), i) for i in range(size)])
+        )
+        first += size + 1
+    draws = torch.randint(2, (first,), dtype=torch.int32)
+    depth = max((DraftTree(tuple(tree.tokens), tuple(tree.parents)).depth for tree in trees), default=0)
+    assert torch.equal(TRITON.accept(draws.to(DEVICE), trees, depth).cpu(), REFERENCE.accept(draws, trees, depth))
+
+
+@needs_gpu
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (128256, 4096)])
+def test_linear_at_real_sizes(outputs, inputs, int8):
+    spec = LinearSpec(torch.randn(outputs, inputs, dtype=torch.bfloat16, device=DEVICE) / 64, int8=int8)
+    for deterministic in (False, True):
+        trials.try_linear(TritonKernels(DEVICE, deterministic), spec, (1, 9, 200))
