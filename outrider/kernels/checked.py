@@ -39,17 +39,15 @@ class CheckedKernels(ReferenceKernels):
         self._tried: set[Hashable] = set()
         self._failed: list[str] = []
         self._graphs = False
-        # Enough to reach the tiles for prefill, unless an interpreter would take all day over them.
-        self._many_rows = 600 if fast.device.type == "cuda" else 6
+        # Enough to reach attention's tiles for prefill, unless an interpreter would take all day over them.
+        self._context = 600 if fast.device.type == "cuda" else 6
         self._try("logits", vocab, partial(trials.try_process, fast, vocab))
         self._try("draw", vocab, partial(trials.try_draw, fast, vocab))
         self._try("accept", None, partial(trials.try_accept, fast))
 
     def linear(self, spec: LinearSpec) -> Linear:
         key = (spec.weight.shape, spec.weight.dtype, spec.bias is None, spec.norm is None, spec.gated, spec.int8)
-        return self._try("linear", key, partial(trials.try_linear, self._fast, spec, (1, 5, self._many_rows))).linear(
-            spec
-        )
+        return self._try("linear", key, partial(trials.try_linear, self._fast, spec, (1, 5, 40))).linear(spec)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         key = (
@@ -62,7 +60,7 @@ class CheckedKernels(ReferenceKernels):
             spec.q_norm is None,
         )
         self._try("compaction", (spec.kv_heads, spec.head_dim), partial(trials.try_mover, self._fast, spec))
-        return self._try("attention", key, partial(trials.try_attention, self._fast, spec, self._many_rows)).attention(
+        return self._try("attention", key, partial(trials.try_attention, self._fast, spec, self._context)).attention(
             spec
         )
 
@@ -91,11 +89,14 @@ class CheckedKernels(ReferenceKernels):
         return spec.eagerly if "graphs" in self._failed else step
 
     def _capture(self, spec: StepSpec, bucket: Bucket, pool: object) -> bool:
-        """Captured empty and replayed with a real span, so that any value that was baked in shows."""
+        """Captured empty and replayed with real spans, so that any value that was baked in shows."""
 
         def replays_truly() -> None:
-            rows = min(2, len(bucket.x))
-            bucket.fill(torch.randn_like(bucket.x[:rows]), [Span([0], 0, 0, [1, 3][:rows])])
+            spans = [Span([spec.pages - 1], 0, 0, [1, 3][: len(bucket.x)])]
+            if len(bucket.x) > 2 and min(spec.pages, len(bucket.layout.page_tables)) > 1:
+                spans.append(Span([0], 0, 0, [1]))
+            rows = sum(span.rows for span in spans)
+            bucket.fill(trials.random_tensor((rows, spec.width), self.device, spec.dtype), spans)
             replayed = {tap: output[:rows].clone() for tap, output in bucket.run().items()}
             for tap, output in bucket.compute().items():
                 trials.compare(replayed[tap], output[:rows])

@@ -41,7 +41,7 @@ class LinearSpec:
         """The direction in which the weights see `exact_for`: a unit vector, or zeros."""
         if self.exact_for is None:
             return torch.zeros(self.weight.shape[1])
-        seen = self.exact_for.float().cpu() * (self.norm.weight.float() if self.norm else 1)
+        seen = self.exact_for.float().cpu() * (self.norm.weight.float().cpu() if self.norm else 1)
         return torch.nn.functional.normalize(seen.nan_to_num(0, 0, 0), dim=0)
 
 
@@ -66,6 +66,7 @@ class StepSpec:
     compute: Callable[[Tensor, RowLayout, Collection[int]], dict[int, Tensor]]
     width: int
     dtype: torch.dtype
+    pages: int
     max_len: int
     taps: Collection[int] = ()  # those that will usually be asked for
     agree: Callable[[bool], bool] = bool  # whether something holds on every rank that runs it

@@ -5,6 +5,7 @@ and no other row reads them.
 """
 
 import bisect
+import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -57,8 +58,13 @@ class Bucket:
         """`compute` must have run before, so that nothing is left to compile."""
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may go on using the device.
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            outputs = self.compute()
+        capturing = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        gc.disable()  # freeing an old graph would spoil the capture
+        try:
+            with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # a failure would leave its own stream set
+                outputs = self.compute()
+        finally:
+            gc.enable()
 
         def replay() -> Outputs:
             graph.replay()

@@ -26,27 +26,34 @@ def compare(actual: Tensor, expected: Tensor, tolerance: float | None = None) ->
         raise MismatchError(f"its results are off by {errors.max():.1%}")
 
 
-def _random(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+def random_tensor(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
 
 
 def try_linear(kernels: Kernels, spec: LinearSpec, row_counts: tuple[int, ...]) -> None:
+    """The reference computes only the first and last outputs: in full, it could take gigabytes."""
     device, dtype = kernels.device, kernels.activation_dtype(spec.weight.dtype)
-    ours, reference = kernels.linear(spec), ReferenceKernels(device).linear(spec)
+    width = len(spec.weight) // (1 + spec.gated)
+    kept = sorted({*range(width)[:2048], *range(width)[-2048:]})
+    sources = [*kept, *(width + output for output in kept if spec.gated)]
+    sample = replace(spec, weight=spec.weight[sources], bias=None if spec.bias is None else spec.bias[sources])
+    ours, reference = kernels.linear(spec), ReferenceKernels(device).linear(sample)
     for rows in row_counts:
-        x = _random((rows, spec.weight.shape[1]), device, dtype)
-        expected = reference(x)
-        compare(ours(x), expected)
+        x = random_tensor((rows, spec.weight.shape[1]), device, dtype)
+        compare((whole := ours(x))[:, kept], reference(x))
         if spec.norm is None and not spec.gated:
-            residual = expected.flip(1)
-            compare(ours(x, residual), reference(x, residual))
+            residual = whole.flip(1)
+            compare(ours(x, residual)[:, kept], reference(x, residual[:, kept]))
 
 
 def try_attention(kernels: Kernels, spec: AttentionSpec, context: int) -> None:
     """A prefill, then a tree of two mask words beside a plain step, in a pool full of NaN."""
-    positions = 2**31 if spec.rotary is None else len(spec.rotary)
-    depth = min(4, (spec.window or positions) - spec.sinks - 1, positions - 2)
-    context = min(context, positions - depth - 1)
+    depth = min(4, (spec.window or 5) - spec.sinks - 1)
+    if spec.rotary is not None:  # which may be shorter than the trial
+        spec = replace(spec, rotary=spec.rotary[torch.arange(context + 5) % len(spec.rotary)])
+    if spec.q_norm and spec.k_norm:  # large weights would magnify honest rounding
+        q_weight, k_weight = 1 + random_tensor((2, spec.head_dim), kernels.device) / 8
+        spec = replace(spec, q_norm=replace(spec.q_norm, weight=q_weight), k_norm=replace(spec.k_norm, weight=k_weight))
     masks, rng = [1], random.Random(0)
     for node in range(1, 40 if depth > 0 else 1):
         masks.append(rng.choice([mask for mask in masks if mask.bit_count() <= depth]) | 1 << node)
@@ -58,7 +65,7 @@ def try_attention(kernels: Kernels, spec: AttentionSpec, context: int) -> None:
     width, dtype = (spec.heads + 2 * spec.kv_heads) * spec.head_dim, kernels.activation_dtype(spec.dtype)
     for spans in ([Span(table, 0, context)], [Span([0], 0, 0, [1]), Span(table, context, 0, masks)]):
         layout = RowLayout.of(spans, kernels.device)
-        qkv = _random((len(layout.slots), width), kernels.device, dtype) / 2
+        qkv = random_tensor((len(layout.slots), width), kernels.device, dtype) / 2
         compare(ours(qkv.clone(), layout), reference(qkv, layout))
 
 
@@ -69,7 +76,7 @@ def try_mover(kernels: Kernels, spec: AttentionSpec) -> None:
         layers = [back_end.attention(replace(spec, pages=2)) for _ in range(2)]
         pools = [pool for layer in layers for pool in (layer.keys, layer.values)]
         for index, pool in enumerate(pools):
-            pool.copy_(_random(tuple(pool.shape), kernels.device) + index)
+            pool.copy_(random_tensor(tuple(pool.shape), kernels.device) + index)
         back_end.mover(layers)(sources.clone(), destinations.clone())
         results.append(torch.stack(pools))
     compare(results[0], results[1], tolerance=0)
@@ -77,12 +84,14 @@ def try_mover(kernels: Kernels, spec: AttentionSpec) -> None:
 
 def try_process(kernels: Kernels, vocab: int) -> None:
     device, rng = kernels.device, np.random.default_rng(0)
-    counts = _random((2, vocab), device).round().clamp(min=0)
-    penalised = RowEdit(_random((vocab,), device), counts, (0, vocab - 1, 0), 1.3, 0.4, -0.7, rng.random(vocab) < 0.5)
+    counts = random_tensor((2, vocab), device).round().clamp(min=0)
+    penalised = RowEdit(
+        random_tensor((vocab,), device), counts, (0, vocab - 1, 0), 1.3, 0.4, -0.7, rng.random(vocab) < 0.5
+    )
     edits = [RowEdit(), penalised, RowEdit(allowed=rng.random(vocab) < 0.9)]
     columns = torch.arange(vocab, device=device).flip(0) - vocab // 2
     for dtype in {torch.float32, *map(kernels.activation_dtype, (torch.bfloat16, torch.float16))}:
-        logits = _random((len(edits), vocab + 5), device, dtype)
+        logits = random_tensor((len(edits), vocab + 5), device, dtype)
         for mapping in (None, columns.clamp(min=-1)):
             expected = ReferenceKernels(device).process(logits, edits, vocab, mapping)
             compare(kernels.process(logits, edits, vocab, mapping), expected, tolerance=1e-5)
@@ -90,7 +99,7 @@ def try_process(kernels: Kernels, vocab: int) -> None:
 
 def try_draw(kernels: Kernels, vocab: int) -> None:
     rules = [DrawRule(), DrawRule(1, noise_key=2**64 - 5), DrawRule(0.7, 0.9, 0, 3), DrawRule(1.5, 0.8, 20, 4, 0.02)]
-    scores = 4 * _random((len(rules), vocab), kernels.device)
+    scores = 4 * random_tensor((len(rules), vocab), kernels.device)
     ours, expected = (back_end.draw(scores, rules, 3) for back_end in (kernels, ReferenceKernels(kernels.device)))
     compare(ours.confidences, expected.confidences)
     possible = expected.confidences > 0

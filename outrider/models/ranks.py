@@ -55,6 +55,12 @@ class Ranks:
         distributed.all_reduce(vote, distributed.ReduceOp.MIN, self._control)
         return bool(vote)
 
+    def exchange(self, texts: list[str]) -> list[list[str]]:
+        """Every rank's."""
+        gathered: list[list[str]] = [[]] * self.size
+        distributed.all_gather_object(gathered, texts, self._control)
+        return gathered
+
     def broadcast(self, message: bytes = b"") -> bytes:
         """Rank 0's, which must not be empty."""
         length = torch.tensor([len(message)])

@@ -15,6 +15,7 @@ from torch.nn import functional
 from outrider.errors import StartupError
 from outrider.kernels.interface import Linear, Step, StepSpec
 from outrider.models.config import ModelConfig
+from outrider.models.interface import Abilities
 from outrider.models.ranks import Ranks
 from outrider.models.transformer import Transformer
 from outrider.models.weights import Weights
@@ -95,6 +96,13 @@ class Shard(Transformer):
         self._ranks = ranks
         sliced, summing = _ShardWeights(weights, config, ranks), _ShardKernels(kernels, ranks)
         super().__init__(shard_config(config, ranks.size), sliced, summing, **options)
+        self._reports = ranks.exchange([kernels.name, *kernels.warnings])
+
+    def abilities(self) -> Abilities:
+        """Of the group: any rank's kernels may have fallen back."""
+        runs_on = "; ".join(dict.fromkeys(name for name, *_ in self._reports))
+        warnings = [f"rank {rank}: {text}" for rank, (_, *texts) in enumerate(self._reports) if rank for text in texts]
+        return super().abilities()._replace(runs_on=runs_on, warnings=warnings, rank_pids=self._ranks.pids)
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:
         width = self.config.vocab_size

@@ -72,7 +72,7 @@ class Transformer:
         self._head = builder.linear(x, {head: config.vocab_size}, "model.norm")
         self._final_norm = builder.rms_norm("model.norm", config.hidden_size)
         self._move = kernels.mover([layer.attention for layer in self.layers])
-        self._step = kernels.step(StepSpec(self._compute, config.hidden_size, self._dtype, max_len, taps))
+        self._step = kernels.step(StepSpec(self._compute, config.hidden_size, self._dtype, pages, max_len, taps))
 
     def abilities(self) -> Abilities:
         return Abilities(self.pages, self.max_len)

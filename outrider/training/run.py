@@ -154,3 +154,4 @@ def _export(head: TrainableHead, settings: TrainSettings) -> None:
     )
     config |= {"base_model_name_or_path": settings.model, "torch_dtype": "bfloat16"}
     (settings.output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    shutil.copymode(settings.output / "config.json", settings.output / head.FILE)  # it is made for its owner alone

@@ -22,7 +22,7 @@ class Leader:
     def abilities(self) -> Abilities:
         """Asked at each reset. Failing that is what has the coordinator replace the whole group."""
         self._check()
-        return self._shard.abilities()._replace(rank_pids=self._ranks.pids)
+        return self._shard.abilities()
 
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()

@@ -21,6 +21,8 @@ from outrider.workers.description import describe
 from outrider.workers.features import pack_states
 from outrider.workers.sequences import CachedSequence, SequenceTable
 
+_READ_ROWS = 48  # whose log probabilities are in memory at once
+
 
 @dataclass(frozen=True)
 class _Rows:
@@ -163,8 +165,10 @@ class TargetWorker:
         for place, readout in enumerate(readouts):
             if not readout.HasField("token"):
                 tokens[place] = result.drawn[indices[place]]
-        logits = result.logits[transfer.upload(indices, device)]
-        return self.pipeline.read(logits, tokens, [readout.top_n for readout in readouts])
+        on_device, top_ns = transfer.upload(indices, device), [readout.top_n for readout in readouts]
+        slices = [slice(start, start + _READ_ROWS) for start in range(0, len(indices), _READ_ROWS)]
+        parts = [self.pipeline.read(result.logits[on_device[part]], tokens[part], top_ns[part]) for part in slices]
+        return lambda: [reading for part in parts for reading in part()]
 
 
 def _judge(tree: DraftTree, at_node: Sequence[Pick], walked: Sequence[int]) -> Verdict:

@@ -55,6 +55,7 @@ def test_a_run_that_is_stopped_goes_on_to_the_same_head(lessons, trained, tmp_pa
     whole, resumed = (load_file(Path(folder) / "model.safetensors") for folder in (trained["redrafter"][0], tmp_path))
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors"}
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
 def test_the_command_answers_only_what_is_missing(lessons, trained, tmp_path):

@@ -167,6 +167,17 @@ def test_triton_and_graphs_are_chosen_on_cuda_and_a_step_never_waits(small):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@needs_gpu
+def test_a_capture_that_really_fails_leaves_a_model_that_works(small, monkeypatch):
+    compute = Bucket.compute
+    monkeypatch.setattr(Bucket, "compute", lambda bucket: (bucket.x.sum().item(), compute(bucket))[1])
+    kernels = select_kernels(DEVICE, 1, VOCAB, graphs=LIMITS)
+    logits = load(small, kernels).forward(TOKENS[:3], [Span([0], 0, 0, [1, 3, 7])], range(3)).logits
+    assert (kernels.name, "CUDA graphs failed" in kernels.warnings[0]) == ("triton", True)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    torch.testing.assert_close(logits.cpu(), expected_logits(small, TOKENS[:3]), atol=0.02, rtol=0)
+
+
 def test_these_tests_and_the_benchmarks_import_no_server_library():
     root = Path(__file__).parents[2]
     files = [*root.glob("tests/gpu/*.py"), *root.glob("benchmarks/gpu_*.py"), root / "tests/conftest.py"]

@@ -40,17 +40,20 @@ def rank_main(rank, size, folders, scratch):
         torch.cuda.set_device(device)
     ranks = Ranks(Membership(rank, size, f"{scratch}/meeting"), device, ordered=True)
     kernels = select_kernels(device, 1, VOCAB, graphs=StepLimits(2, 9))
+    if rank == 1:
+        kernels.warnings.append("it fell back")
     for index, (folder, config) in enumerate(folders):
         shard = Shard(config, Weights(folder), kernels, ranks, **OPTIONS)
         assert shard.layers[0].attention.keys.numel() * min(size, 2) == 8 * 16 * 2 * config.head_dim
         assert len(shard._embedding) == -(-config.vocab_size // size)
         if rank == 0:
+            assert shard.abilities()[3:5] == (kernels.name, ["rank 1: it fell back"])
             torch.save(exercise(Leader(shard, ranks)), f"{scratch}/{index}.pt")
             ranks.broadcast(b"\xff")  # no command, so the others stop following
         else:
             with pytest.raises(Exception, match="parsing message"):
                 follow(shard, ranks)
-    assert not kernels.warnings
+    assert kernels.warnings == ["it fell back"] * (rank == 1)
 
 
 @pytest.mark.parametrize("size", [2, 4])  # the second is more than the KV heads

@@ -212,7 +212,7 @@ class EagleHead:
         )
         self._last_norm = build.rms_norm("norm", hidden)
         self._head = build.linear(hidden, {"lm_head": config.draft_vocab_size}, None if config.norm_output else "norm")
-        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self._dtype, max_entries))
+        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self._dtype, pages, max_entries))
 
     def fuse(self, features: Tensor) -> Tensor:
         """[rows, layers * the target's hidden size] to [rows, hidden]."""

@@ -82,7 +82,9 @@ class MedusaHeads:
         self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
         outputs: Sequence[Linear]
         if config.shares_output:
-            outputs = [build.kernels.linear(LinearSpec(target.output_matrix(), int8=build.int8))] * config.heads
+            outputs = [
+                build.kernels.linear(LinearSpec(target.output_matrix().to(tensors.dtype), int8=build.int8))
+            ] * config.heads
         else:
             names = [f"{head}.{config.blocks}" for head in range(config.heads)]
             outputs = [build.linear(config.hidden_size, {name: config.vocab_size}) for name in names]
