@@ -1014,7 +1014,7 @@ class ProposeTask(_message.Message):
     def sequence(self) -> Global___SequenceUpdate: ...
     @_builtins.property
     def floors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """After i + 1 steps, take another only if the chance of reaching the nodes that it extends is at least `floors[i]`."""
+        """After i + 1 steps, take another only if the chance of reaching the best node that it extends is at least `floors[i]`."""
 
     @_builtins.property
     def hidden_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStates]:

@@ -79,7 +79,7 @@ class GrowingDrafter(Drafter):
         chosen = sorted(gains, key=lambda node: -gains[node])[: draft.width]
         chosen = [node for node in chosen if gains[node] >= _LEAST_SHARE * gains[chosen[0]]]
         floor = task.floors[count - 1] if 0 < count <= len(task.floors) else 0
-        return chosen if sum(gains[node] for node in chosen) >= floor else []
+        return chosen if chosen and gains[chosen[0]] >= floor else []  # the others only ride along
 
     def branches(self, draft: Draft, node: Node, chance: float) -> tuple[Sequence[int], float]:
         """The ranks of the children to give a node, and the least odds against the first for any other."""
