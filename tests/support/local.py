@@ -163,7 +163,7 @@ def script(local, prompt_len, text):
 
         def forward(tokens, spans, logit_rows, hidden_layers=(), model=model):
             output = Transformer.forward(model, tokens, spans, logit_rows, hidden_layers)
-            positions = RowLayout.of(spans, "cpu").positions[logit_rows].tolist()
+            positions = RowLayout.of(spans, torch.device("cpu")).positions[logit_rows].tolist()
             logits = output.logits.clone()
             for row, position in enumerate(positions):
                 index = position + 1 - prompt_len
