@@ -316,7 +316,7 @@ class TritonAttention(ReferenceAttention):
             *(block_queries, 64 if is_roomy else 32, self._block_dim),
             num_warps=tile.num_warps,
             num_stages=2,
-            maxnreg=255 if tile is _WIDE or spec.sinks else 168,  # left to itself, ptxas would rather spill
+            maxnreg=255,  # left to itself, ptxas would rather spill
         )
         if levels is not None:
             _join_parts[rows, spec.heads](
