@@ -48,7 +48,7 @@ class Bucket:
         for name, filler in {"positions": 0, "slots": -1, "contexts": 0, "masks": 0, "row_starts": len(x)}.items():
             buffer, values = getattr(self.layout, name), getattr(given, name)
             padded = np.full(buffer.shape, filler, np.int32)
-            padded[tuple(map(slice, values.shape))] = values
+            padded[tuple(map(slice, values.shape))] = values.numpy()
             buffer.copy_(staged(padded, np.int32, self._device), non_blocking=True)
         tables = staged(given.page_tables, np.int32, self._device).to(self._device, non_blocking=True)
         self.layout.page_tables[: len(spans), : tables.shape[1]] = tables
