@@ -8,19 +8,19 @@ import asyncio
 import random
 from pathlib import Path
 
+from benchmarks.hosts import Host
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Message
 from outrider.bench.prompts import read_prompts
 from outrider.cluster.link import Deadlines
 from outrider.config import EngineConfig
+from outrider.coordination import coordinate
 from outrider.kernels.cpu import CpuKernels
-from outrider.launch import coordinate
 from outrider.model_setup import ModelSetup
 from outrider.wire.worker_pb2 import ProposeReply, ProposeRequest
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
 from outrider.workers.resources import usable_cores
-from outrider.workers.service import WorkerServer
 
 PAGES = 512
 
@@ -42,23 +42,15 @@ class Shuffling(DraftWorker):
         return super().propose(request)
 
 
-class Host:
-    def __init__(self, server: WorkerServer) -> None:
-        self.server, self.address = server, server.address
-
-    async def replace(self) -> None:
-        raise SystemExit("a worker has failed")
-
-
 async def measure(setup: ModelSetup, texts: list[str], max_tokens: int, shuffled: bool) -> list[float]:
     """The second figure is for each prompt sent again, which hits the prefix cache."""
     target, draft = (
         build_worker(setup.worker(role), CpuKernels(usable_cores()), PAGES) for role in ("target", "draft")
     )
     assert isinstance(draft, DraftWorker)
-    hosts = Host(WorkerServer(target)), Host(WorkerServer(Shuffling(draft) if shuffled else draft))
+    hosts = Host(target), Host(Shuffling(draft) if shuffled else draft)
     options = Options.parse({"temperature": 0, "max_tokens": max_tokens, "speculation": {"draft_len": 3}})
-    async with coordinate(setup, {"target": hosts[0], "draft": hosts[1]}, Deadlines()) as engine:
+    async with coordinate(setup, {"target": hosts[:1], "draft": hosts[1:]}, Deadlines()) as engine:
         chats = [Chat(messages=[Message(role="user", content=text)]) for text in texts]
         stats = [[(await engine.complete(chat, options)).speculation for _ in range(2 - shuffled)] for chat in chats]
     for host in hosts:

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from outrider.errors import (
+    AuthenticationError,
     InvalidRequestError,
     OutriderError,
     OverloadedError,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "AsyncClient",
+    "AuthenticationError",
     "Chunk",
     "Client",
     "Completion",

@@ -1,21 +1,28 @@
 """Clients for the public gRPC service. Importing them loads neither torch nor Ray."""
 
+import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypedDict, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import grpc
 
+from outrider.config import API_KEY_VARIABLE
 from outrider.errors import RequestError
 from outrider.results import Chunk, Completion
 from outrider.wire import inference_pb2 as wire
 from outrider.wire.fields import all_fields, message_from
 from outrider.wire.inference_pb2_grpc import InferenceStub
-from outrider.wire.transport import CHANNEL_OPTIONS, STATUS_CODES
+from outrider.wire.transport import CHANNEL_OPTIONS, STATUS_CODES, bearer
+
+if TYPE_CHECKING:
+    from outrider.wire.inference_pb2_grpc import InferenceAsyncStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Prompt = str | Sequence[int]
+Tls = bool | str | os.PathLike[str]
 
 
 class RequestFields(TypedDict, total=False):
@@ -33,6 +40,7 @@ class RequestFields(TypedDict, total=False):
     speculation: Mapping[str, int]
     prediction: Mapping[str, str]
     external_draft: Mapping[str, Any]
+    return_token_origins: bool
     n: int
     min_p: float | None
     logit_bias: Mapping[int, float]
@@ -71,6 +79,13 @@ def build_request(prompt: Prompt | None, fields: RequestFields) -> wire.Generate
     return message_from(wire.GenerateRequest, named)
 
 
+def _channel(module: Any, address: str, tls: Tls) -> Any:
+    if not tls:
+        return module.insecure_channel(address, CHANNEL_OPTIONS)
+    roots = None if isinstance(tls, bool) else Path(tls).read_bytes()
+    return module.secure_channel(address, grpc.ssl_channel_credentials(roots), CHANNEL_OPTIONS)
+
+
 @contextmanager
 def _typed_errors() -> Iterator[None]:
     try:
@@ -83,12 +98,25 @@ def _typed_errors() -> Iterator[None]:
 
 
 class Client:
-    """Failures raise subclasses of `RequestError`, or `TimeoutError` after `timeout` seconds."""
+    """Failures raise subclasses of `RequestError`, or `TimeoutError` after `timeout` seconds.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
-        self._timeout = timeout
+    `api_key` defaults to $OUTRIDER_API_KEY. `tls` is True, or the file of the certificates to trust.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: Tls = False,
+    ) -> None:
+        self._channel = _channel(grpc, address, tls)
+        self._stub: InferenceStub = InferenceStub(self._channel)
+        self._options: dict[str, Any] = {
+            "timeout": timeout,
+            "metadata": bearer(api_key or os.environ.get(API_KEY_VARIABLE)),
+        }
 
     def generate(self, prompt: Prompt | None = None, **fields: Unpack[RequestFields]) -> Completion:
         return Completion.collect(self._responses(build_request(prompt, fields)))
@@ -99,18 +127,23 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         with _typed_errors():
-            return all_fields(self._stub.Status(wire.StatusRequest(), timeout=self._timeout))
+            return all_fields(self._stub.Status(wire.StatusRequest(), **self._options))
 
     def tokenize(self, prompt: str | None = None, **fields: Any) -> list[int]:
         """Give `messages` in place of a prompt to see what the chat template makes of them."""
         request = message_from(wire.TokenizeRequest, {"prompt": prompt, **fields})
         with _typed_errors():
-            return list(self._stub.Tokenize(request, timeout=self._timeout).tokens)
+            return list(self._stub.Tokenize(request, **self._options).tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         request = message_from(wire.DetokenizeRequest, {"tokens": tokens})
         with _typed_errors():
-            return self._stub.Detokenize(request, timeout=self._timeout).prompt
+            return self._stub.Detokenize(request, **self._options).prompt
+
+    def set_speculation(self, enabled: bool) -> None:
+        """For the whole server."""
+        with _typed_errors():
+            self._stub.SetSpeculation(wire.SpeculationSwitch(enabled=enabled), **self._options)
 
     def close(self) -> None:
         self._channel.close()
@@ -122,7 +155,7 @@ class Client:
         self.close()
 
     def _responses(self, request: wire.GenerateRequest) -> Iterator[wire.GenerateResponse]:
-        call = self._stub.Generate(request, timeout=self._timeout)
+        call = self._stub.Generate(request, **self._options)
         try:
             with _typed_errors():
                 yield from call
@@ -133,10 +166,20 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
-        self._timeout = timeout
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: Tls = False,
+    ) -> None:
+        self._channel = _channel(grpc.aio, address, tls)
+        self._stub: InferenceAsyncStub = InferenceStub(self._channel)
+        self._options: dict[str, Any] = {
+            "timeout": timeout,
+            "metadata": bearer(api_key or os.environ.get(API_KEY_VARIABLE)),
+        }
 
     async def generate(self, prompt: Prompt | None = None, **fields: Unpack[RequestFields]) -> Completion:
         return Completion.collect([response async for response in self._responses(build_request(prompt, fields))])
@@ -147,17 +190,21 @@ class AsyncClient:
 
     async def status(self) -> dict[str, Any]:
         with _typed_errors():
-            return all_fields(await self._stub.Status(wire.StatusRequest(), timeout=self._timeout))
+            return all_fields(await self._stub.Status(wire.StatusRequest(), **self._options))
 
     async def tokenize(self, prompt: str | None = None, **fields: Any) -> list[int]:
         request = message_from(wire.TokenizeRequest, {"prompt": prompt, **fields})
         with _typed_errors():
-            return list((await self._stub.Tokenize(request, timeout=self._timeout)).tokens)
+            return list((await self._stub.Tokenize(request, **self._options)).tokens)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         request = message_from(wire.DetokenizeRequest, {"tokens": tokens})
         with _typed_errors():
-            return (await self._stub.Detokenize(request, timeout=self._timeout)).prompt
+            return (await self._stub.Detokenize(request, **self._options)).prompt
+
+    async def set_speculation(self, enabled: bool) -> None:
+        with _typed_errors():
+            await self._stub.SetSpeculation(wire.SpeculationSwitch(enabled=enabled), **self._options)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -169,7 +216,7 @@ class AsyncClient:
         await self.close()
 
     async def _responses(self, request: wire.GenerateRequest) -> AsyncGenerator[wire.GenerateResponse, None]:
-        call = self._stub.Generate(request, timeout=self._timeout)
+        call = self._stub.Generate(request, **self._options)
         try:
             with _typed_errors():
                 async for response in call:

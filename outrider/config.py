@@ -1,14 +1,16 @@
 """What an engine is started with."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-from outrider.errors import StartupError
+from outrider.errors import StartupError, unknown_key
 from outrider.pages import Window
 
+API_KEY_VARIABLE = "OUTRIDER_API_KEY"
 LONGEST_DRAFT = 64
 WIDEST_DRAFT = 64
 MOST_DRAFT_NODES = 256
@@ -16,6 +18,7 @@ MOST_DRAFT_NODES = 256
 Quantization = Literal["none", "int8"]
 Device = Literal["auto", "cpu", "cuda"]
 DraftDevice = Literal["auto", "cpu", "cuda", "shared"]
+Role = Literal["target", "draft"]
 Choices = tuple[tuple[int, ...], ...]
 
 
@@ -83,6 +86,34 @@ def parse_choices(given: str | Sequence[Sequence[int]]) -> Choices:
     return tuple(sorted(choices))
 
 
+def parse_placement(given: str | Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    """By role, the Ray resources that each of its replicas reserves."""
+
+    def section(value: object, path: str, keys: Sequence[str] = ()) -> Mapping[str, Any]:
+        if not isinstance(value, Mapping):
+            raise ValueError(
+                f'{path[:-1]} must be an object, as in {{"target": {{"resources": {{"a100": 1}}}}}}'.lstrip()
+            )
+        for key in value.keys() - set(keys or value):
+            raise ValueError(unknown_key(key, keys, path))
+        return value
+
+    try:
+        roles = section(json.loads(given) if isinstance(given, str) else given, "", get_args(Role))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+    placement = {}
+    for role, wishes in roles.items():
+        resources = section(section(wishes, f"{role}.", ["resources"]).get("resources", {}), f"{role}.resources.")
+        for name, amount in resources.items():
+            if name in ("GPU", "bundle") or not name:
+                raise ValueError(f"{role}.resources cannot have {name!r}; GPUs follow from --device and --draft-device")
+            if type(amount) not in (int, float) or not 0.0001 <= amount < math.inf:
+                raise ValueError(f"{role}.resources.{name} must be a number from 0.0001 up, not {amount!r}")
+        placement[role] = dict(resources)
+    return placement
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """Each field is the command-line flag of the same name."""
@@ -117,6 +148,15 @@ class EngineConfig:
     attention_window: int | None = None
     attention_sinks: int = 4
     request_timeout: float | None = None
+    trust_remote_code: bool = False
+    draft_ahead: bool | None = None
+    data_parallel_size: int = 1
+    draft_replicas: int = 1
+    ray_address: str | None = None
+    placement: str | Mapping[str, Any] | None = None
+    placement_timeout: float = 600
+    worker_timeout: float = 10
+    worker_tls: bool = False
 
     def __post_init__(self) -> None:
         kinds = {"quantization": Quantization, "draft_quantization": Quantization}
@@ -125,16 +165,19 @@ class EngineConfig:
                 raise StartupError(
                     f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {getattr(self, name)!r}"
                 )
-        for name in ("max_num_seqs", "tensor_parallel_size"):
+        for name in ("max_num_seqs", "tensor_parallel_size", "data_parallel_size", "draft_replicas"):
             if getattr(self, name) < 1:
                 raise StartupError(f"{name} must be 1 or more")
+        for name in ("placement_timeout", "worker_timeout"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise StartupError(f"{name} must be above 0")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("gpu_memory_utilization must be above 0, and at most 1")
         for name, most in {"draft_width": WIDEST_DRAFT, "max_draft_nodes": MOST_DRAFT_NODES}.items():
             if getattr(self, name) not in (None, *range(1, most + 1)):
                 raise StartupError(f"{name} must be from 1 to {most}")
         parsers = {"draft_len_schedule": Schedule.parse, "lookahead": Lookahead.parse, "medusa_choices": parse_choices}
-        for name, parse in parsers.items():
+        for name, parse in (parsers | {"placement": parse_placement}).items():
             try:
                 if getattr(self, name) is not None:
                     parse(getattr(self, name))
@@ -142,6 +185,10 @@ class EngineConfig:
                 raise StartupError(f"--{name.replace('_', '-')} {error}") from None
         if self.lookahead and self.draft != "lookahead":
             raise StartupError("--lookahead needs --draft lookahead")
+        if self.draft_replicas > 1 and not self.has_drafter:
+            raise StartupError("--draft-replicas needs --draft")
+        if self.draft_ahead and not self.has_room_ahead:
+            raise StartupError("--draft-ahead needs an --attention-window that holds two drafts; lower --max-draft-len")
         if self.lanes and 0 < self.longest_draft < self.lanes.depth:
             raise StartupError(f"--max-draft-len must be at least {self.lanes.depth}, which Lookahead's lanes reach")
         if self.window and self.window.recent <= self.longest_draft:
@@ -149,6 +196,14 @@ class EngineConfig:
             raise StartupError(
                 f"--attention-window must be at least {least}: more than the sinks and the longest draft"
             )
+
+    def resources(self, role: Role) -> Mapping[str, float]:
+        return parse_placement(self.placement or {}).get(role, {})
+
+    @property
+    def has_room_ahead(self) -> bool:
+        """A draft that is made ahead hangs from the one before, and no tree may be deeper than the window."""
+        return not self.window or self.window.recent > 2 * self.longest_draft + 1
 
     @property
     def window(self) -> Window | None:

@@ -113,7 +113,7 @@ class LLM:
 
     async def _batch(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
         engine, parsed = self._engine.result(), [parse_request(request) for request in requests]
-        room = asyncio.Semaphore(self._config.max_num_seqs)  # so that the queue cannot overflow
+        room = asyncio.Semaphore(self._config.max_num_seqs * self._config.data_parallel_size)  # or the queue overflows
 
         async def complete(index: int) -> Completion:
             async with room:

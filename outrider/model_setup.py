@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -13,7 +12,7 @@ from outrider.api.chat_template import ChatTemplate
 from outrider.api.schema.options import ReasoningConfig, SamplingDefaults
 from outrider.api.served_model import ServedModel
 from outrider.api.tools import TAGGED
-from outrider.config import EngineConfig
+from outrider.config import EngineConfig, Role
 from outrider.errors import InvalidRequestError, StartupError
 from outrider.kernels.steps import StepLimits
 from outrider.models.checkpoint import Checkpoint
@@ -26,8 +25,6 @@ from outrider.models.sharding import shard_config
 from outrider.text.vocabulary import Vocabulary
 from outrider.version import __version__
 from outrider.workers.assembly import LanguageModel, WorkerConfig
-
-Role = Literal["draft", "target"]
 
 _WINDOWED_MAX_LEN = 131072
 
@@ -45,7 +42,7 @@ class ModelSetup:
     @classmethod
     def open(cls, config: EngineConfig) -> "ModelSetup":
         """Checks all that can be checked before the long downloads."""
-        target = Checkpoint.open(config.model, config.revision)
+        target = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
         flag, span = (
             ("--attention-window", config.window.size) if config.window else ("--max-model-len", config.max_model_len)
         )
@@ -58,8 +55,8 @@ class ModelSetup:
         draft = _open_draft(config, target)
         _check_features(config, target, draft)
         for checkpoint in (target, draft):
-            if isinstance(checkpoint, Checkpoint):
-                checkpoint.download_weights()
+            if isinstance(checkpoint, Checkpoint) and not config.ray_address:  # a cluster's hosts fetch their own
+                checkpoint.source.fetch_weights()
         visible = [TAGGED.trigger, TAGGED.closing.strip()]
         vocabulary = Vocabulary.of(target.tokenizer, target.vocab_size, target.eos_token_ids, visible)
         return cls(config, target, draft, template, vocabulary, defaults, reasoning)
@@ -78,7 +75,9 @@ class ModelSetup:
         )
         return WorkerConfig(
             role=role,
-            source=LanguageModel(own.folder, own.config) if isinstance(own, Checkpoint) else own or config.lanes,
+            source=LanguageModel(own.folder, own.config, own.source.trusted)
+            if isinstance(own, Checkpoint)
+            else own or config.lanes,
             vocabulary=self.vocabulary,
             window=config.window,
             max_len=max_len,
@@ -90,6 +89,7 @@ class ModelSetup:
             deterministic=config.deterministic and role == "target",
             graphs=None if config.enforce_eager else limits,
             taps=self.draft.config.layers if role == "target" and isinstance(self.draft, Head) else (),
+            origins=(own.source, *[self.target.source] * isinstance(own, Head)) if own else (),
         )
 
     def served(self, max_model_len: int, kernels: str) -> ServedModel:
@@ -120,7 +120,7 @@ class ModelSetup:
 def _open_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | Head | None:
     if not config.draft or config.draft in ("ngram", "lookahead"):
         return None
-    source = Source.find(config.draft)
+    source = Source.find(config.draft, trusted=config.trust_remote_code)
     if head := open_head(source, target):
         return head
     draft = Checkpoint.at(source)
@@ -139,6 +139,8 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: Checkpoint 
         span = config.attention_window or config.max_model_len or target.config.max_positions
         if 2 * (nodes := config.tree_shape[1]) > span and config.max_draft_nodes:
             raise StartupError(f"--max-draft-nodes {nodes} takes over half of the head's context of {span}")
+    if config.draft_ahead and not (isinstance(draft, Checkpoint) and isinstance(draft.config, ModelConfig)):
+        raise StartupError("--draft-ahead needs a native draft model as --draft")
     if isinstance(target.config, ModelConfig):
         shard_config(target.config, config.tensor_parallel_size)
     for model, flag in ((target, "quantization"), (draft, "draft_quantization")):

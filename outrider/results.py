@@ -66,6 +66,13 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class TokenOrigin:
+    origin: Literal["drafted", "corrected", "forced", "target"]
+    text: str
+    reasoning: str
+
+
+@dataclass(frozen=True)
 class ToolCall:
     """In a stream, only a call's first piece has its `id` and `name`."""
 
@@ -86,6 +93,7 @@ class Chunk:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    token_origins: list[TokenOrigin] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token or string, or "timeout"
     cumulative_logprob: float | None = None
@@ -108,6 +116,9 @@ class Chunk:
             tool_calls=[ToolCall(i, p[0].id, p[0].name, "".join(x.arguments for x in p)) for i, p in pieces.items()],
             logprobs=[TokenLogprob.of(entry) for response in responses for entry in response.logprobs],
             prompt_logprobs=[*map(TokenLogprob.of, responses[0].prompt_logprobs)],
+            token_origins=[
+                TokenOrigin(**all_fields(each)) for response in responses for each in response.token_origins
+            ],
         )
         if not responses[-1].HasField("summary"):
             return chunk

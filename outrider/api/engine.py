@@ -1,7 +1,7 @@
 """What every front end talks to."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from outrider.api.constraints import answer_of
@@ -24,7 +24,7 @@ class Engine:
     grammars: GrammarCompiler
 
     async def generate(
-        self, source: Chat | Text, options: Options, default_max_tokens: int | None = None
+        self, source: Chat | Text, options: Options, default_max_tokens: int | None = None, request_id: str = "-"
     ) -> Generation:
         style = self.model.template.tool_format
         # Neither a long prompt nor a large grammar may hold up the round loop.
@@ -34,7 +34,9 @@ class Engine:
             request.settings.grammar.CopyFrom(await self.grammars.compile(answer.structure, answer.param))
         functions = source.callable_tools if isinstance(source, Chat) else []
         parser = partial(ToolCallParser, style, functions, answer.kind) if functions else None
-        return Generation(self.coordinator.submit(request), self.coordinator, self.model, parser)
+        return Generation(
+            self.coordinator.submit(replace(request, id=request_id)), self.coordinator, self.model, parser
+        )
 
     async def complete(self, source: Chat | Text, options: Options) -> Completion:
         generation = await self.generate(source, options)
@@ -54,12 +56,16 @@ class EngineSlot:
     """Front ends listen before the engine is up, so that a taken port is found at once and probes get answers."""
 
     engine: Engine | None = None
+    _stage: str = "the model is still loading"
+
+    def report(self, stage: str) -> None:
+        self._stage = stage
 
     def get(self) -> Engine:
         if self.engine is None:
-            raise UnavailableError("the model is still loading")
+            raise UnavailableError(self._stage)
         return self.engine
 
     @property
     def healthy(self) -> bool:
-        return self.engine is not None and self.engine.coordinator.healthy
+        return self.engine is not None and not self.engine.coordinator.trouble

@@ -34,7 +34,7 @@ class Generation:
     async def __aiter__(self) -> AsyncIterator[wire.GenerateResponse]:
         """Each choice's last response has a summary, unless the request was cancelled."""
         family, started = self._family, set[int]()
-        async for index, token_ids, (reasoning, text), logprobs, last in family.deltas():
+        async for index, token_ids, (reasoning, text), origins, logprobs, last in family.deltas():
             state = family.choices[index]
             if state.finish_reason is FinishReason.CANCELLED:
                 return
@@ -43,6 +43,8 @@ class Generation:
             response = responses[0]
             response.reasoning = reasoning
             response.token_ids.extend(token_ids)
+            for origin, part in origins:
+                response.token_origins.add(origin=origin, text=part.content, reasoning=part.reasoning)
             if family.request.settings.HasField("logprobs"):
                 response.logprobs.extend(map(self._logprob, logprobs))
             if family.request.prompt_logprobs is not None and index not in started:
@@ -66,7 +68,7 @@ class Generation:
         return entry
 
     def _summary(self, index: int, state: DecoderState) -> wire.Summary:
-        family, stats = self._family, state.stats
+        family = self._family
         assert state.finish_reason
         reason = wire.FinishReason.Value(f"FINISH_REASON_{state.finish_reason.name}")
         scored = family.request.beams or family.request.settings.HasField("logprobs")
@@ -86,15 +88,7 @@ class Generation:
                 cached_tokens=family.cached_tokens,
                 reasoning_tokens=state.text.reasoning_tokens,
             ),
-            speculation=wire.SpeculationStats(
-                rounds=stats.rounds,
-                drafted=stats.drafted,
-                accepted=stats.accepted,
-                accepted_per_position=stats.accepted_per_position,
-                replays=stats.replays,
-                acceptance_rate=stats.acceptance_rate,
-                mean_accepted_length=stats.mean_accepted_length,
-            ),
+            speculation=state.stats.message(),
             timings=wire.Timings(**family.timings._asdict()),
             system_fingerprint=self._model.fingerprint,
         )

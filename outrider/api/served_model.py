@@ -69,6 +69,7 @@ class ServedModel:
             prompt_len=len(prompt),
             sampling=self._sampling(options, eos),
             logprobs=options.top_n,
+            report_forced=options.return_token_origins,
             external_draft=self._external_draft(options),
             reasoning=reasoning_of(source, options, self.reasoning, turn, answer, self.template.tool_format.trigger),
         )

@@ -7,14 +7,17 @@ import click
 
 from outrider.cli.bench import bench
 from outrider.cli.chat import chat
+from outrider.cli.down import down
 from outrider.cli.generate import generate
 from outrider.cli.serve import serve
+from outrider.cli.status import status
 from outrider.cli.train import train
 from outrider.version import __version__
 
 
 @click.group(
-    commands=[serve, generate, chat, bench, train], context_settings={"show_default": True, "max_content_width": 110}
+    commands=[serve, generate, chat, status, down, bench, train],
+    context_settings={"show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="outrider")
 def main() -> None:

@@ -10,7 +10,8 @@ from tqdm import tqdm
 from outrider.bench.load import run_load
 from outrider.bench.prompts import BUILT_IN, read_prompts
 from outrider.bench.report import summarize, table
-from outrider.cli.common import POSITIVE, run_until_signal
+from outrider.cli.common import POSITIVE
+from outrider.cli.signals import run_until_signal
 
 
 def _json_object(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:

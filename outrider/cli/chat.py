@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outrider.cli.common import describe, engine_options, sampling_options, split_fields
+from outrider.cli.common import client_options, connect, describe, engine_options, sampling_options, split_fields
 from outrider.errors import InvalidRequestError, OutriderError
 
 if TYPE_CHECKING:
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 @click.command()
 @engine_options(model_required=False)
-@click.option("--address", default="127.0.0.1:50051", help="The gRPC address of the server to use without MODEL.")
+@client_options
 @click.option("--system", help="A system message.")
 @sampling_options
-def chat(address: str, system: str | None, **flags: Any) -> None:
+def chat(system: str | None, **flags: Any) -> None:
     """Talk to MODEL, or without it, to a running server.
 
     Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.
@@ -30,9 +30,9 @@ def chat(address: str, system: str | None, **flags: Any) -> None:
 
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # which gives `input` editing and history
-    fields = split_fields(flags)
+    fields, where = split_fields(flags), {name: flags.pop(name) for name in ("address", "api_key", "tls", "tls_ca")}
     try:
-        with outrider.LLM(**flags) if flags["model"] else outrider.Client(address) as engine:
+        with outrider.LLM(**flags) if flags["model"] else connect(**where) as engine:
             _converse(engine, [{"role": "system", "content": system}] if system else [], fields)
     except OutriderError as error:
         raise click.ClickException(str(error)) from error

@@ -1,22 +1,24 @@
-"""What the commands that start an engine share: its flags, and a clean way to stop."""
+"""The flags that several commands share."""
 
-import asyncio
 import functools
-import signal
-from collections.abc import Callable, Coroutine
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from outrider.config import LONGEST_DRAFT, MOST_DRAFT_NODES, WIDEST_DRAFT, EngineConfig, Schedule
-from outrider.errors import OutriderError
+from outrider.cli.config_file import read_config
+from outrider.config import API_KEY_VARIABLE, LONGEST_DRAFT, MOST_DRAFT_NODES, WIDEST_DRAFT, EngineConfig, Schedule
 
 if TYPE_CHECKING:
+    from outrider.client import Client
     from outrider.results import Chunk
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 POSITIVE = click.IntRange(min=1)
+SECONDS = click.FloatRange(0, min_open=True)
 _SAMPLING = {
     "max_tokens": int,
     "temperature": float,
@@ -37,11 +39,62 @@ def _check_schedule(_context: click.Context, _option: click.Parameter, text: str
     return text
 
 
+def _load_config(context: click.Context, _option: click.Parameter, file: Path | None) -> None:
+    """One file serves every command: each takes those of `serve`'s settings that it has."""
+    root = context.find_root().command
+    assert isinstance(root, click.Group)
+    try:
+        context.default_map = read_config(file, root.commands["serve"]) if file else None
+    except (ValueError, OSError) as error:
+        raise click.ClickException(f"cannot use {file}: {error}") from None
+
+
+def _check_key(_context: click.Context, _option: click.Parameter, key: str | None) -> str | None:
+    if key is not None and not re.fullmatch("[!-~]+", key):  # an empty one is most likely an unset variable
+        raise click.BadParameter("must be printable ASCII without spaces, and not empty")
+    return key
+
+
+def api_key_option(meaning: str) -> Callable[[Command], Command]:
+    return click.option("--api-key", envvar=API_KEY_VARIABLE, show_envvar=True, callback=_check_key, help=meaning)
+
+
+def client_options(command: Command) -> Command:
+    """The arguments of `connect`."""
+    decorators = [
+        click.option("--address", default="127.0.0.1:50051", help="The server's gRPC address."),
+        api_key_option("The server's."),
+        click.option("--tls", is_flag=True, help="The server has a certificate that this system trusts."),
+        click.option(
+            "--tls-ca", type=click.Path(exists=True, dir_okay=False), help="Or one that this file vouches for."
+        ),
+    ]
+    return _decorated(command, decorators)
+
+
+def connect(address: str, api_key: str | None, tls: bool, tls_ca: str | None, timeout: float | None = None) -> "Client":
+    from outrider.client import Client
+
+    return Client(address, timeout=timeout, api_key=api_key, tls=tls_ca or tls)
+
+
+def _decorated(command: Command, decorators: Sequence[Callable[[Command], Command]]) -> Command:
+    return functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
 def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
     """The fields of `EngineConfig`."""
     option = click.option
     decorators = [
         click.argument("model", required=model_required),
+        option(
+            "--config",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            is_eager=True,
+            expose_value=False,
+            callback=_load_config,
+            help="A YAML file with MODEL and any of these flags. The command line overrides it.",
+        ),
         option(
             "--draft",
             metavar="DRAFTER",
@@ -97,8 +150,31 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         ),
         option("--enforce-eager", is_flag=True, help="Use no CUDA graphs."),
         option("--threads", type=click.IntRange(1, 1024), help="For each worker.  [default: the physical cores]"),
+        option("--trust-remote-code", is_flag=True, help="Run Python code that comes with a checkpoint."),
+        option("--data-parallel-size", type=click.IntRange(1, 1024), default=1, help="Replicas of the target."),
+        option("--draft-replicas", type=click.IntRange(1, 1024), default=1, help="Drafters, which the targets share."),
+        option(
+            "--draft-ahead/--no-draft-ahead",
+            default=None,
+            help="Draft while the target verifies.  [default: if the drafter has hardware of its own]",
+        ),
+        option("--ray-address", help="Join this Ray cluster: 'auto' or HOST:PORT.  [default: a private Ray]"),
+        option("--placement", metavar="JSON", help='Ray resources by role: {"draft": {"resources": {"small": 1}}}.'),
+        option(
+            "--placement-timeout",
+            type=SECONDS,
+            default=EngineConfig.placement_timeout,
+            help="Seconds to wait for them.",
+        ),
+        option(
+            "--worker-timeout",
+            type=SECONDS,
+            default=EngineConfig.worker_timeout,
+            help="Seconds of silence after which a worker is replaced.",
+        ),
+        option("--worker-tls", is_flag=True, help="Encrypt the calls to workers."),
     ]
-    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+    return lambda command: _decorated(command, decorators)
 
 
 def sampling_options(command: Command) -> Command:
@@ -126,22 +202,3 @@ def describe(last: "Chunk") -> str:
     else:
         lines.append("acceptance  nothing was drafted")
     return "\n".join(lines)
-
-
-def run_until_signal(work: Coroutine[Any, Any, None]) -> bool:
-    """Run `work`, cancelling it on the first signal to stop. Returns whether it ran to its end."""
-
-    async def supervised() -> bool:
-        task = asyncio.create_task(work)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()
-        return not task.cancelled()
-
-    try:
-        return asyncio.run(supervised())
-    except OutriderError as error:
-        raise click.ClickException(str(error)) from error

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from outrider.cli.common import describe, engine_options, run_until_signal, sampling_options, split_fields
+from outrider.cli.common import describe, engine_options, sampling_options, split_fields
+from outrider.cli.signals import run_until_signal
 from outrider.config import EngineConfig
 
 

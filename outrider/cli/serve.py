@@ -1,41 +1,117 @@
 """`outrider serve`."""
 
 import asyncio
+import contextlib
+import logging
+import os
+import ssl
+import sys
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
 
-from outrider.cli.common import engine_options, run_until_signal
+from outrider.cli.common import SECONDS, api_key_option, engine_options
+from outrider.cli.signals import Stopping, run_until_signal
 from outrider.config import EngineConfig
+from outrider.errors import OutriderError, StartupError
+
+log = logging.getLogger(__name__)
 
 _PORT = click.IntRange(0, 65535)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@dataclass(frozen=True)
+class _Front:
+    """The flags of the front ends."""
+
+    host: str
+    port: int
+    grpc_port: int
+    api_key: str | None
+    ssl_certfile: Path | None
+    ssl_keyfile: Path | None
+    drain_timeout: float
 
 
 @click.command()
 @engine_options()
 @click.option("--served-model-name", help="The name that requests use.  [default: MODEL]")
-@click.option("--request-timeout", type=click.FloatRange(0, min_open=True), help="Seconds.  [default: none]")
+@click.option("--request-timeout", type=SECONDS, help="Seconds.  [default: none]")
 @click.option("--host", default="127.0.0.1")
 @click.option("--port", type=_PORT, default=8000, help="For HTTP. 0 picks a free one.")
 @click.option("--grpc-port", type=_PORT, default=50051, help="0 picks a free one.")
-def serve(host: str, port: int, grpc_port: int, **engine: Any) -> None:
+@api_key_option("The key that callers must send.")
+@click.option("--ssl-certfile", type=_FILE, help="A PEM certificate chain, for TLS on both ports.")
+@click.option("--ssl-keyfile", type=_FILE, help="Its key.  [default: in the same file]")
+@click.option("--drain-timeout", type=click.FloatRange(0), default=30, help="Seconds that requests get after SIGTERM.")
+@click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info", help="'info' logs calls.")
+@click.option("--detach", is_flag=True, help="With --ray-address: return, and have Ray keep the server running.")
+def serve(log_level: str, detach: bool, **flags: Any) -> None:
     """Serve MODEL, a hub name or a folder, over OpenAI's HTTP API and gRPC."""
-    run_until_signal(_serve(engine, host, port, grpc_port))
+    front = _Front(**{name: flags.pop(name) for name in _Front.__annotations__})
+    try:
+        config = EngineConfig(**flags)
+        _check_tls(front)
+        if detach:
+            _detach(config)
+            return
+    except OutriderError as error:
+        raise click.ClickException(str(error)) from error
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.getLogger("outrider").setLevel(log_level.upper())
+    stopping = Stopping()
+    run_until_signal(_serve(config, front, stopping), stopping)
 
 
-async def _serve(flags: dict[str, Any], host: str, port: int, grpc_port: int) -> None:
+async def _serve(config: EngineConfig, front: _Front, stopping: Stopping) -> None:
     from outrider.api.engine import EngineSlot
     from outrider.api.grpc_service import serving_grpc
+    from outrider.api.guard import Guard, is_loopback
     from outrider.api.http.server import serving_http
     from outrider.launch import launch
     from outrider.wire.transport import host_and_port
 
-    config, slot = EngineConfig(**flags), EngineSlot()
+    slot, guard = EngineSlot(), Guard(front.api_key, front.ssl_certfile, front.ssl_keyfile or front.ssl_certfile)
     async with (
-        serving_http(slot, host, port) as port,
-        serving_grpc(slot, host, grpc_port) as grpc_port,
-        launch(config) as slot.engine,
+        serving_http(slot, guard, front.host, front.port) as (bound, port),
+        serving_grpc(slot, guard, front.host, front.grpc_port) as grpc_port,
+        launch(config, slot.report) as slot.engine,
     ):
-        addresses = f"http://{host_and_port(host, port)} and gRPC {host_and_port(host, grpc_port)}"
-        click.echo(f"Serving {slot.get().model.name} at {addresses}", err=True)
-        await asyncio.Event().wait()
+        if not front.api_key and not is_loopback(bound):
+            log.warning("anyone who can reach %s can use this server, because it has no --api-key", front.host)
+        url = f"http{'s' * bool(guard.certificate)}://{host_and_port(front.host, port)}"
+        click.echo(
+            f"Serving {slot.get().model.name} at {url} and gRPC {host_and_port(front.host, grpc_port)}", err=True
+        )
+        await stopping.gently()
+        log.warning("finishing the requests under way, for up to %g s", front.drain_timeout)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(slot.get().coordinator.drain(), front.drain_timeout)
+
+
+def _check_tls(front: _Front) -> None:
+    if front.ssl_keyfile and not front.ssl_certfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile")
+    try:
+        if front.ssl_certfile:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(front.ssl_certfile, front.ssl_keyfile, password="")
+    except OSError as error:
+        problem = "they must be a PEM certificate and its unencrypted key"
+        raise StartupError(f"cannot use --ssl-certfile and --ssl-keyfile: {problem} ({error.strerror})") from error
+
+
+def _detach(config: EngineConfig) -> None:
+    from outrider.cluster.placement.joined_ray import join
+
+    if not config.ray_address:
+        raise StartupError("--detach needs --ray-address, since a private Ray ends with its owner")
+    environment = dict(os.environ)
+    join(config.ray_address)
+    from outrider.cluster.placement.keeper import keep_running
+
+    arguments = [argument for argument in sys.argv[1:] if argument != "--detach"]
+    output = keep_running([sys.executable, "-P", "-m", "outrider", *arguments], environment)
+    click.echo(f"Starting. `outrider status --wait 600` tells when it serves, and the log is {output}", err=True)

@@ -9,16 +9,18 @@ from collections.abc import Iterator
 
 from outrider.cluster.decoder import DecoderState, FinishReason
 from outrider.cluster.family import Family, Fork, blamed
-from outrider.cluster.request import BeamSettings, Request
+from outrider.cluster.metrics import Metrics
+from outrider.cluster.request import Request
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Tree, Verdict
 
 
 class BeamSearch(Family):
-    def __init__(self, request: Request, beams: BeamSettings, vocabulary: Vocabulary, ids: Iterator[int]) -> None:
-        super().__init__(request, vocabulary, ids)
+    def __init__(self, request: Request, vocabulary: Vocabulary, ids: Iterator[int], metrics: Metrics) -> None:
+        super().__init__(request, vocabulary, ids, metrics)
+        assert request.beams
         self.choices = []  # until the search ends
-        self._beams = beams
+        self._beams = request.beams
         self._totals = {self.members[0]: 0.0}  # cumulative scores
         self._offers: dict[DecoderState, Verdict] = {}
         self._ends = request.eos_token_ids | request.stop_token_ids

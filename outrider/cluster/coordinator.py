@@ -1,185 +1,172 @@
-"""The round loop: plan, propose, verify, commit."""
+"""The owner of every request: it takes them in, gives each to a target's round loop, and sees to failures."""
 
 import asyncio
 import itertools
-import time
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from outrider.cluster import routing
 from outrider.cluster.beams import BeamSearch
 from outrider.cluster.decoder import FinishReason
-from outrider.cluster.drafting import Drafting
+from outrider.cluster.draft_pool import DraftPool
 from outrider.cluster.family import Family
-from outrider.cluster.link import WorkerError, WorkerLink
-from outrider.cluster.mirror import CacheMirror, Eviction
+from outrider.cluster.link import WorkerLink
+from outrider.cluster.metrics import Metrics
+from outrider.cluster.mirror import CacheMirror
+from outrider.cluster.replica import Replica
 from outrider.cluster.request import Request
-from outrider.cluster.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
-from outrider.errors import RequestError, UnavailableError
+from outrider.errors import OutriderError, OverloadedError, UnavailableError
 from outrider.pages import PAGE_SIZE
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.inference_pb2 import StatusResponse, WorkerStatus
-from outrider.wire.worker_pb2 import Tree, Verdict, VerifyRequest, VerifyTask
+from outrider.wire.inference_pb2 import DraftAhead, StatusResponse, WorkerStatus
+
+log = logging.getLogger(__name__)
+
+_RESTART_ATTEMPTS = 3  # that every target must have failed, before it is better to exit and be started afresh
+_DRAIN_POLL = 0.05  # seconds
+
+
+class _Worker(NamedTuple):
+    link: WorkerLink
+    cache: CacheMirror
+    running: int
 
 
 class Coordinator:
     def __init__(
         self,
-        target: WorkerLink,
-        drafting: Drafting,
-        limits: Limits,
+        replicas: Sequence[Replica],
+        drafters: DraftPool,
+        max_waiting: int,
         vocabulary: Vocabulary,
-        eviction: Eviction | None,
+        metrics: Metrics,
     ) -> None:
         """The links must be connected. `run` closes them."""
-        self._target = target
-        self._drafting = drafting
+        self.replicas, self.drafters, self.metrics = replicas, drafters, metrics
+        self._max_waiting = max_waiting
         self._vocabulary = vocabulary
-        self._eviction = eviction
-        self._scheduler = Scheduler(limits, self._blank_cache(), drafting.release)
         self._ids = itertools.count(1)
-        self._has_work = asyncio.Event()
-        self._stopped = False
-
-    async def _round(self) -> None:
-        scheduler, drafting = self._scheduler, self._drafting
-        plan = scheduler.plan()
-
-        proposals = await drafting.propose(plan)
-        trees = {work: scheduler.fit(work, tree) for work, tree in proposals.items()}
-        if not trees:
-            await asyncio.sleep(0)
-            return
-
-        started = time.monotonic()
-        try:
-            verdicts = await self._verify(trees)
-        except WorkerError as error:
-            self._blame(trees, error)
-            return
-        seconds = time.monotonic() - started
-
-        for (work, tree), verdict in zip(trees.items(), verdicts, strict=True):
-            self._commit(work, tree, verdict)
-        drafting.learn(trees, seconds)
-
-    async def _verify(self, trees: Mapping[Work, Tree]) -> Sequence[Verdict]:
-        cache = self._scheduler.cache
-        tasks = [
-            VerifyTask(
-                sequence=cache.update(work.state, work.end),
-                tree=tree,
-                readouts=work.state.family.readouts(work.start, work.end),
-                candidates=work.state.family.candidates(),
-                features=self._drafting.features(work),
-            )
-            for work, tree in trees.items()
-        ]
-        return (await self._target.verify(VerifyRequest(call=cache.next_call(), tasks=tasks))).verdicts
-
-    def _commit(self, work: Work, tree: Tree, verdict: Verdict) -> None:
-        state, scheduler = work.state, self._scheduler
-        scheduler.cache.acknowledge(state, work.end, tree)
-        state.crashes = [end for end in state.crashes if end > work.end]
-        state.stats.replays += state.replay
-        scheduler.fork(state.family.commit(state, tree, verdict, work.decodes))
-        state.replay = scheduler.cache.must_replay(state)
-        self._drafting.overhear(state, verdict)
-        if state.family.error:
-            scheduler.drop(state.family)
-
-    def _blame(self, works: Iterable[Work], error: WorkerError) -> None:
-        """The requests of a failed call are retried. Only one that also fails when it runs alone is given up."""
-        for work in works:
-            state = work.state
-            state.crashes = [*state.crashes, work.end]
-            if len(state.crashes) > CRASHES_UNTIL_ALONE:
-                state.family.fail(RequestError(f"this request keeps failing in the target worker: {error}"))
-                self._scheduler.drop(state.family)
-
-    async def run(self) -> None:
-        """Serve until cancelled, or until the target cannot be restarted."""
-        links = [self._target, self._drafting.link]
-        try:
-            async with asyncio.TaskGroup() as supervisors:
-                for link in links:
-                    supervisors.create_task(link.supervise())
-                while True:
-                    await self._until_ready()
-                    await self._round()
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
-        finally:
-            self._stopped = True
-            self._fail_all("the server is stopping")
-            await self._drafting.close()
-            for link in links:
-                await link.close()
-
-    async def _until_ready(self) -> None:
-        """Wait for requests, and for a target whose cache is as the scheduler believes."""
-        scheduler = self._scheduler
-        while True:
-            scheduler.retire()
-            if not scheduler.running and not scheduler.waiting:
-                self._has_work.clear()
-                await self._has_work.wait()
-            elif not self._target.ready:
-                if not await self._target.recovered():
-                    self._fail_all("the target worker is down")
-            elif scheduler.cache.epoch != self._target.epoch:
-                scheduler.restart(self._blank_cache())
-            else:
-                return
+        self._stopping = False
 
     def submit(self, request: Request) -> Family:
-        if self._stopped:
+        if self._stopping:
             raise UnavailableError("the server is stopping")
-        if request.beams:
-            family: Family = BeamSearch(request, request.beams, self._vocabulary, self._ids)
-        else:
-            family = Family(request, self._vocabulary, self._ids)
-        self._scheduler.enqueue(family.members[0])
+        if self._failed_restarts:
+            raise UnavailableError("the target worker is down")
+        if (waiting := -sum(replica.scheduler.seats for replica in self.replicas)) >= self._max_waiting:
+            raise OverloadedError(f"the queue is full: {waiting} requests are waiting")
+        family = (BeamSearch if request.beams else Family)(request, self._vocabulary, self._ids, self.metrics)
+        routing.route(family.members[0], self.replicas).enqueue(family.members[0])
         if request.timeout:
-            family.timer = asyncio.get_running_loop().call_later(
-                request.timeout, self.end, family, FinishReason.TIMED_OUT
-            )
-        self._has_work.set()
+            loop = asyncio.get_running_loop()
+            family.timer = loop.call_later(request.timeout, self.end, family, FinishReason.TIMED_OUT)
         return family
 
     def end(self, family: Family, reason: FinishReason) -> None:
         """Does nothing to a request that has finished."""
         if not family.finished:
             family.end(reason)
-            self._scheduler.drop(family)
+            for replica in self.replicas:
+                replica.scheduler.drop(family)
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until no target can be restarted."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch_targets())
+                for worker in self._workers():
+                    tasks.create_task(worker.link.supervise())
+                for drafter in self.drafters.members:
+                    tasks.create_task(drafter.run())
+                for replica in self.replicas:
+                    tasks.create_task(replica.run(self._rebalance))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        finally:
+            self._stopping = True
+            self._fail_all("the server is stopping")
+            for worker in self._workers():
+                await worker.link.close()
+
+    async def drain(self) -> None:
+        """Take no more requests, and return when those that were taken have finished."""
+        self._stopping = True
+        while any(replica.scheduler.load for replica in self.replicas):  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL)
+
+    def set_speculation(self, enabled: bool) -> None:
+        log.warning("speculation is switched %s", "on" if enabled else "off")
+        self.drafters.enabled = enabled
 
     @property
-    def healthy(self) -> bool:
-        return self._target.ready
+    def trouble(self) -> str | None:
+        """Why a request should go to another server."""
+        if self._stopping:
+            return "the server is stopping"
+        return None if any(replica.link.ready for replica in self.replicas) else "the target worker is not answering"
 
     def status(self) -> StatusResponse:
-        scheduler = self._scheduler
-        workers = [_worker_status(self._target, scheduler.cache)]
-        if not self._drafting.settings.external_only:  # which has no process of its own
-            workers.append(_worker_status(self._drafting.link, self._drafting.cache))
+        schedulers, metrics = [replica.scheduler for replica in self.replicas], self.metrics
+        lodged = self.drafters.settings.external_only  # then the drafters have no processes of their own
+        rounds = metrics.speculation.rounds
         return StatusResponse(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            workers=workers,
-            preemptions=scheduler.preemptions,
+            running=sum(len(scheduler.running) for scheduler in schedulers),
+            waiting=sum(len(scheduler.waiting) for scheduler in schedulers),
+            workers=[_status(worker) for worker in self._workers() if worker.link.role == "target" or not lodged],
+            preemptions=sum(scheduler.preemptions for scheduler in schedulers),
+            speculation=metrics.speculation.message(),
+            speculation_enabled=self.drafters.enabled,
+            draft_ahead=DraftAhead(
+                enabled=any(map(self.drafters.drafts_ahead, self.drafters.members)),
+                hits=metrics.ahead_hits,
+                hit_rate=metrics.ahead_hits / rounds if rounds else None,
+            ),
+            draining=self._stopping,
         )
 
-    def _blank_cache(self) -> CacheMirror:
-        return CacheMirror(self._target.epoch, self._target.info, self._eviction)
+    def _workers(self) -> list[_Worker]:
+        return [
+            *(_Worker(each.link, each.scheduler.cache, len(each.scheduler.running)) for each in self.replicas),
+            *(_Worker(each.link, each.cache, len(each.states)) for each in self.drafters.members),
+        ]
+
+    def _rebalance(self) -> None:
+        if len(self.replicas) > 1:
+            self.metrics.failovers.inc(routing.fail_over(self.replicas))
+            routing.level(self.replicas)
+
+    @property
+    def _failed_restarts(self) -> int:
+        return min(replica.link.failed_restarts for replica in self.replicas)
+
+    async def _watch_targets(self) -> None:
+        """Requests wait for a target that is restarting, but not for one whose restart has failed."""
+        changed = asyncio.Event()
+        for replica in self.replicas:
+            replica.link.listeners.append(changed.set)
+        while self._failed_restarts < _RESTART_ATTEMPTS:
+            await changed.wait()
+            changed.clear()
+            if self._failed_restarts:
+                self._fail_all("the target worker is down")
+        raise OutriderError(f"giving up: the target worker failed to restart {_RESTART_ATTEMPTS} times")
 
     def _fail_all(self, reason: str) -> None:
-        for state in [*self._scheduler.running, *self._scheduler.waiting]:
-            state.family.fail(UnavailableError(reason))
-        self._scheduler.waiting.clear()
+        for scheduler in (replica.scheduler for replica in self.replicas):
+            for state in [*scheduler.running, *scheduler.waiting]:
+                state.family.fail(UnavailableError(reason))
+            scheduler.waiting.clear()
 
 
-def _worker_status(link: WorkerLink, cache: CacheMirror) -> WorkerStatus:
+def _status(worker: _Worker) -> WorkerStatus:
+    link, cache, running = worker
     return WorkerStatus(
         role=link.role,
+        index=link.index,
         state="ready" if link.ready else "recovering",
+        restarts=link.restarts,
+        running=running,
         pid=link.info.pid,
         rank_pids=link.info.rank_pids,
         node=link.info.node,

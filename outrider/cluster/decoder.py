@@ -31,11 +31,13 @@ class DecoderState:
         self.tokens = list(self.request.prompt)  # the prompt, then what was committed
         self.texts: list[Text] = []  # one for each output token
         self.logprobs: list[Reading] = []  # likewise, if there are any
+        self.origins: list[str] = []  # likewise, if they are asked for
         self.text = OutputText(self.request, family.vocabulary)
         self.stats = AcceptanceStats()
         self.finish_reason: FinishReason | None = None
         self.parked = False  # a beam that waits for the others of its step
         self.replay = False  # its next step recomputes accepted tokens, because the target's cache cannot be cut back
+        self.last_output = 0.0  # when, on the monotonic clock
         self.crashes: list[int] = []  # how far each failed call was to take it, until it gets that far
 
     @property
@@ -50,6 +52,7 @@ class DecoderState:
         child = copy.copy(self)
         child.id, child.choice, child.parked = next(self.family.ids), choice, False
         child.tokens, child.texts, child.logprobs = list(self.tokens), list(self.texts), list(self.logprobs)
+        child.origins = list(self.origins)
         child.text, child.stats = copy.copy(self.text), copy.deepcopy(self.stats)
         return child
 
@@ -65,7 +68,10 @@ class DecoderState:
         drafts = depths(candidates(tree))[1:]
         if self.finished:
             drafts = [depth for depth in drafts if depth <= committed]
-        self.stats.record(len(drafts), max(drafts, default=0), min(len(verdict.path), committed))
+        for stats in (self.stats, self.family.metrics.speculation):
+            stats.record(len(drafts), max(drafts, default=0), min(len(verdict.path), committed))
+        if self.request.settings.report_forced:
+            self.origins += _origins(tree, verdict)[:committed]
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = self.finish_reason or reason
@@ -82,3 +88,10 @@ class DecoderState:
             self.finish(FinishReason.STOP)
         elif self.output_len == request.max_tokens:
             self.finish(FinishReason.LENGTH)
+
+
+def _origins(tree: Tree, verdict: Verdict) -> list[str]:
+    """As in the wire's TokenOrigin."""
+    stopped_at = verdict.path[-1] if verdict.path else 0
+    origins = [*["drafted"] * len(verdict.path), "corrected" if stopped_at in candidates(tree).parents else "target"]
+    return ["forced" if any(verdict.forced[i : i + 1]) else origin for i, origin in enumerate(origins)]

@@ -17,6 +17,7 @@ class DraftSettings:
     max_nodes: int = 16
     chains_only: bool = False  # a worker's cache takes no branches
     external_only: bool = False  # there is no drafter but for the callers' own guesses
+    ahead: bool | None = None  # None leaves it to the hardware
 
     @property
     def small_lag(self) -> int:
@@ -34,9 +35,12 @@ class DraftSettings:
             return request.draft_len
         return self.schedule(batch_size) if self.schedule else None
 
-    def shape(self, request: Request, max_len: int) -> tuple[int, int]:
-        """The width and the nodes. Where nobody has said, only a tree that will be trimmed to fit its cost branches."""
-        is_adaptive = self.given_length(request, 1) is None
+    def shape(self, request: Request, max_len: int, is_ahead: bool = False) -> tuple[int, int]:
+        """The width and the nodes. Where nobody has said, only a tree that will be trimmed to fit its cost branches.
+
+        Ahead, the drafter's rows are better spent on more verdicts.
+        """
+        is_adaptive = self.given_length(request, 1) is None and not is_ahead
         width = request.draft_width or self.width or (_ADAPTIVE_WIDTH if is_adaptive else 1)
         if width == 1 or self.chains_only or not max_len:
             return 1, min(max_len, self.max_nodes)

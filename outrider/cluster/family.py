@@ -2,15 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
 from outrider.cluster.decoder import DecoderState, FinishReason
+from outrider.cluster.metrics import Metrics
 from outrider.cluster.output_text import Text
 from outrider.cluster.request import Request
 from outrider.errors import InvalidRequestError, RequestError
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Reading, Readout, Tree, Verdict
+
+_REPORTED_REASONS = {
+    FinishReason.LENGTH: "length",
+    FinishReason.TIMED_OUT: "length",
+    FinishReason.CANCELLED: "abort",
+    FinishReason.ERROR: "error",
+}
 
 
 class Fork(NamedTuple):
@@ -27,6 +35,7 @@ class Delta(NamedTuple):
     choice: int
     token_ids: list[int]
     text: Text
+    origins: list[tuple[str, Text]]  # if they are asked for: each token's, and its part of the text
     logprobs: list[Reading]
     last: bool
 
@@ -40,8 +49,8 @@ class Timings(NamedTuple):
 class Family:
     """One sequence reads the prompt. The other samples are forked from it before its first token is committed."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, ids: Iterator[int]) -> None:
-        self.request, self.vocabulary, self.ids = request, vocabulary, ids
+    def __init__(self, request: Request, vocabulary: Vocabulary, ids: Iterator[int], metrics: Metrics) -> None:
+        self.request, self.vocabulary, self.ids, self.metrics = request, vocabulary, ids, metrics
         self.members = [DecoderState(self)]  # those that may still run
         self.choices = self.members  # those that the client sees
         self.prompt_logprobs: list[Reading] = []  # from the second token on
@@ -49,6 +58,7 @@ class Family:
         self.error: RequestError | None = None
         self.timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
+        self._reported = False
         self._arrived = time.monotonic()
         self._admitted = self._first_token = self._last_token = 0.0
 
@@ -82,17 +92,22 @@ class Family:
     def admit(self, cached_tokens: int) -> None:
         if not self._admitted:  # coming back after a preemption is not reported
             self._admitted, self.cached_tokens = time.monotonic(), cached_tokens
+            self.metrics.prefix_queries.inc(len(self.request.prompt))
+            self.metrics.prefix_hits.inc(cached_tokens)
 
     def commit(self, state: DecoderState, tree: Tree, verdict: Verdict, decoded: bool) -> list[Fork]:
         """`decoded` is false for a chunk of prefill that did not reach the last token."""
         if state.finished:
             return []
         self.prompt_logprobs += verdict.readings
+        for stats in (state.stats, self.metrics.speculation):
+            stats.replays += state.replay
         if not decoded:
             return []
-        self._last_token = time.monotonic()
-        self._first_token = self._first_token or self._last_token
+        self._clock(state)
+        length = len(state.tokens)
         forks = self._advance(state, tree, verdict)
+        self.metrics.generation_tokens.inc(1 if self.request.beams else len(state.tokens) - length)
         if verdict.error and not state.finished:
             self.fail(blamed(verdict.error, verdict.error_code))
         self._notify()
@@ -125,8 +140,10 @@ class Family:
                 texts = [*state.texts[start:], *([state.text.flush()] if last else [])]
                 closed |= {index} if last else set()
                 token_ids = state.tokens[len(self.request.prompt) + start :]
-                text = Text(*map("".join, zip(*texts, strict=True)))
-                yield Delta(index, token_ids, text, state.logprobs[start:], last)
+                origins = [*zip(state.origins[start:], texts, strict=False)]
+                if origins and last:
+                    origins[-1] = origins[-1][0], _joined(texts[-2:])
+                yield Delta(index, token_ids, _joined(texts), origins, state.logprobs[start:], last)
 
     def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
         forks = [Fork(state, sibling) for sibling in self._fork_siblings()]
@@ -143,10 +160,42 @@ class Family:
         self.members += siblings
         return siblings
 
+    def _clock(self, state: DecoderState) -> None:
+        now = self._last_token = time.monotonic()
+        if not self._first_token:
+            self._first_token = now
+            self.metrics.first_token.observe(now - self._arrived)
+            self.metrics.prompt_tokens.inc(len(self.request.prompt))
+        if state.last_output:
+            self.metrics.inter_token.observe(now - state.last_output)
+        state.last_output = now
+
     def _notify(self) -> None:
         self._changed.set()
-        if self.timer and self.finished:
-            self.timer.cancel()
+        if not self._reported and self.finished:
+            self._reported = True
+            self._report()
+            if self.timer:
+                self.timer.cancel()
+
+    def _report(self) -> None:
+        metrics, (queue, prefill, decode) = self.metrics, self.timings
+        metrics.latency.observe(time.monotonic() - self._arrived)
+        metrics.prompt_length.observe(len(self.request.prompt))
+        metrics.queue_time.observe(queue)
+        if self._first_token:
+            metrics.prefill_time.observe(prefill)
+            metrics.decode_time.observe(decode)
+        for state in self.choices:
+            assert state.finish_reason
+            metrics.count_finish(_REPORTED_REASONS.get(state.finish_reason, "stop"))
+            metrics.output_length.observe(state.output_len)
+            if state.output_len > 1:
+                metrics.per_token.observe(decode / (state.output_len - 1))
+
+
+def _joined(texts: Sequence[Text]) -> Text:
+    return Text(*map("".join, zip(*texts, strict=True)))
 
 
 def blamed(message: str, code: str) -> RequestError:

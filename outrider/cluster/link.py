@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import grpc
 
-from outrider.errors import OutriderError, first_line
+from outrider.config import Role
+from outrider.errors import first_line
 from outrider.wire import worker_pb2 as wire
-from outrider.wire.transport import CHANNEL_OPTIONS
+from outrider.wire.transport import Endpoint, bearer
 from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WorkerStub
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ class WorkerError(Exception):
 class WorkerHost(Protocol):
     """Whatever runs a worker's process."""
 
-    address: str
+    endpoint: Endpoint
 
     async def replace(self) -> None:
-        """End the worker, and start another at a new `address`."""
+        """End the worker, and start another at a new `endpoint`."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,14 @@ class Deadlines:
     ping: float = 10.0
     ping_interval: float = 1.0
     retry: float = 0.2
-    attempts: int = 3  # at restarting the target
 
 
 class WorkerLink:
-    def __init__(self, role: str, host: WorkerHost, deadlines: Deadlines) -> None:
-        self.role = role
+    def __init__(self, role: Role, index: int, host: WorkerHost, deadlines: Deadlines) -> None:
+        self.role, self.index, self.name = role, index, f"{role} worker {index}"
+        self.restarts = 0
+        self.failed_restarts = 0  # since it was last ready
+        self.listeners: list[Callable[[], None]] = []  # told when it fails, and after each attempt at recovery
         self.epoch = 0
         self.info = wire.ResetReply()
         self.ready = False
@@ -55,15 +57,17 @@ class WorkerLink:
         self._call_started: float | None = None
         self._deadlines = deadlines
         self._failed = asyncio.Event()
-        self._attempted = asyncio.Event()
 
     async def connect(self) -> None:
         """Begin a new epoch, in which the worker holds nothing."""
-        self._channel = grpc.aio.insecure_channel(self._host.address, CHANNEL_OPTIONS)
+        self._channel = self._host.endpoint.channel()
+        self._secret = bearer(self._host.endpoint.secret)
         self._control = WorkerStub(self._channel)
         self._target, self._drafter = TargetWorkerStub(self._channel), DraftWorkerStub(self._channel)
         self.epoch += 1
-        self.info = await self._control.Reset(wire.ResetRequest(epoch=self.epoch), timeout=self._deadlines.ping)
+        self.info = await self._control.Reset(
+            wire.ResetRequest(epoch=self.epoch), timeout=self._deadlines.ping, metadata=self._secret
+        )
         self._failed.clear()
         self.ready = True
 
@@ -73,45 +77,34 @@ class WorkerLink:
 
     async def verify(self, request: wire.VerifyRequest) -> wire.VerifyReply:
         self._check(request.call)
-        return await self._work(self._target.Verify(request, timeout=self._deadlines.call))
+        return await self._work(self._target.Verify(request, timeout=self._deadlines.call, metadata=self._secret))
 
     async def propose(self, request: wire.ProposeRequest) -> wire.ProposeReply:
         self._check(request.call)
-        return await self._work(self._drafter.Propose(request, timeout=self._deadlines.call))
+        return await self._work(self._drafter.Propose(request, timeout=self._deadlines.call, metadata=self._secret))
 
     def fail(self, reason: str) -> None:
         if self.ready:
-            log.warning("the %s worker failed: %s", self.role, reason)
+            log.warning("%s failed: %s", self.name, reason)
             self.ready = False
-            self._attempted.clear()
             self._failed.set()
-
-    async def recovered(self) -> bool:
-        """Wait out an attempt at recovery, if one is due, and say whether the worker is ready."""
-        if not self.ready:
-            self._attempted.clear()
-            await self._attempted.wait()
-        return self.ready
+            self._announce()
 
     async def supervise(self) -> None:
         """Runs for as long as the link is open."""
         while True:
             await self._watch()
-            for attempt in itertools.count():
-                if self.ready:
-                    break
-                if self.role == "target" and attempt == self._deadlines.attempts:  # better to exit, and be restarted
-                    raise OutriderError(f"giving up: the target worker failed to restart {attempt} times")
+            while not self.ready:
                 await self._channel.close()  # which ends any call that still waits for a frozen worker
-                await asyncio.sleep(min(self._deadlines.retry * 2 ** min(attempt, 16), 30))
+                await asyncio.sleep(min(self._deadlines.retry * 2 ** min(self.failed_restarts, 16), 30))
                 await self._recover()
-                self._attempted.set()
 
     async def _watch(self) -> None:
         progress, moved = 0, time.monotonic()
         while self.ready:
             with contextlib.suppress(WorkerError):
-                reply = await self._reply(self._control.Ping(wire.PingRequest(), timeout=self._deadlines.ping))
+                ping = self._control.Ping(wire.PingRequest(), timeout=self._deadlines.ping, metadata=self._secret)
+                reply = await self._reply(ping)
                 if reply.progress != progress:
                     progress, moved = reply.progress, time.monotonic()
                 elif self._call_started and time.monotonic() - max(moved, self._call_started) > self._deadlines.stall:
@@ -128,13 +121,20 @@ class WorkerLink:
                 await self._channel.close()
                 await self._host.replace()
                 await self.connect()
-            log.warning("the %s worker is back", self.role)
+            log.warning("%s is back", self.name)
+            self.restarts, self.failed_restarts = self.restarts + 1, 0
         except Exception as error:
-            log.error("cannot restart the %s worker: %s", self.role, first_line(error))
+            log.error("cannot restart %s: %s", self.name, first_line(error))
+            self.failed_restarts += 1
+        self._announce()
+
+    def _announce(self) -> None:
+        for listener in self.listeners:
+            listener()
 
     def _check(self, call: wire.Call) -> None:
         if not self.ready or call.epoch != self.epoch:
-            raise WorkerError(f"epoch {call.epoch} of the {self.role} worker is over")
+            raise WorkerError(f"epoch {call.epoch} of {self.name} is over")
 
     async def _work(self, call: Awaitable[Reply]) -> Reply:
         self._call_started = time.monotonic()

@@ -11,6 +11,10 @@ from outrider.pages import PAGE_SIZE, Window, pages_for
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.worker_pb2 import Call, PageCopy, ResetReply, Rewind, SequenceUpdate, Tree
 
+_TOKENS_PER_NEIGHBOUR = (
+    128  # a worker must have this many more of a prompt cached, to be chosen despite one more request
+)
+
 
 class Eviction(NamedTuple):
     """With an attention window a sequence has pages only for its sinks, its window, and a little way ahead."""
@@ -83,6 +87,13 @@ class CacheMirror:
         held.pages += [self.pool.allocate() for _ in range(missing)]
         self._held[state] = held
         return True
+
+    def cost(self, state: DecoderState, load: int) -> int:
+        """Of giving a request to this worker, which has `load` others: in tokens of prefill."""
+        cached, digest = 0, b""
+        while (digest := page_digest(digest, state.tokens[cached : cached + PAGE_SIZE])) in self.pool:
+            cached += PAGE_SIZE
+        return len(state.tokens) - cached + load * _TOKENS_PER_NEIGHBOUR
 
     def room(self, state: DecoderState) -> int:
         """How many entries a request that is held could have."""

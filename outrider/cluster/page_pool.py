@@ -39,6 +39,9 @@ class PagePool:
         self._references[page] = 1
         return page
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
+
     def acquire(self, digest: bytes) -> int | None:
         """A new reference to the page with this content, if there is one."""
         page = self._page_of.get(digest)

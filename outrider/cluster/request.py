@@ -18,6 +18,7 @@ class Request:
     prompt: tuple[int, ...]
     max_tokens: int
     settings: SequenceSettings  # what the workers need to know
+    id: str = ""  # for the logs
     n: int = 1
     beams: BeamSettings | None = None
     eos_token_ids: frozenset[int] = frozenset()

@@ -3,7 +3,7 @@
 One rule covers prefill, decoding and recovery: a request's computed tokens catch up with its known ones.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +11,6 @@ from outrider.cluster.decoder import DecoderState
 from outrider.cluster.family import Family, Fork
 from outrider.cluster.mirror import CacheMirror
 from outrider.cluster.trees import subtree
-from outrider.errors import OverloadedError
 from outrider.wire.worker_pb2 import Tree
 
 CRASHES_UNTIL_ALONE = 2
@@ -20,7 +19,6 @@ CRASHES_UNTIL_ALONE = 2
 @dataclass(frozen=True)
 class Limits:
     max_num_seqs: int = 64
-    max_waiting: int = 1024
     prefill_chunk: int = 64  # prompt tokens in one round, over all requests
 
 
@@ -42,16 +40,24 @@ class Scheduler:
     def __init__(self, limits: Limits, cache: CacheMirror, on_leave: Callable[[DecoderState], None]) -> None:
         """`on_leave` is told of each request that stops running, for good or not."""
         self.cache = cache
-        self.waiting: deque[DecoderState] = deque()
+        self.waiting: OrderedDict[DecoderState, None] = OrderedDict()
         self.running: list[DecoderState] = []  # oldest first
         self.preemptions = 0
         self._limits = limits
         self._on_leave = on_leave
 
-    def enqueue(self, state: DecoderState) -> None:
-        if len(self.waiting) + len(self.running) >= self._limits.max_waiting + self._limits.max_num_seqs:
-            raise OverloadedError(f"the queue is full: {len(self.waiting)} requests are waiting")
-        self.waiting.append(state)
+    @property
+    def load(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    @property
+    def seats(self) -> int:
+        """How many more sequences could run at once. Negative when some have to wait."""
+        return self._limits.max_num_seqs - self.load
+
+    def enqueue(self, state: DecoderState, first: bool = False) -> None:
+        self.waiting[state] = None
+        self.waiting.move_to_end(state, last=not first)
 
     def plan(self) -> Plan:
         self._grow_or_preempt()
@@ -90,11 +96,12 @@ class Scheduler:
                 self.running.insert(self.running.index(fork.parent), fork.child)
                 seats -= 1
             else:
-                self.waiting.appendleft(fork.child)
+                self.enqueue(fork.child, first=True)
 
     def drop(self, family: Family) -> None:
         """Forget a finished request's waiting sequences. Those that are running go at the next `retire`."""
-        self.waiting = deque(state for state in self.waiting if state.family is not family)
+        for state in family.members:
+            self.waiting.pop(state, None)
 
     def retire(self) -> None:
         for state in [state for state in self.running if state.finished]:
@@ -121,20 +128,19 @@ class Scheduler:
 
     def _make_way_for_beams(self) -> None:
         """A parked beam must not hold the pages or the seat that the beam it waits for needs."""
-        if parked := [state for state in self.running if state.parked]:
-            held_up = {state.family for state in self.waiting}
-            for state in parked:
-                if state.family in held_up:
-                    self._leave(state)
+        for state in [state for state in self.running if state.parked]:
+            if any(beam in self.waiting for beam in state.family.members):
+                self._leave(state)
 
     def _admit(self) -> DecoderState | None:
         """In order of arrival, and only with pages for the whole prompt, so that no prefill is wasted."""
         if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
             return None
-        state = self.waiting[0]
+        state = next(iter(self.waiting))
         if not self.cache.reserve(state, len(state.tokens)):
             return None
-        self.running.append(self.waiting.popleft())
+        del self.waiting[state]
+        self.running.append(state)
         state.family.admit(self.cache.computed(state))
         return state
 
@@ -142,7 +148,7 @@ class Scheduler:
         state = self.running[-1]
         self._leave(state)
         if not state.finished and not state.parked:
-            self.waiting.appendleft(state)
+            self.enqueue(state, first=True)
 
     def _leave(self, state: DecoderState) -> None:
         self.running.remove(state)

@@ -1,6 +1,8 @@
-"""A request's acceptance statistics."""
+"""Acceptance statistics, of a sequence or of the whole server."""
 
 from dataclasses import dataclass, field
+
+from outrider.wire.inference_pb2 import SpeculationStats
 
 
 @dataclass
@@ -31,3 +33,6 @@ class AcceptanceStats:
     @property
     def mean_accepted_length(self) -> float | None:
         return 1 + self.accepted / self.rounds if self.rounds else None
+
+    def message(self) -> SpeculationStats:
+        return SpeculationStats(**{name: getattr(self, name) for name in SpeculationStats.DESCRIPTOR.fields_by_name})

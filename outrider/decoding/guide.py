@@ -97,13 +97,21 @@ class Guide:
             raise GuideError(f"the grammar is too slow: it takes over {_MASK_SECONDS * 1000:.0f} ms a token")
         return allowed
 
-    def forced_tokens(self) -> list[int]:
-        """A likely spelling of the text that must come next."""
-        owed = self._phases.owed(self._place)
-        text = owed[0] if len(owed) == 1 else b""
+    def forced_text(self) -> bytes:
+        """What must come next."""
         if self._matcher and self._place.phase == PHASE_ANSWER and not self.ended:
             with contextlib.suppress(UnicodeError):  # it may start inside a character
-                text = self._matcher.find_jump_forward_string().encode()
+                return bytes(self._matcher.find_jump_forward_string().encode())
+        owed = self._phases.owed(self._place)
+        return owed[0] if len(owed) == 1 else b""
+
+    def forces(self, token: int) -> bool:
+        piece = self._vocabulary.text(token, self._phases.markers)
+        return bool(piece) and self.forced_text().startswith(piece)
+
+    def forced_tokens(self) -> list[int]:
+        """A likely spelling of the text that must come next."""
+        text = self.forced_text()
         tokens: list[int] = []
         while (token := next(self._vocabulary.prefixes_of(text), None)) is not None:
             tokens.append(token)

@@ -25,19 +25,20 @@ class Checkpoint:
     eos_token_ids: frozenset[int]
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
-        return cls.at(Source.find(name, revision))
+    def open(cls, name: str, revision: str | None = None, trusted: bool = False) -> "Checkpoint":
+        return cls.at(Source.find(name, revision, trusted))
 
     @classmethod
     def at(cls, source: Source) -> "Checkpoint":
-        model_type = source.read_json("config.json").get("model_type")
+        described = source.read_json("config.json")
+        model_type, has_code = described.get("model_type"), "AutoModelForCausalLM" in (described.get("auto_map") or ())
         has_defaults = (source.folder / "generation_config.json").exists()
         generation = source.read_json("generation_config.json") if has_defaults else {}
         with explained(f"cannot load {source.name}"):
             unsupported = f"the architecture {model_type!r} is not supported: it is no causal model of transformers"
-            if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-                raise StartupError(unsupported)
-            config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (has_code and source.trusted):
+                raise StartupError(unsupported + "; --trust-remote-code runs the checkpoint's own code" * has_code)
+            config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
             is_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
             if config.is_encoder_decoder or is_encoder:
                 raise StartupError(unsupported)
@@ -47,7 +48,7 @@ class Checkpoint:
         with explained(f"cannot load the tokenizer of {source.name}"):
             if not source.has_tokenizer:
                 raise StartupError("there is no tokenizer.json")  # transformers would make up an empty one
-            tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=source.trusted)
         listed = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id)
         eos = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
         return cls(source, model_config, tokenizer, generation, frozenset(eos))
@@ -65,15 +66,12 @@ class Checkpoint:
         """Ids from here up only pad the model's matrices, and are never drawn."""
         return min(len(self.tokenizer), self.config.vocab_size)
 
-    def download_weights(self) -> None:
-        with explained(f"cannot download the safetensors weights of {self.name}"):
-            for shard in shard_names(self.folder):
-                self.source.fetch(shard)
-
     def digest(self) -> str:
         """Tells versions of a model apart without reading gigabytes: its small files, and samples of the rest."""
         digest = hashlib.sha256(repr((self.config, self.generation, self.tokenizer.chat_template)).encode())
-        for shard in shard_names(self.folder):
+        if self.source.on_hub:  # the folder is named after the commit, and the weights may be on other hosts only
+            digest.update(self.folder.name.encode())
+        for shard in [] if self.source.on_hub else shard_names(self.folder):
             with (self.folder / shard).open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 for offset in range(0, size, max(4096, size // 256)):

@@ -30,10 +30,10 @@ class _State:
     checkpoint: tuple[int, Any] = (0, None)  # an earlier length, and the cache as it was then
 
 
-def _load(folder: Path, dtype: torch.dtype) -> Any:
+def _load(folder: Path, dtype: torch.dtype, trusted: bool) -> Any:
     transformers.logging.disable_progress_bar()
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        folder, dtype=dtype, use_safetensors=True, trust_remote_code=trusted, output_loading_info=True
     )
     module, report = loaded
     if report["missing_keys"]:  # they would be random
@@ -44,11 +44,13 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
 class GenericModel:
     """Takes chains only. A cache that cannot be cut back is copied before a draft, and restored after a rejection."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, kernels: Kernels, *, pages: int, max_len: int) -> None:
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, kernels: Kernels, *, pages: int, max_len: int, trusted: bool = False
+    ) -> None:
         self.kernels = kernels
         self.layers_computed = 0
         self._pages, self._max_len = pages, max_len
-        self._module = _load(folder, kernels.activation_dtype(dtype)).to(kernels.device)
+        self._module = _load(folder, kernels.activation_dtype(dtype), trusted).to(kernels.device)
         self._arguments = inspect.signature(self._module.forward).parameters
         self._name = self._module.config.model_type
         if not (names := [name for name in _CACHE_ARGUMENTS if name in self._arguments]):

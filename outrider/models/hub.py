@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from huggingface_hub.errors import GatedRepoError
 from tqdm.auto import tqdm
 
 from outrider.errors import StartupError, first_line
+from outrider.models.weights import shard_names
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
@@ -41,17 +43,27 @@ class Source:
     name: str
     folder: Path
     on_hub: bool
+    trusted: bool = False  # its code may be run
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> "Source":
+    def find(cls, name: str, revision: str | None = None, trusted: bool = False) -> "Source":
         """Downloads no weights, so that a model that cannot be served is refused at once."""
         if (folder := Path(name).expanduser()).is_dir():
-            return cls(name, folder.absolute(), on_hub=False)
+            return cls(name, folder.absolute(), False, trusted)
         with explained(f"{name} is neither a folder nor a model that the Hugging Face Hub offers"):
+            patterns = [*_SMALL_FILES, *["*.py"] * trusted]
             found = snapshot_download(
-                name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*", tqdm_class=_BriefBar
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_BriefBar
             )
-        return cls(name, Path(found), on_hub=True)
+        return cls(name, Path(found), True, trusted)
+
+    def here(self) -> "Source":
+        """The same files, on a host that may not be the one that found them."""
+        if self.folder.is_dir():
+            return self
+        if not self.on_hub:
+            raise StartupError(f"{socket.gethostname()} has no folder {self.folder}; copy it there, or use a hub name")
+        return self.find(self.name, self.folder.name, self.trusted)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -65,3 +77,8 @@ class Source:
         if self.on_hub and not (self.folder / file).exists():
             hf_hub_download(self.name, file, revision=self.folder.name)
         return self.folder / file
+
+    def fetch_weights(self) -> None:
+        with explained(f"cannot download the safetensors weights of {self.name}"):
+            for shard in shard_names(self.folder):
+                self.fetch(shard)

@@ -1,6 +1,7 @@
 """Following an output through a guess at it, across insertions, deletions and changes."""
 
 import bisect
+import copy
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -41,6 +42,14 @@ class Alignment:
         self._cursor = 0
         self._anchor = 0  # where the output last left a trusted match
         self._sources: list[int | None] = []  # for each token of the output, its place in the guess
+
+    def after(self, tokens: Sequence[int]) -> "Alignment":
+        """As it would be with these tokens added. The copy has only as much of the output as aligning reads."""
+        view, tail = copy.copy(self), -_LONGEST_KEY - 1
+        view.output, view._sources = self.output[tail:], self._sources[tail:]
+        for token in tokens:
+            view.add(token)
+        return view
 
     def following(self, count: int) -> list[int]:
         return list(self._guess[self._cursor : self._cursor + count])

@@ -54,6 +54,11 @@ class InferenceStub:
                 request_serializer=outrider_dot_wire_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=outrider_dot_wire_dot_inference__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.SetSpeculation = channel.unary_unary(
+                '/outrider.v1.Inference/SetSpeculation',
+                request_serializer=outrider_dot_wire_dot_inference__pb2.SpeculationSwitch.SerializeToString,
+                response_deserializer=outrider_dot_wire_dot_inference__pb2.SpeculationSwitch.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -84,6 +89,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetSpeculation(self, request, context):
+        """Takes effect at the next round, for requests under way too. Their tokens do not change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -106,6 +118,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=outrider_dot_wire_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=outrider_dot_wire_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'SetSpeculation': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetSpeculation,
+                    request_deserializer=outrider_dot_wire_dot_inference__pb2.SpeculationSwitch.FromString,
+                    response_serializer=outrider_dot_wire_dot_inference__pb2.SpeculationSwitch.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -216,6 +233,33 @@ class Inference:
             '/outrider.v1.Inference/Detokenize',
             outrider_dot_wire_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             outrider_dot_wire_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetSpeculation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.v1.Inference/SetSpeculation',
+            outrider_dot_wire_dot_inference__pb2.SpeculationSwitch.SerializeToString,
+            outrider_dot_wire_dot_inference__pb2.SpeculationSwitch.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,9 @@ Outrider's public API. The server also offers standard health checking and refle
 
 Errors: INVALID_ARGUMENT names the field at fault, NOT_FOUND is an unknown model, RESOURCE_EXHAUSTED a
 full queue, and UNAVAILABLE a server that is loading or stopping. The last two are worth retrying.
+
+A server with an API key wants the metadata "authorization: Bearer KEY", or answers UNAUTHENTICATED.
+Each call's initial metadata has "x-request-id": the caller's own, if it sent one.
 """
 
 from collections import abc as _abc
@@ -40,6 +43,8 @@ class InferenceStub:
     Status: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    SetSpeculation: _grpc.UnaryUnaryMultiCallable[_inference_pb2.SpeculationSwitch, _inference_pb2.SpeculationSwitch]
+    """Takes effect at the next round, for requests under way too. Their tokens do not change."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -49,6 +54,8 @@ class InferenceAsyncStub(InferenceStub):
     Status: _aio.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]  # type: ignore[assignment]
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    SetSpeculation: _aio.UnaryUnaryMultiCallable[_inference_pb2.SpeculationSwitch, _inference_pb2.SpeculationSwitch]  # type: ignore[assignment]
+    """Takes effect at the next round, for requests under way too. Their tokens do not change."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -79,5 +86,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.DetokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def SetSpeculation(
+        self,
+        request: _inference_pb2.SpeculationSwitch,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.SpeculationSwitch, _abc.Awaitable[_inference_pb2.SpeculationSwitch]]:
+        """Takes effect at the next round, for requests under way too. Their tokens do not change."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,19 +1,66 @@
 """gRPC settings for every channel and server."""
 
+import hmac
+from dataclasses import dataclass, field
+
 import grpc
 
-from outrider.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError, UnknownModelError
+from outrider.errors import (
+    AuthenticationError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
 
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 """By default gRPC refuses messages above 4 MiB, and obeys `http_proxy` even on loopback."""
 
 STATUS_CODES: dict[type[RequestError], grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     UnknownModelError: grpc.StatusCode.NOT_FOUND,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
     RequestError: grpc.StatusCode.INTERNAL,
 }
+
+
+WORKER_TLS_NAME = "outrider-worker"
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where a worker listens, and whom it answers."""
+
+    secret: str = field(repr=False)  # the deployment's
+    tls: bool = False
+    host: str = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """How to call a worker."""
+
+    address: str
+    secret: str = field(repr=False)
+    certificate: bytes = b""  # its own, in PEM, if it speaks TLS
+
+    def channel(self) -> grpc.aio.Channel:
+        if not self.certificate:
+            return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+        options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
+        return grpc.aio.secure_channel(self.address, grpc.ssl_channel_credentials(self.certificate), options)
+
+
+def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def bears(authorization: str | bytes | None, key: str) -> bool:
+    scheme, _, given = str(authorization).partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())
 
 
 def host_and_port(host: str, port: int) -> str:

@@ -5,7 +5,8 @@ The protocol between the coordinator and its workers.
 
 The coordinator owns every request and every page table. What a worker holds is a cache, which each
 call first brings up to date: a rewind never has a round trip of its own. One call serves the whole
-batch, and a worker has at most one in flight.
+batch, and a worker has at most one in flight. Every call bears the deployment's secret, as the
+metadata "authorization: Bearer SECRET".
 """
 
 from collections import abc as _abc
@@ -106,6 +107,9 @@ class ResetReply(_message.Message):
     FEATURES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     RANK_PIDS_FIELD_NUMBER: _builtins.int
+    DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
+    HARDWARE_FIELD_NUMBER: _builtins.int
+    HARDWARE_SHARE_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     node: _builtins.str
     device: _builtins.str
@@ -116,6 +120,12 @@ class ResetReply(_message.Message):
     cache: Global___CacheKind.ValueType
     max_entries: _builtins.int
     """With CACHE_KIND_PACKED, the most entries that a sequence needs."""
+    drafts_ahead: _builtins.bool
+    """Whether a drafter takes tasks with `ahead`."""
+    hardware: _builtins.str
+    """The same for workers that compute on the same GPU, or on the cores of the same host."""
+    hardware_share: _builtins.float
+    """How much of that it occupies in its turn, 1 being all."""
     @_builtins.property
     def features(self) -> Global___Features:
         """What a drafter reads of the target."""
@@ -142,10 +152,13 @@ class ResetReply(_message.Message):
         features: Global___Features | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         rank_pids: _abc.Iterable[_builtins.int] | None = ...,
+        drafts_ahead: _builtins.bool = ...,
+        hardware: _builtins.str = ...,
+        hardware_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "features", b"features", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "features", b"features", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -364,11 +377,13 @@ class SequenceSettings(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     EXTERNAL_DRAFT_FIELD_NUMBER: _builtins.int
+    REPORT_FORCED_FIELD_NUMBER: _builtins.int
     prompt_len: _builtins.int
     choice: _builtins.int
     """Which of a request's n outputs this is."""
     logprobs: _builtins.int
     """Report each output token's log probability, and this many of the best alternatives."""
+    report_forced: _builtins.bool
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -389,10 +404,11 @@ class SequenceSettings(_message.Message):
         grammar: Global___Grammar | None = ...,
         reasoning: Global___Reasoning | None = ...,
         external_draft: Global___ExternalDraft | None = ...,
+        report_forced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "choice", b"choice", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_len", b"prompt_len", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "choice", b"choice", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_len", b"prompt_len", "reasoning", b"reasoning", "report_forced", b"report_forced", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -846,6 +862,7 @@ class Verdict(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
     SCRATCH_DRAWS_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why this sequence alone cannot go on after `tokens`."""
     error_code: _builtins.str
@@ -878,6 +895,10 @@ class Verdict(_message.Message):
     def scratch_draws(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The target's draw after each scratch node."""
 
+    @_builtins.property
+    def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """With `report_forced`, for each of `tokens`: whether a grammar or a reasoning phase left no other text."""
+
     def __init__(
         self,
         *,
@@ -890,10 +911,11 @@ class Verdict(_message.Message):
         logprobs: _abc.Iterable[Global___Reading] | None = ...,
         candidates: _abc.Iterable[Global___Candidate] | None = ...,
         scratch_draws: _abc.Iterable[_builtins.int] | None = ...,
+        forced: _abc.Iterable[_builtins.bool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "error", b"error", "error_code", b"error_code", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "path", b"path", "readings", b"readings", "scratch_draws", b"scratch_draws", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "error", b"error", "error_code", b"error_code", "forced", b"forced", "hidden_states", b"hidden_states", "logprobs", b"logprobs", "path", b"path", "readings", b"readings", "scratch_draws", b"scratch_draws", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1000,6 +1022,7 @@ class ProposeTask(_message.Message):
     MAX_NODES_FIELD_NUMBER: _builtins.int
     SCRATCH_DEPTH_FIELD_NUMBER: _builtins.int
     SCRATCH_DRAWS_FIELD_NUMBER: _builtins.int
+    AHEAD_FIELD_NUMBER: _builtins.int
     max_len: _builtins.int
     """The deepest that the tree may be. At 0 the drafter only catches up."""
     repeatable: _builtins.bool
@@ -1024,6 +1047,10 @@ class ProposeTask(_message.Message):
     def scratch_draws(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """From the verdict on the last proposal."""
 
+    @_builtins.property
+    def ahead(self) -> Global___Ahead:
+        """Propose, by the rules above, not for the sequence as it is but for what the target may make of it."""
+
     def __init__(
         self,
         *,
@@ -1036,14 +1063,45 @@ class ProposeTask(_message.Message):
         max_nodes: _builtins.int = ...,
         scratch_depth: _builtins.int = ...,
         scratch_draws: _abc.Iterable[_builtins.int] | None = ...,
+        ahead: Global___Ahead | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["floors", b"floors", "hidden_states", b"hidden_states", "max_len", b"max_len", "max_nodes", b"max_nodes", "repeatable", b"repeatable", "scratch_depth", b"scratch_depth", "scratch_draws", b"scratch_draws", "sequence", b"sequence", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "floors", b"floors", "hidden_states", b"hidden_states", "max_len", b"max_len", "max_nodes", b"max_nodes", "repeatable", b"repeatable", "scratch_depth", b"scratch_depth", "scratch_draws", b"scratch_draws", "sequence", b"sequence", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProposeTask: _TypeAlias = ProposeTask  # noqa: Y015
+
+@_typing.final
+class Ahead(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TREE_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    ROOM_FIELD_NUMBER: _builtins.int
+    verdicts: _builtins.int
+    """How many of the likeliest verdicts to prepare for."""
+    room: _builtins.int
+    """The most tokens that a verdict and the draft after it may have together."""
+    @_builtins.property
+    def tree(self) -> Global___Tree:
+        """What the target is verifying. The drafter stores the KV of all its nodes."""
+
+    def __init__(
+        self,
+        *,
+        tree: Global___Tree | None = ...,
+        verdicts: _builtins.int = ...,
+        room: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tree", b"tree"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["room", b"room", "tree", b"tree", "verdicts", b"verdicts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ahead: _TypeAlias = Ahead  # noqa: Y015
 
 @_typing.final
 class ProposeReply(_message.Message):
@@ -1078,6 +1136,7 @@ class Proposal(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     BANDS_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
+    BRANCHES_FIELD_NUMBER: _builtins.int
     stored: _builtins.int
     """The drafter holds the KV of this many nodes, from node 1, in the entries after the root."""
     @_builtins.property
@@ -1086,20 +1145,51 @@ class Proposal(_message.Message):
     def bands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The band of each node that is not scratch."""
 
+    @_builtins.property
+    def branches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Branch]:
+        """The only field of an answer to `ahead`."""
+
     def __init__(
         self,
         *,
         tree: Global___Tree | None = ...,
         bands: _abc.Iterable[_builtins.int] | None = ...,
         stored: _builtins.int = ...,
+        branches: _abc.Iterable[Global___Branch] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tree", b"tree"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bands", b"bands", "stored", b"stored", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bands", b"bands", "branches", b"branches", "stored", b"stored", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
+
+@_typing.final
+class Branch(_message.Message):
+    """The proposal for the next round, should a verdict have these tokens. Nothing of it is stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def proposal(self) -> Global___Proposal: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        proposal: Global___Proposal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["proposal", b"proposal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposal", b"proposal", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Branch: _TypeAlias = Branch  # noqa: Y015
 
 @_typing.final
 class RankCommand(_message.Message):

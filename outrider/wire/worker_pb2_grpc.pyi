@@ -5,7 +5,8 @@ The protocol between the coordinator and its workers.
 
 The coordinator owns every request and every page table. What a worker holds is a cache, which each
 call first brings up to date: a rewind never has a round trip of its own. One call serves the whole
-batch, and a worker has at most one in flight.
+batch, and a worker has at most one in flight. Every call bears the deployment's secret, as the
+metadata "authorization: Bearer SECRET".
 """
 
 from collections import abc as _abc

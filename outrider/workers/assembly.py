@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from outrider.config import Choices, Lookahead
+from outrider.config import Choices, Lookahead, Role
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
@@ -16,6 +16,7 @@ from outrider.models.heads import Head
 from outrider.models.heads.eagle import EagleConfig, EagleHead
 from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
 from outrider.models.heads.redrafter import RedrafterHead
+from outrider.models.hub import Source
 from outrider.models.interface import Model
 from outrider.models.layers import Builder
 from outrider.models.ranks import Ranks
@@ -43,11 +44,12 @@ Progress = Callable[[float], None]
 class LanguageModel:
     folder: Path
     config: ModelConfig | GenericConfig
+    trusted: bool = False  # to run its own code
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    role: Literal["draft", "target"]
+    role: Role
     source: LanguageModel | Head | Lookahead | None  # None for a draft worker that only looks things up
     vocabulary: Vocabulary
     max_len: int
@@ -60,6 +62,7 @@ class WorkerConfig:
     deterministic: bool = False
     graphs: StepLimits | None = None
     taps: tuple[int, ...] = ()  # the layers that a draft head reads
+    origins: tuple[Source, ...] = ()  # of the folders in `source`, for a host that lacks them
 
     @property
     def is_generic(self) -> bool:
@@ -122,7 +125,9 @@ def load_model(
     if isinstance(shape, GenericConfig):
         from outrider.models.generic import GenericModel  # native models need no transformers
 
-        return GenericModel(folder, weights.main_dtype, kernels, pages=pages, max_len=config.max_len)
+        return GenericModel(
+            folder, weights.main_dtype, kernels, pages=pages, max_len=config.max_len, trusted=config.source.trusted
+        )
     options: dict[str, Any] = {name: getattr(config, name) for name in ("max_len", "int8", "window", "taps")}
     options["pages"] = pages
     model = (

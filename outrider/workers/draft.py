@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.wire.bands import PRIORS
-from outrider.wire.worker_pb2 import CACHE_KIND_PACKED, ProposeReply, ProposeRequest, ResetReply
+from outrider.wire.worker_pb2 import CACHE_KIND_PACKED, Proposal, ProposeReply, ProposeRequest, ResetReply
 from outrider.workers.drafters.interface import Draft, Drafter
 from outrider.workers.sequences import SequenceTable
 
@@ -32,7 +32,14 @@ class DraftWorker:
                 Draft(sequence, task, PRIORS if task.repeatable else request.hit_rates or PRIORS)
                 for sequence, task in zip(sequences, request.tasks, strict=True)
             ]
-            for draft in drafts:
+            trunks = [draft for draft in drafts if draft.task.HasField("ahead")]
+            branches = self.drafters[-1].foresee(trunks) if trunks else []
+            growing = [*(draft for draft in drafts if not draft.task.HasField("ahead")), *branches]
+            for draft in growing:
                 draft.add_forced(draft.root)
-            steps = sum(drafter.extend(drafts) for drafter in self.drafters)
-            return ProposeReply(proposals=[draft.proposal() for draft in drafts], steps=steps)
+            steps = sum(drafter.extend(growing) for drafter in self.drafters)
+
+            proposals = {d.sequence: Proposal() if d.task.HasField("ahead") else d.proposal() for d in drafts}
+            for branch in branches:
+                proposals[branch.sequence].branches.add(tokens=branch.stem, proposal=branch.proposal())
+            return ProposeReply(proposals=proposals.values(), steps=steps + bool(trunks))

@@ -15,11 +15,13 @@ from outrider.kernels import select_kernels
 from outrider.kernels.interface import Kernels
 from outrider.models.interface import Model
 from outrider.models.ranks import Membership, Ranks
+from outrider.wire.transport import Access, Endpoint
 from outrider.workers.assembly import WorkerConfig, build_worker, load_model
 from outrider.workers.draft import DraftWorker
+from outrider.workers.files import with_local_files
 from outrider.workers.group import follow
 from outrider.workers.memory import Footprint
-from outrider.workers.resources import free_memory, usable_cores
+from outrider.workers.resources import free_memory, hardware_name, usable_cores
 from outrider.workers.service import WorkerServer
 from outrider.workers.target import TargetWorker
 
@@ -27,11 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class WorkerProcess:
-    def __init__(self, config: WorkerConfig, gpu: bool) -> None:
+    def __init__(self, config: WorkerConfig, gpu: bool, sharers: int) -> None:
+        """`sharers` processes of its role, this one included, compute on the host's cores at the same time."""
         self._config = config
         self._progress = 0.0
         self._device = torch.device("cuda", 0) if gpu else torch.device("cpu")  # Ray shows a process only its own
-        self._threads = config.threads or max(1, usable_cores() // config.ranks)
+        self._threads = config.threads or max(1, usable_cores() // sharers)
         self._servers: dict[bool, WorkerServer] = {}
 
     @cached_property
@@ -39,10 +42,13 @@ class WorkerProcess:
         config = self._config
         return select_kernels(self._device, self._threads, len(config.vocabulary), config.deterministic, config.graphs)
 
+    def fetch(self) -> None:
+        self._config = with_local_files(self._config)
+
     def footprint(self) -> Footprint:
         config, gpu = self._config, self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
         return Footprint(
-            device=f"GPU {gpu.uuid}" if gpu else "the CPU",
+            device=hardware_name(self._device),
             weight_bytes=config.weight_bytes(self._kernels),
             free_bytes=free_memory(self._device),
             kv_bytes_per_token=config.kv_bytes_per_token,
@@ -53,9 +59,9 @@ class WorkerProcess:
     def meeting_file(self) -> str:
         return os.path.join(tempfile.gettempdir(), f"outrider-ranks-{uuid.uuid4().hex}")
 
-    def serve(self, pages: int, rank: int, meeting_file: str) -> str:
-        """Load the model, and return the address at which it answers. Only rank 0 has one."""
-        config, ranks, address = self._config, None, ""
+    def serve(self, pages: int, rank: int, meeting_file: str, access: Access) -> Endpoint | None:
+        """Load the model, and say where it answers. Only rank 0 does."""
+        config, ranks, endpoint = self._config, None, None
         # Beside native kernels, torch's own threads would only spin on their cores.
         torch.set_num_threads(self._threads if self._kernels.name == "reference" or config.is_generic else 1)
         if config.ranks > 1:
@@ -65,24 +71,26 @@ class WorkerProcess:
             shard = load_model(config, self._kernels, pages, self._report, ranks)
             threading.Thread(target=_follow_or_exit, args=(shard, ranks), daemon=True).start()
         else:
-            address = self._listen(build_worker(config, self._kernels, pages, self._report, ranks))
+            endpoint = self._listen(build_worker(config, self._kernels, pages, self._report, ranks), access)
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what loading has freed
-        return address
+        return endpoint
 
-    def lodge(self, config: WorkerConfig) -> str:
+    def lodge(self, config: WorkerConfig, access: Access) -> Endpoint:
         """Serve a draft worker that has no model beside the target, on the CPU."""
-        return self._listen(build_worker(config, select_kernels(torch.device("cpu"), 1, len(config.vocabulary)), 0))
+        return self._listen(
+            build_worker(config, select_kernels(torch.device("cpu"), 1, len(config.vocabulary)), 0), access
+        )
 
     def progress(self) -> float:
         return self._progress
 
-    def _listen(self, worker: TargetWorker | DraftWorker) -> str:
+    def _listen(self, worker: TargetWorker | DraftWorker, access: Access) -> Endpoint:
         _ = worker.pipeline.matchers  # importing xgrammar takes a second, which must not stall a round
         if earlier := self._servers.get(is_target := isinstance(worker, TargetWorker)):
             earlier.stop()
-        self._servers[is_target] = WorkerServer(worker)
-        return self._servers[is_target].address
+        self._servers[is_target] = WorkerServer(worker, access, self._threads * self._config.ranks / usable_cores())
+        return self._servers[is_target].endpoint
 
     def _report(self, progress: float) -> None:
         self._progress = progress

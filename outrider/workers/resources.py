@@ -3,12 +3,19 @@
 import contextlib
 import math
 import os
+import socket
 from pathlib import Path
 
 import psutil
 import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"GPU {torch.cuda.get_device_properties(device).uuid}"
+    return f"the CPU of {socket.gethostname()}"
 
 
 def free_memory(device: torch.device, cgroup: Path = _CGROUP) -> int:

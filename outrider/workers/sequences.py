@@ -16,13 +16,15 @@ class StaleCallError(Exception):
     """A call is repeated, out of order or from another epoch. Nothing was applied."""
 
 
-@dataclass
+@dataclass(eq=False)
 class CachedSequence:
     history: History
     pages: list[int] = field(default_factory=list)
     private: Private = field(default_factory=Private)
     start: int = 0  # the current call computes the tokens [start, end)
     end: int = 0
+    # A drafter's nodes of the current call, the root first and in the order of their entries: by path, each one's mask.
+    nodes: dict[tuple[int, ...], int] = field(default_factory=dict)
 
     @property
     def unseen(self) -> list[int]:
@@ -73,6 +75,7 @@ class SequenceTable:
             sequence.history.append(update.append)
             sequence.pages[update.first_page :] = update.pages
             sequence.start, sequence.end = update.rewind.keep + len(update.rewind.path), update.end
+            sequence.nodes = {}
             known = len(sequence.history.tokens)
             if not sequence.start < sequence.end <= known:
                 raise ValueError(f"cannot compute [{sequence.start}, {sequence.end}) of {known} tokens")

@@ -4,35 +4,61 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 
 from outrider.errors import first_line
 from outrider.wire import worker_pb2 as wire
 from outrider.wire import worker_pb2_grpc as services
-from outrider.wire.transport import host_and_port, server_options
+from outrider.wire.transport import Access, Endpoint, bears, host_and_port, server_options
+from outrider.workers.certificates import self_signed
 from outrider.workers.draft import DraftWorker
+from outrider.workers.resources import hardware_name
 from outrider.workers.sequences import StaleCallError
 from outrider.workers.target import TargetWorker
 
 log = logging.getLogger(__name__)
 
 
+class _SecretCheck(grpc.ServerInterceptor):
+    """Refuses a stranger's call before its message is read."""
+
+    def __init__(self, secret: str) -> None:
+        self._secret = secret
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        if bears(dict(details.invocation_metadata).get("authorization"), self._secret):
+            return continuation(details)
+        return grpc.stream_unary_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "the deployment's secret is needed")
+        )
+
+
 class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, services.DraftWorkerServicer):
-    def __init__(self, worker: TargetWorker | DraftWorker, host: str = "127.0.0.1") -> None:
-        self._worker = worker
+    def __init__(self, worker: TargetWorker | DraftWorker, access: Access, core_share: float = 1.0) -> None:
+        """`core_share` is how much of the host's cores its threads occupy."""
+        self._worker, self._core_share = worker, core_share
         self._one_call = threading.Lock()
         # Threads for a call, for a reset that waits behind it, and for pings meanwhile.
-        self._server = grpc.server(ThreadPoolExecutor(4), options=server_options())
+        self._server = grpc.server(
+            ThreadPoolExecutor(4), interceptors=[_SecretCheck(access.secret)], options=server_options()
+        )
         services.add_WorkerServicer_to_server(self, self._server)
         if isinstance(worker, TargetWorker):
             services.add_TargetWorkerServicer_to_server(self, self._server)
         else:
             services.add_DraftWorkerServicer_to_server(self, self._server)
-        self.address = host_and_port(host, self._server.add_insecure_port(host_and_port(host, 0)))
+        any_port, certificate = host_and_port(access.host, 0), b""
+        if access.tls:
+            key, certificate = self_signed()
+            port = self._server.add_secure_port(any_port, grpc.ssl_server_credentials([(key, certificate)]))
+        else:
+            port = self._server.add_insecure_port(any_port)
+        self.endpoint = Endpoint(host_and_port(access.host, port), access.secret, certificate)
         self._server.start()
 
     def stop(self) -> None:
@@ -47,6 +73,8 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
         reply, kernels = self._worker.describe(), self._worker.pipeline.kernels
         reply.pid, reply.node = os.getpid(), socket.gethostname()
         reply.device, reply.kernels = str(kernels.device), reply.kernels or kernels.name
+        reply.hardware = hardware_name(kernels.device)
+        reply.hardware_share = self._core_share if kernels.device.type == "cpu" else 1
         reply.warnings.extend(kernels.warnings)
         return reply
 

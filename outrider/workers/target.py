@@ -153,6 +153,8 @@ class TargetWorker:
                 verdict.logprobs.extend(logprobs()[: 1 if ranked else len(verdict.tokens)])
             if readings:
                 verdict.readings.extend(readings())
+            if settings.report_forced:
+                verdict.forced.extend(rows.sequence.history.forced(verdict.tokens))
             if states:
                 verdict.hidden_states.CopyFrom(states(len(verdict.path)))
 

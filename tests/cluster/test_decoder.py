@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from outrider.cluster.decoder import FinishReason
 from outrider.cluster.family import Family
+from outrider.cluster.metrics import Metrics
 from outrider.cluster.output_text import OutputText
 from outrider.cluster.request import Request
 from outrider.text.vocabulary import Vocabulary
@@ -21,7 +22,7 @@ def request(**fields):
 
 
 def new_state(**fields):
-    return Family(request(**fields), VOCABULARY, itertools.count()).members[0]
+    return Family(request(**fields), VOCABULARY, itertools.count(), Metrics("m")).members[0]
 
 
 def commit_chain(state, chain, accepted):

@@ -1,15 +1,18 @@
 """Draft-length control, against simulated workers and a simulated clock."""
 
+import asyncio
 import random
 import types
 
 import pytest
 
-from outrider.cluster import drafting as drafting_module
+from outrider.cluster import shared_drafter
 from outrider.cluster.draft_length import AdaptiveLength
+from outrider.cluster.draft_pool import DraftPool
 from outrider.cluster.draft_settings import DraftSettings
 from outrider.cluster.drafting import Drafting
 from outrider.cluster.family import Family
+from outrider.cluster.metrics import Metrics
 from outrider.cluster.request import Request
 from outrider.cluster.scheduler import Work
 from outrider.cluster.trees import follow
@@ -30,11 +33,13 @@ class World:
 
     def __init__(self, monkeypatch, batch=1, calibrated=False):
         self.now, self.random, self.calibrated = 0.0, random.Random(0), calibrated
-        monkeypatch.setattr(drafting_module, "time", types.SimpleNamespace(monotonic=lambda: self.now))
-        self.drafting = Drafting(self, DraftSettings(), vocab_size=2)
+        monkeypatch.setattr(shared_drafter, "time", types.SimpleNamespace(monotonic=lambda: self.now))
+        self.listeners, metrics = [], Metrics("m")
+        self.pool = DraftPool([self], [], DraftSettings(), vocab_size=2)
+        self.drafting = Drafting(self.pool, metrics)
         request = Request(prompt=(1,) * 8, max_tokens=10**6, settings=SequenceSettings())
         vocabulary = Vocabulary([b"0", b"1"], frozenset(), frozenset())
-        self.states = [Family(request, vocabulary, iter([i])).members[0] for i in range(batch)]
+        self.states = [Family(request, vocabulary, iter([i]), metrics).members[0] for i in range(batch)]
 
     def spend(self, seconds):
         seconds *= self.random.uniform(0.9, 1.1) * (3 if self.random.random() < 0.01 else 1)
@@ -58,12 +63,13 @@ class World:
     async def speed_up(self, acceptance, step, rounds=600):
         """Over plain decoding."""
         self.acceptance, self.step = acceptance, step
-        started, tokens = self.now, 0
+        started, tokens, [drafter] = self.now, 0, self.pool.members
+        calls = asyncio.create_task(drafter.run())
         for _ in range(rounds):
             plan = [Work(state, len(state.tokens) - 1, len(state.tokens), True, True) for state in self.states]
             trees = await self.drafting.propose(plan)
-            if self.drafting._call:
-                await self.drafting._call  # as on shared cores, catching up takes time from the target
+            for order in drafter.orders:
+                await order.done.wait()  # as on shared cores, catching up takes time from the target
             rows = len(plan) + sum(len(tree.tokens) for tree in trees.values())
             seconds = self.spend(verify_seconds(rows))
             for work, tree in trees.items():
@@ -71,6 +77,7 @@ class World:
                 work.state.commit(tree, Verdict(path=path, tokens=[1] * (len(path) + 1)))
                 tokens += len(path) + 1
             self.drafting.learn(trees, seconds)
+        calls.cancel()
         return tokens / (self.now - started) * 1.02 * verify_seconds(len(self.states)) / len(self.states)
 
 
@@ -127,5 +134,5 @@ def test_the_drafter_catches_up_only_if_enough_is_left(max_tokens, worth_it):
     adaptive.step_cost.observe(1, 0.006)
     adaptive.catch_up_cost.observe(500, 0.5)
     request = Request(prompt=(1,) * 500, max_tokens=max_tokens, settings=SequenceSettings())
-    [state] = Family(request, Vocabulary([], frozenset(), frozenset()), iter([1])).members
+    [state] = Family(request, Vocabulary([], frozenset(), frozenset()), iter([1]), Metrics("m")).members
     assert bool(adaptive.worth_catching_up({state: 500}, {state: 2}, rows=1)) == worth_it

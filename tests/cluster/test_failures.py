@@ -86,7 +86,7 @@ async def test_a_target_that_hangs_in_a_call_is_replaced(target, limit):
         intercept(local.hosts["target"], "verify", lambda _, count: count == 5 and thaw.wait() and None)
         try:
             generation = await local.start(PROMPT, **FIELDS)
-            await until(lambda: not local.engine.coordinator.healthy)
+            await until(lambda: local.engine.coordinator.trouble)
             assert (await finish(generation)).token_ids == expected.token_ids
         finally:
             thaw.set()

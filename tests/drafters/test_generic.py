@@ -123,15 +123,16 @@ async def test_three_drafts_of_four_with_two_four_and_none_accepted(tiny, kind, 
 
 async def test_a_preempted_replay_is_neither_counted_nor_passed_on(tiny):
     async with local_engine(tiny("lfm2"), "ngram") as local:
-        coordinator, real, flagged = local.engine.coordinator, local.engine.coordinator._commit, []
+        [replica] = local.engine.coordinator.replicas
+        real, flagged = replica._commit, []
 
         def commit(work, tree, verdict):
             real(work, tree, verdict)
             if work.state.replay:
                 flagged.append(work)
-                coordinator._scheduler._preempt_youngest()
+                replica.scheduler._preempt_youngest()
 
-        coordinator._commit = commit
+        replica._commit = commit
         guess = {"token_ids": [5] * 40}
         completion = await local.complete(PROMPT, speculation={"draft_len": 2}, external_draft=guess, **FIELDS)
     assert completion.token_ids == greedy(tiny("lfm2"), 40)

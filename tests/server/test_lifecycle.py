@@ -65,7 +65,7 @@ def assert_all_gone(family, folder):
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_process_port_or_file_is_left(long_model, tmp_path, sent):
     (tmp_path / "safetensors.py").write_text("raise SystemExit('the current folder is not for imports')")
-    with Server(long_model, cwd=tmp_path, env={"PYTHONSAFEPATH": "1"}) as server:
+    with Server(long_model, "--drain-timeout", 0.5, cwd=tmp_path, env={"PYTHONSAFEPATH": "1"}) as server:
         server.wait_ready()
         stream = server.openai.completions.create(
             model=server.model, prompt="a", max_tokens=90000, stream=True, extra_body={"ignore_eos": True}

@@ -13,16 +13,17 @@ from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Text
 from outrider.cluster.link import Deadlines
 from outrider.config import EngineConfig
+from outrider.coordination import coordinate
 from outrider.grammars.build import Builder
 from outrider.kernels.cpu import CpuKernels
 from outrider.kernels.layout import RowLayout, Span
-from outrider.launch import coordinate
 from outrider.model_setup import ModelSetup
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.transformer import Transformer
 from outrider.models.weights import Weights
 from outrider.pages import pages_for
 from outrider.results import Completion
+from outrider.wire.transport import Access
 from outrider.wire.worker_pb2 import Grammar, Proposal, ProposeReply, Tree
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
@@ -34,7 +35,7 @@ open_checkpoint = functools.cache(Checkpoint.open)
 
 def load(name, kernels=None, pages=64, int8=False):
     checkpoint = open_checkpoint(name)
-    checkpoint.download_weights()
+    checkpoint.source.fetch_weights()
     config = checkpoint.config
     return Transformer(
         config,
@@ -87,15 +88,15 @@ class Branching(DraftWorker):
 
 
 class LocalHost:
-    def __init__(self, make_worker):
-        self.make_worker = make_worker
+    def __init__(self, make_worker, tls=False):
+        self.make_worker, self.tls = make_worker, tls
         self.replacements = 0
         self.start()
 
     def start(self):
         self.worker = self.make_worker()
-        self.server = WorkerServer(self.worker)
-        self.address = self.server.address
+        self.server = WorkerServer(self.worker, Access("secret", self.tls))
+        self.endpoint = self.server.endpoint
 
     async def replace(self):
         self.server._server.stop(None)
@@ -114,8 +115,9 @@ def outcome(completion):
 
 
 class LocalEngine:
-    def __init__(self, engine, hosts):
-        self.engine, self.hosts = engine, hosts
+    def __init__(self, engine, pools):
+        self.engine, self.pools = engine, pools
+        self.hosts = {role: pool[0] for role, pool in pools.items()}
 
     async def start(self, prompt, **fields):
         """`prompt` may be a list of messages."""
@@ -211,10 +213,14 @@ async def local_engine(target, draft=None, *, disguise=None, kernels=None, pages
         built = build_worker(setup.worker(role), kernels(setup.worker(role)) if kernels else CpuKernels(2), pages)
         return disguise(built, setup.vocabulary) if disguise and role == "draft" else built
 
-    hosts = {role: LocalHost(functools.partial(worker, role)) for role in ("target", "draft")}
+    counts = {"target": setup.config.data_parallel_size, "draft": setup.config.draft_replicas}
+    pools = {
+        role: [LocalHost(functools.partial(worker, role), setup.config.worker_tls) for _ in range(count)]
+        for role, count in counts.items()
+    }
     try:
-        async with coordinate(setup, hosts, deadlines or Deadlines(retry=0.01)) as engine:
-            yield LocalEngine(replace(engine, grammars=InlineCompiler(setup.vocabulary)), hosts)
+        async with coordinate(setup, pools, deadlines or Deadlines(retry=0.01)) as engine:
+            yield LocalEngine(replace(engine, grammars=InlineCompiler(setup.vocabulary)), pools)
     finally:
-        for host in hosts.values():
+        for host in (*pools["target"], *pools["draft"]):
             host.server.stop()

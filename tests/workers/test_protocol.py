@@ -10,7 +10,7 @@ from outrider.kernels.cpu import CpuKernels
 from outrider.model_setup import ModelSetup
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.bands import PRIORS
-from outrider.wire.transport import CHANNEL_OPTIONS
+from outrider.wire.transport import CHANNEL_OPTIONS, Access, bearer
 from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WorkerStub
 from outrider.workers.assembly import build_worker
 from outrider.workers.service import WorkerServer
@@ -23,12 +23,12 @@ PROMPT = random_tokens(14)
 
 class Peer:
     def __init__(self, worker):
-        self.server = WorkerServer(worker)
-        self.channel = grpc.insecure_channel(self.server.address, CHANNEL_OPTIONS)
+        self.server = WorkerServer(worker, Access("secret"))
+        self.channel = grpc.insecure_channel(self.server.endpoint.address, CHANNEL_OPTIONS)
         self.reset(1)
 
     def reset(self, epoch):
-        WorkerStub(self.channel).Reset(wire.ResetRequest(epoch=epoch))
+        WorkerStub(self.channel).Reset(wire.ResetRequest(epoch=epoch), metadata=bearer("secret"))
         self.epoch, self.serial = epoch, 0
 
     def call(self, **fields):
@@ -37,12 +37,12 @@ class Peer:
 
     def verify(self, sequence, call=None, **task):
         request = wire.VerifyRequest(call=call or self.call(), tasks=[wire.VerifyTask(sequence=sequence, **task)])
-        return TargetWorkerStub(self.channel).Verify(request).verdicts[0]
+        return TargetWorkerStub(self.channel).Verify(request, metadata=bearer("secret")).verdicts[0]
 
     def propose(self, sequence, hit_rates=(), **task):
         tasks = [wire.ProposeTask(sequence=sequence, **task)]
         request = wire.ProposeRequest(call=self.call(), tasks=tasks, hit_rates=hit_rates)
-        return DraftWorkerStub(self.channel).Propose(request).proposals[0]
+        return DraftWorkerStub(self.channel).Propose(request, metadata=bearer("secret")).proposals[0]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The HTTP application, and the routes of the model itself."""
 
 import asyncio
 import time
@@ -9,22 +9,26 @@ from starlette.exceptions import HTTPException
 
 from outrider.api.engine import EngineSlot
 from outrider.api.generation import Generation
+from outrider.api.guard import Guard
 from outrider.api.http.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
 from outrider.api.http.errors import error_response
 from outrider.api.http.exchange import Writer, read_json, respond
+from outrider.api.http.middleware import Guarded
+from outrider.api.http.operations import operator_routes
 from outrider.api.http.replies import ChatReply, CompletionReply, Json
 from outrider.api.http.responses.reply import ResponsesReply
 from outrider.api.http.responses.request import ResponsesBody, in_our_names
 from outrider.api.schema.prompts import Chat, Text
-from outrider.errors import InvalidRequestError, RequestError, UnavailableError
+from outrider.errors import InvalidRequestError, RequestError
 from outrider.version import __version__
-from outrider.wire.fields import all_fields
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
 
-def create_app(slot: EngineSlot) -> FastAPI:
+def create_app(slot: EngineSlot, guard: Guard) -> FastAPI:
     app = FastAPI(title="Outrider", version=__version__, openapi_url=None)
+    app.add_middleware(Guarded, guard=guard)
+    app.include_router(operator_routes(slot, guard))
     started = int(time.time())
 
     async def generate(
@@ -33,7 +37,7 @@ def create_app(slot: EngineSlot) -> FastAPI:
         generations: list[Generation] = []
         try:
             for source in sources:
-                generations.append(await slot.get().generate(source, body, default_max_tokens))
+                generations.append(await slot.get().generate(source, body, default_max_tokens, http.state.request_id))
             return await respond(http, generations, writer, body.stream)
         except BaseException:
             for generation in generations:
@@ -86,16 +90,6 @@ def create_app(slot: EngineSlot) -> FastAPI:
         model.check_name(name)
         card = {"id": model.name, "object": "model", "created": started, "owned_by": "outrider"}
         return card | {"max_model_len": model.max_model_len}
-
-    @app.get("/health")
-    async def health() -> Json:
-        if not slot.get().coordinator.healthy:
-            raise UnavailableError("the target worker is not answering")
-        return {"status": "ok"}
-
-    @app.get("/status")
-    async def status() -> Json:
-        return all_fields(slot.get().status())
 
     @app.exception_handler(RequestError)
     async def on_request_error(_: Request, error: RequestError) -> Response:

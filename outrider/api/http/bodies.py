@@ -68,6 +68,10 @@ class CompletionBody(Body):
         return super().needs_output and not self.echo
 
 
+class SpeculationSwitch(Schema):
+    enabled: bool
+
+
 class Named(Schema):
     model: str | None = None
 

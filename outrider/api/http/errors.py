@@ -4,15 +4,24 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from outrider.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError, UnknownModelError
+from outrider.errors import (
+    AuthenticationError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
 
 _KINDS: dict[type[RequestError], tuple[int, str, str | None]] = {
     InvalidRequestError: (400, "invalid_request_error", None),
+    AuthenticationError: (401, "invalid_request_error", "invalid_api_key"),
     UnknownModelError: (404, "invalid_request_error", "model_not_found"),
     OverloadedError: (429, "rate_limit_error", "rate_limit_exceeded"),
     RequestError: (500, "server_error", None),
     UnavailableError: (503, "server_error", "service_unavailable"),
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -26,4 +35,4 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 def error_response(error: RequestError, status: int | None = None) -> JSONResponse:
     status = status or _KINDS[type(error)][0]
-    return JSONResponse(error_body(error), status, {"Retry-After": "1"} if status in (429, 503) else None)
+    return JSONResponse(error_body(error), status, _HEADERS.get(status))

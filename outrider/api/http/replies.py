@@ -65,6 +65,7 @@ class Reply:
         self._started.add(chunk.index)
         extras: dict[str, tuple[object, object]] = {
             "token_ids": (self._body.return_token_ids, chunk.token_ids),
+            "token_origins": (self._body.return_token_origins, [*map(asdict, chunk.token_origins)]),
             "stop_reason": (chunk.finish_reason, chunk.stop_reason),
             "cumulative_logprob": (chunk.cumulative_logprob is not None, chunk.cumulative_logprob),
         }

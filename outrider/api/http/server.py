@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 
 from outrider.api.engine import EngineSlot
+from outrider.api.guard import Guard
 from outrider.api.http.app import create_app
 from outrider.api.listening import listening_socket
 
@@ -19,11 +20,14 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_http(slot: EngineSlot, host: str, port: int) -> AsyncIterator[int]:
-    """Yields the port, which the system picks if it is 0."""
+async def serving_http(slot: EngineSlot, guard: Guard, host: str, port: int) -> AsyncIterator[tuple[str, int]]:
+    """Yields the address and the port, which the system picks if it is 0."""
     with listening_socket(host, port, "--port") as listener:
         config = uvicorn.Config(
-            create_app(slot),
+            create_app(slot, guard),
+            ssl_certfile=guard.certificate,
+            ssl_keyfile=guard.key,
+            ws="none",
             lifespan="off",
             log_config=None,
             log_level="warning",
@@ -33,7 +37,7 @@ async def serving_http(slot: EngineSlot, host: str, port: int) -> AsyncIterator[
         server = _Server(config)
         running = asyncio.create_task(server.serve([listener]))
         try:
-            yield listener.getsockname()[1]
+            yield listener.getsockname()[:2]
         finally:
             server.should_exit = True
             await running

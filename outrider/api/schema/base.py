@@ -1,6 +1,5 @@
 """What all request models share: strictness, and errors that name one field."""
 
-import difflib
 import functools
 import json
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from outrider.errors import InvalidRequestError
+from outrider.errors import InvalidRequestError, nearest
 
 _MAX_JSON_DEPTH = 100
 
@@ -58,8 +57,7 @@ class Schema(BaseModel):
             if name in cls.UNSUPPORTED:
                 raise FieldError(name, "is not supported, except at its default")
             if name not in names:
-                [nearest] = difflib.get_close_matches(name[:100], names, n=1, cutoff=0)
-                raise FieldError(name[:100], f"is not a known field; the nearest is {nearest}")
+                raise FieldError(name[:100], f"is not a known field; the nearest is {nearest(name, names)}")
             known[name] = value
         return known
 

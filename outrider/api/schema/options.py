@@ -79,6 +79,7 @@ class Options(SamplingDefaults):
     speculation: Speculation = Speculation()
     prediction: Prediction | None = None
     external_draft: ExternalDraft | None = None
+    return_token_origins: bool = False
     timeout: float | None = Field(default=None, gt=0, le=86400)
 
     max_tokens: int | None = Field(default=None, ge=0)

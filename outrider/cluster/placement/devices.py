@@ -7,22 +7,32 @@ from outrider.errors import StartupError
 
 
 class Devices(NamedTuple):
-    """Shares of a GPU, 0 being the CPU. A drafter with less than a whole one shares the first rank's."""
+    """Each replica's shares of a GPU, 0 being the CPU. A drafter with less than a whole one shares a first rank's."""
 
     ranks: tuple[float, ...]
     draft: float
 
 
 def assign_devices(config: EngineConfig, gpus: int, draft_has_weights: bool) -> Devices:
+    """On a cluster more GPUs may yet join, so those that the flags ask for are left to be waited for."""
     size, place = config.tensor_parallel_size, config.draft_device if draft_has_weights else "cpu"
+    targets, drafters = config.data_parallel_size, config.draft_replicas
     on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
+    cannot_share = {
+        "needs a target on a GPU": not on_gpus,
+        "needs a target for each of --draft-replicas": drafters > targets,
+        "leaves the drafter no placement of its own": config.resources("draft"),
+    }
     if place == "auto":
-        place = "cpu" if not on_gpus else "cuda" if gpus > size else "shared"
-    if place == "shared" and not on_gpus:
-        raise StartupError("--draft-device shared needs a target on a GPU")
-    needs = {f"--tensor-parallel-size {size}" if size > 1 else "--device cuda": size * on_gpus}
-    needs["--draft-device cuda"] = int(place == "cuda")
-    if (needed := sum(needs.values())) > gpus:
+        has_spare = on_gpus and gpus >= size * targets + drafters
+        place = "cuda" if has_spare else "cpu" if any(cannot_share.values()) else "shared"
+    for reason, holds in cannot_share.items():
+        if place == "shared" and holds:
+            raise StartupError(f"--draft-device shared {reason}")
+    counts = {"--tensor-parallel-size": size, "--data-parallel-size": targets}
+    needs = {" and ".join(f"{f} {n}" for f, n in counts.items() if n > 1) or "--device cuda": size * targets * on_gpus}
+    needs["--draft-device cuda"] = drafters * (place == "cuda")
+    if (needed := sum(needs.values())) > gpus and not config.ray_address:
         flags = " with ".join(flag for flag, count in needs.items() if count)
         usable = f"there are {gpus}" if gpus else "there is none that this build of torch can use"
         raise StartupError(f"{flags} needs {needed} GPU{'s' * (needed > 1)}, but {usable}")

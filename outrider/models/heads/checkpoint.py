@@ -26,7 +26,7 @@ def open_head(source: Source, target: Checkpoint) -> Head | None:
     with explained(f"cannot use {source.name} as a draft head for {target.name}"):
         _check_origin(config, source, target)
         file, fitted = _weights_file(source, kind), Target(target.folder, target.config)
-        return Head(kind.read(config, HeadTensors(file, kind.rename), fitted), file, fitted)
+        return Head(kind.read(config, HeadTensors(file, kind.rename), fitted), file, fitted, source)
 
 
 def _kind(source: Source, config: Mapping[str, Any]) -> type[HeadConfig] | None:

@@ -24,32 +24,35 @@ class Node:
 class Draft:
     """One sequence's guesses, merged on shared prefixes. The likeliest of them become its proposal."""
 
-    def __init__(self, sequence: CachedSequence, task: ProposeTask, hit_rates: Sequence[float]) -> None:
+    def __init__(
+        self, sequence: CachedSequence, task: ProposeTask, hit_rates: Sequence[float], stem: tuple[int, ...] = ()
+    ) -> None:
+        """A draft that is made ahead follows `stem`, tokens that are not yet committed. The last is its root."""
         self.sequence, self.task, self.history = sequence, task, sequence.history
+        self.stem, self.hit_rates = stem, hit_rates
         self.width = max(1, task.width)
         self.max_nodes = task.max_nodes or task.max_len
         self.root = Node(ranks=())
         self.stored: list[Node] = []  # those whose KV follows the root's, in that order
         self.scratch = Tree()  # rows for the target to draw after, which hang from the root
-        self._hit_rates = hit_rates
 
     def add(self, parent: Node, token: int, band: int) -> Node:
         node = parent.children.setdefault(token, Node((*parent.path, token), rate=-1))
-        if self._hit_rates[band] > node.rate:
-            node.band, node.rate = band, self._hit_rates[band]
+        if self.hit_rates[band] > node.rate:
+            node.band, node.rate = band, self.hit_rates[band]
         return node
 
     def add_chain(self, parent: Node, guesses: Iterable[tuple[int, int]]) -> None:
         """Tokens and their bands, as far as the depth, the grammar and the reasoning phase allow."""
         for token, band in itertools.islice(guesses, max(0, self.task.max_len - len(parent.path))):
-            if not self.history.walk_to((*parent.path, token)):
+            if not self.history.walk_to((*self.stem, *parent.path, token)):
                 return
             parent = self.add(parent, token, band)
 
     def add_forced(self, node: Node) -> None:
         """Text that a constraint forces needs no drafter."""
         guide, has_room = self.history.guide, len(node.path) < self.task.max_len
-        if guide and has_room and not self.task.repeatable and self.history.walk_to(node.path):
+        if guide and has_room and not self.task.repeatable and self.history.walk_to(self.stem + node.path):
             self.add_chain(node, ((token, bands.FORCED()) for token in guide.forced_tokens()))
 
     def lineage(self, node: Node) -> list[Node]:
@@ -91,6 +94,10 @@ class Drafter(ABC):
 
     def describe(self, reply: ResetReply) -> None:  # noqa: B027 (most need nothing)
         """Say what it needs in the way of pages and hidden states."""
+
+    def foresee(self, drafts: Sequence[Draft]) -> list[Draft]:
+        """For tasks with `ahead`: an empty draft after each of the likeliest verdicts, a sequence's together."""
+        return []
 
     @abstractmethod
     def extend(self, drafts: Sequence[Draft]) -> int:

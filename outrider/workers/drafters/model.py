@@ -1,14 +1,16 @@
 """Drafting with a small model that shares the target's tokenizer."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from outrider.decoding.pipeline import LogitsPipeline
+from outrider.decoding.pipeline import LogitsPipeline, Site
 from outrider.kernels.layout import Span
 from outrider.models.interface import Model
-from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, ResetReply
+from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PAGED, CACHE_KIND_PRIVATE, ResetReply
 from outrider.workers.description import describe
+from outrider.workers.drafters import ahead
 from outrider.workers.drafters.growth import GrowingDrafter, Step
 from outrider.workers.drafters.interface import Draft
 
@@ -22,20 +24,34 @@ class ModelDrafter(GrowingDrafter):
 
     def describe(self, reply: ResetReply) -> None:
         reply.CopyFrom(describe(self.model))
+        reply.drafts_ahead = reply.cache == CACHE_KIND_PAGED
         if reply.cache == CACHE_KIND_CHECKPOINTED:  # nobody counts a drafter's replays, so its model sees to them
             reply.cache = CACHE_KIND_PRIVATE
 
+    def foresee(self, drafts: Sequence[Draft]) -> list[Draft]:
+        """One pass over the trees under verification tells what the target may say after each of their nodes."""
+        trees = {draft: ahead.nodes_of(draft) for draft in drafts}
+        logits = self.logits({draft: Step(nodes, [], nodes) for draft, nodes in trees.items()})
+        sites = [Site(draft.history, node.path) for draft, nodes in trees.items() for node in nodes]
+        picks = iter(self._pipeline.guess(logits, sites, ahead.PICKS, None))
+        return [b for d, nodes in trees.items() for b in ahead.branches(d, {node: next(picks) for node in nodes})]
+
     def logits(self, steps: Mapping[Draft, Step]) -> Tensor:
-        """The first step also computes the tokens that the cache lacks, the last of which is the root."""
+        """A call's first step also computes the tokens that the cache lacks, the last of which is the root."""
         tokens: list[int] = []
-        spans, rows = [], []
-        for draft, step in steps.items():
-            sequence = draft.sequence
-            plain = [] if step.earlier else sequence.unseen[:-1]
-            start = sequence.end - 1 + len(step.earlier) - len(plain)
-            masks = step.masks(draft, step.fresh)
-            spans.append(Span(sequence.pages, start, len(plain), masks, len(step.earlier), sequence.private))
-            rows += [len(tokens) + len(plain) + step.fresh.index(node) for node in step.frontier]
-            tokens += [*plain, *(node.path[-1] if node.path else sequence.unseen[-1] for node in step.fresh)]
-            draft.stored = [*step.earlier, *step.fresh][1:]
-        return self.model.forward(tokens, spans, rows).logits
+        spans, rows = [], {}
+        for sequence, drafts in itertools.groupby(steps, key=lambda draft: draft.sequence):
+            masks, stored = sequence.nodes, len(sequence.nodes)
+            plain = [] if stored else sequence.unseen[:-1]
+            tokens += plain
+            for draft in drafts:
+                step = steps[draft]
+                for node in step.fresh:
+                    path, rows[node] = draft.stem + node.path, len(tokens)
+                    masks[path] = masks.get(path[:-1], 0) | 1 << len(masks)
+                    tokens.append(path[-1] if path else sequence.unseen[-1])
+                draft.stored = [*step.earlier, *step.fresh][1:]
+            start, fresh = sequence.end - 1 + stored - len(plain), list(masks.values())[stored:]
+            spans.append(Span(sequence.pages, start, len(plain), fresh, stored, sequence.private))
+        wanted = [rows[node] for step in steps.values() for node in step.frontier]
+        return self.model.forward(tokens, spans, wanted).logits

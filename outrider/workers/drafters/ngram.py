@@ -1,12 +1,24 @@
 """Drafting what followed the last time that the sequence ended as it does now."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from outrider.wire import bands
 from outrider.workers.drafters.interface import Draft, Drafter
 
 _SUFFIXES = 8  # that are kept up to date and offered, so that a token costs the same in any context
+
+
+class _Overlay(dict[int, Any]):
+    """Reads through to another table, which it leaves as it is."""
+
+    def __init__(self, base: dict[int, Any]) -> None:
+        self._base = base
+
+    def __missing__(self, key: int) -> Any:
+        return self.setdefault(key, copy.copy(self._base[key]))
 
 
 class SuffixIndex:
@@ -15,11 +27,20 @@ class SuffixIndex:
 
     def __init__(self) -> None:
         self.size = 0
-        self._moves: list[dict[int, int]] = [{}]
-        self._links = [-1]
-        self._lengths = [0]  # of each state's longest substring
-        self._ends = [0]  # where its substrings were seen to end, lately if not last
-        self._whole = 0
+        self._moves: dict[int, dict[int, int]] = {0: {}}
+        self._links = {0: -1}
+        self._lengths = {0: 0}  # of each state's longest substring
+        self._ends = {0: 0}  # where its substrings were seen to end, lately if not last
+        self._whole = self._newest = 0
+
+    def after(self, tokens: Sequence[int]) -> "SuffixIndex":
+        """As it would be with these tokens added, for as long as it does not change."""
+        view = copy.copy(self)
+        view._moves, view._links = _Overlay(self._moves), _Overlay(self._links)
+        view._lengths, view._ends = _Overlay(self._lengths), _Overlay(self._ends)
+        for token in tokens:
+            view.add(token)
+        return view
 
     def add(self, token: int) -> None:
         for state in self._suffixes():
@@ -53,11 +74,9 @@ class SuffixIndex:
             yield state
 
     def _new_state(self, moves: dict[int, int], link: int, length: int, end: int) -> int:
-        self._moves.append(moves)
-        self._links.append(link)
-        self._lengths.append(length)
-        self._ends.append(end)
-        return len(self._ends) - 1
+        state = self._newest = self._newest + 1
+        self._moves[state], self._links[state], self._lengths[state], self._ends[state] = moves, link, length, end
+        return state
 
 
 class NgramDrafter(Drafter):
@@ -66,7 +85,8 @@ class NgramDrafter(Drafter):
             tokens, index = draft.history.tokens, draft.sequence.private.get(SuffixIndex)
             for token in tokens[index.size :]:
                 index.add(token)
-            for length, end in index.matches()[: draft.width]:
-                following = itertools.cycle(tokens[end : end + draft.task.max_len])  # a loop runs on past the end
+            for length, end in index.after(draft.stem).matches()[: draft.width]:
+                seen = [*tokens[end : end + draft.task.max_len], *draft.stem[max(0, end - len(tokens)) :]]
+                following = itertools.cycle(seen)  # a loop runs on past the end
                 draft.add_chain(draft.root, zip(following, map(bands.REPEAT, itertools.count(length)), strict=False))
         return 0

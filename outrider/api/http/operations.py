@@ -1,0 +1,57 @@
+"""The HTTP routes for those who run the server."""
+
+from importlib import resources
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from outrider.api.engine import EngineSlot
+from outrider.api.guard import Guard
+from outrider.api.http.bodies import SpeculationSwitch
+from outrider.api.http.exchange import read_json
+from outrider.api.http.replies import Json
+from outrider.api.monitoring import exposition
+from outrider.errors import InvalidRequestError, UnavailableError
+from outrider.wire.fields import all_fields
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
+    "frame-ancestors 'none'"
+)
+
+
+def operator_routes(slot: EngineSlot, guard: Guard) -> APIRouter:
+    routes, page = APIRouter(), resources.files(__package__).joinpath("page.html").read_bytes()
+
+    @routes.get("/")
+    async def home() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @routes.get("/health")
+    async def health() -> Json:
+        if trouble := slot.get().coordinator.trouble:
+            raise UnavailableError(trouble)
+        return {"status": "ok" if all(w.state == "ready" for w in slot.get().status().workers) else "degraded"}
+
+    @routes.get("/status")
+    async def status() -> Json:
+        return all_fields(slot.get().status())
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(exposition(slot.get()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.post("/speculation")
+    async def set_speculation(http: Request) -> Json:
+        guard.check_operator(http.client.host if http.client else "")
+        if http.headers.get("sec-fetch-site") in (
+            "cross-site",
+            "same-site",
+        ):  # a browser on this host is on loopback too
+            raise InvalidRequestError("another site's page may not make this call")
+        body = SpeculationSwitch.parse(await read_json(http))
+        slot.get().coordinator.set_speculation(body.enabled)
+        return {"enabled": body.enabled}
+
+    return routes

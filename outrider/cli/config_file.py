@@ -1,0 +1,78 @@
+"""`--config`: a YAML file of defaults for the flags."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from outrider.errors import first_line, unknown_key
+
+FORMAT_VERSION = 1
+
+_STRUCTURED = frozenset({"placement", "reasoning_config", "medusa_choices"})  # JSON text, as flags
+_NOT_SETTINGS = frozenset({"config", "detach"})
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 would take a key twice in silence, read 4:4 as the number 244, and 1e3 as text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value.replace("-", "_") for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{name} is given twice", problem_mark=node.value[index][0].start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+    def resolve(self, kind: type, value: Any, implicit: Any) -> Any:
+        is_plain = kind is yaml.ScalarNode and implicit[0]
+        if is_plain and ":" in value:
+            return self.DEFAULT_SCALAR_TAG
+        if is_plain and re.fullmatch(r"\d+(\.\d*)?[eE][-+]?\d+", value):
+            return "tag:yaml.org,2002:float"
+        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+
+def read_config(file: Path, command: click.Command) -> dict[str, Any]:
+    """The values by parameter, each checked as its flag would be. Raises ValueError."""
+    try:
+        given = yaml.load(file.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is not UTF-8 text: {first_line(error)}") from None
+    if not isinstance(given, dict | None):
+        raise ValueError("it must have a key and a value on each line, such as 'port: 8000'")
+    settings = {str(key).replace("-", "_"): value for key, value in (given or {}).items()}
+    if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ValueError(f"version: this release reads version {FORMAT_VERSION}, not {version!r}")
+    parameters = {each.name: each for each in command.params if each.name and each.name not in _NOT_SETTINGS}
+    for name in settings.keys() - parameters.keys():
+        raise ValueError(unknown_key(name, parameters))
+    return {name: _checked(parameters[name], value) for name, value in settings.items() if value is not None}
+
+
+def _checked(parameter: click.Parameter, value: object) -> object:
+    kinds: Mapping[type, tuple[tuple[type, ...], str]] = {
+        click.types.BoolParamType: ((bool,), "true or false"),
+        click.types.IntParamType: ((int,), "a whole number"),
+        click.types.FloatParamType: ((int, float), "a number"),
+        click.ParamType: ((str,), "text (put it in quotes)"),
+    }
+    if parameter.name in _STRUCTURED and isinstance(value, dict | list):
+        return json.dumps(value, default=str)
+    types, wanted = next(kinds[kind] for kind in kinds if isinstance(parameter.type, kind))
+    if type(value) not in types:
+        shown = "" if parameter.name == "api_key" else f", not {value!r}"
+        wanted = f"one of {', '.join(parameter.type.choices)}" if isinstance(parameter.type, click.Choice) else wanted
+        raise ValueError(f"{parameter.name} must be {wanted}{shown}")
+    try:
+        parameter.type.convert(value, None, None)
+    except click.BadParameter as error:
+        raise ValueError(f"{parameter.name}: {error.message}") from None
+    return value

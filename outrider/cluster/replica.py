@@ -1,0 +1,113 @@
+"""One target's round loop: plan, propose, verify, commit."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from outrider.cluster.decoder import DecoderState
+from outrider.cluster.drafting import Drafting
+from outrider.cluster.link import WorkerError, WorkerLink
+from outrider.cluster.metrics import Metrics
+from outrider.cluster.mirror import CacheMirror, Eviction
+from outrider.cluster.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
+from outrider.errors import RequestError
+from outrider.wire.worker_pb2 import Tree, Verdict, VerifyRequest, VerifyTask
+
+log = logging.getLogger(__name__)
+
+
+class Replica:
+    def __init__(
+        self, link: WorkerLink, drafting: Drafting, limits: Limits, eviction: Eviction | None, metrics: Metrics
+    ) -> None:
+        self.link = link
+        self._drafting = drafting
+        self._eviction = eviction
+        self._metrics = metrics
+        self.scheduler = Scheduler(limits, self._blank_cache(), drafting.release)
+        self._stirred = asyncio.Event()
+        link.listeners.append(self._stirred.set)
+
+    async def _round(self) -> None:
+        scheduler, drafting, timing = self.scheduler, self._drafting, self._metrics.timing
+        with timing("plan"):
+            plan = scheduler.plan()
+
+        with timing("propose"):
+            proposals = await drafting.propose(plan)
+            trees = {work: scheduler.fit(work, tree) for work, tree in proposals.items()}
+            drafting.look_ahead(trees)
+        if not trees:
+            await asyncio.sleep(0)
+            return
+
+        started = time.monotonic()
+        try:
+            with timing("verify"):
+                verdicts = await self._verify(trees)
+        except WorkerError as error:
+            self._blame(trees, error)
+            return
+        seconds = time.monotonic() - started
+
+        with timing("commit"):
+            for (work, tree), verdict in zip(trees.items(), verdicts, strict=True):
+                self._commit(work, tree, verdict)
+            drafting.learn(trees, seconds)
+
+    async def _verify(self, trees: Mapping[Work, Tree]) -> Sequence[Verdict]:
+        cache = self.scheduler.cache
+        tasks = [
+            VerifyTask(
+                sequence=cache.update(work.state, work.end),
+                tree=tree,
+                readouts=work.state.family.readouts(work.start, work.end),
+                candidates=work.state.family.candidates(),
+                features=self._drafting.features(work),
+            )
+            for work, tree in trees.items()
+        ]
+        return (await self.link.verify(VerifyRequest(call=cache.next_call(), tasks=tasks))).verdicts
+
+    def _commit(self, work: Work, tree: Tree, verdict: Verdict) -> None:
+        state, scheduler = work.state, self.scheduler
+        scheduler.cache.acknowledge(state, work.end, tree)
+        state.crashes = [end for end in state.crashes if end > work.end]
+        scheduler.fork(state.family.commit(state, tree, verdict, work.decodes))
+        state.replay = scheduler.cache.must_replay(state)
+        self._drafting.overhear(state, verdict)
+        if state.family.error:
+            scheduler.drop(state.family)
+
+    def _blame(self, works: Iterable[Work], error: WorkerError) -> None:
+        """The requests of a failed call are retried. Only one that also fails when it runs alone is given up."""
+        ids = dict.fromkeys(work.state.request.id for work in works)
+        log.warning("%s was computing the requests %s", self.link.name, ", ".join(ids))
+        for work in works:
+            state = work.state
+            state.crashes = [*state.crashes, work.end]
+            if len(state.crashes) > CRASHES_UNTIL_ALONE:
+                state.family.fail(RequestError(f"this request keeps failing in the target worker: {error}"))
+                self.scheduler.drop(state.family)
+
+    def enqueue(self, state: DecoderState, first: bool = False) -> None:
+        self.scheduler.enqueue(state, first)
+        self._stirred.set()
+
+    async def run(self, rebalance: Callable[[], None]) -> None:
+        """Serve until cancelled. `rebalance` may take waiting requests away, or bring some."""
+        scheduler, link = self.scheduler, self.link
+        while True:
+            scheduler.retire()
+            if not link.ready or scheduler.cache.epoch != link.epoch:
+                scheduler.restart(self._blank_cache())
+            rebalance()
+            if link.ready and scheduler.load:
+                await self._round()
+            else:
+                self._stirred.clear()
+                await self._stirred.wait()
+
+    def _blank_cache(self) -> CacheMirror:
+        return CacheMirror(self.link.epoch, self.link.info, self._eviction)

@@ -1,0 +1,138 @@
+"""One draft worker, as the rounds of every target share it. Orders that queue up behind a call go in the next."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from outrider.cluster.decoder import DecoderState
+from outrider.cluster.link import WorkerError, WorkerLink
+from outrider.cluster.mirror import Eviction, mirror_of
+from outrider.cluster.relay import Relay
+from outrider.cluster.trees import subtree
+from outrider.wire.worker_pb2 import Proposal, ProposeRequest, ProposeTask
+
+
+class Answer(NamedTuple):
+    proposals: Mapping[DecoderState, tuple[ProposeTask, Proposal]]  # for the requests that are still there
+    steps: int
+    seconds: float  # since the order was placed
+
+
+@dataclass(eq=False)
+class Order:
+    """What one round asks. Of each task's `sequence` only `end` is set: the rest is written when it is sent."""
+
+    tasks: dict[DecoderState, ProposeTask]
+    hit_rates: Sequence[float]
+    patience: float  # the seconds after which it is late, and not worth queueing behind
+    on_answer: Callable[[Answer], None]
+    placed: float = field(default_factory=lambda: time.monotonic())
+    done: asyncio.Event = field(default_factory=asyncio.Event)  # answered or not
+
+    @property
+    def time_left(self) -> float:
+        return self.placed + self.patience - time.monotonic()
+
+
+class SharedDrafter:
+    def __init__(
+        self, link: WorkerLink, eviction: Eviction | None, is_sound: Callable[[Proposal, ProposeTask], bool]
+    ) -> None:
+        self.link = link
+        self.cache = mirror_of(link.epoch, link.info, eviction)
+        self.relay = Relay()
+        self.states: set[DecoderState] = set()  # those that it drafts for
+        self._eviction = eviction
+        self._is_sound = is_sound
+        self._queued: list[Order] = []
+        self._sent: list[Order] = []
+        self._stirred = asyncio.Event()
+        link.listeners.append(self._stirred.set)
+
+    @property
+    def orders(self) -> list[Order]:
+        return [*self._sent, *self._queued]
+
+    @property
+    def ready(self) -> bool:
+        return self.link.ready and self.cache.epoch == self.link.epoch
+
+    @property
+    def delay(self) -> float:
+        """The most seconds that a new order should have to queue."""
+        return max((order.time_left for order in self.orders), default=0.0)
+
+    def takes(self, states: Iterable[DecoderState]) -> bool:
+        """Not behind an order that is late. And a request is in one order at a time."""
+        return self.ready and all(
+            order.time_left > 0 and order.tasks.keys().isdisjoint(states) for order in self.orders
+        )
+
+    def lag(self, state: DecoderState) -> int:
+        """How many positions it has to catch up on."""
+        return max(len(state.tokens) - self.cache.computed(state), self.relay.backlog(state))
+
+    def place(self, order: Order) -> None:
+        """It must `take` the order's requests."""
+        self._queued.append(order)
+        self._stirred.set()
+
+    def release(self, state: DecoderState) -> None:
+        self.states.discard(state)
+        self.cache.release(state)
+        self.relay.forget(state)
+        for order in self.orders:
+            order.tasks.pop(state, None)
+
+    async def run(self) -> None:
+        while True:
+            await self._stirred.wait()
+            self._stirred.clear()
+            self._sent, self._queued = self._queued, []
+            if self.ready:
+                await self._exchange()
+            elif self.link.ready:
+                self.cache = mirror_of(self.link.epoch, self.link.info, self._eviction)
+            for order in self._sent:
+                order.done.set()
+            self._sent = []
+
+    async def _exchange(self) -> None:
+        """Runs to its end even if the rounds have stopped waiting, because the drafter's cache has moved on."""
+        tasks = {s: task for order in self._sent for s, task in order.tasks.items() if self._complete(s, task)}
+        if not tasks:
+            return
+        request = ProposeRequest(call=self.cache.next_call(), tasks=tasks.values(), hit_rates=self._sent[0].hit_rates)
+        try:
+            reply = await self.link.propose(request)
+        except WorkerError:
+            return
+        if len(reply.proposals) != len(tasks) or not all(map(self._is_sound, reply.proposals, tasks.values())):
+            self.link.fail("it sent a malformed proposal")
+            return
+        answered = dict(zip(tasks, zip(tasks.values(), reply.proposals, strict=True), strict=True))
+        for state, (task, proposal) in answered.items():
+            stored = (
+                task.ahead.tree if task.HasField("ahead") else subtree(proposal.tree, range(1, proposal.stored + 1))
+            )
+            self.cache.acknowledge(state, task.sequence.end, stored)
+        for order in self._sent:
+            if proposals := {state: answered[state] for state in order.tasks if state in answered}:
+                order.on_answer(Answer(proposals, reply.steps, time.monotonic() - order.placed))
+
+    def _complete(self, state: DecoderState, task: ProposeTask) -> bool:
+        """Write a task's deltas, unless it was overtaken while it queued or there are no pages for it."""
+        end, drafts = task.sequence.end, task.ahead.verdicts or 1
+        is_due = (
+            end == len(state.tokens) if task.max_len else end > self.cache.computed(state) or self.relay.backlog(state)
+        )
+        entries = end + len(task.ahead.tree.tokens) + drafts * task.max_nodes - (not task.HasField("ahead"))
+        if not is_due or not self.cache.reserve(state, max(entries, end)):
+            return False
+        if task.HasField("ahead") and self.cache.room(state) < entries:  # an attention window caps it
+            return False
+        task.sequence.CopyFrom(self.cache.update(state, end))
+        self.relay.hand_over(state, task)
+        return True
