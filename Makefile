@@ -3,7 +3,7 @@ BIN := .venv/bin
 # With BIN given, that environment is used as it is.
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 
-.PHONY: install demo test test-slow test-gpu bench-gpu lint format protos
+.PHONY: install demo test test-slow test-cluster test-gpu bench-gpu lint format protos
 
 install: $(READY)
 
@@ -23,6 +23,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+test-cluster: $(READY)
+	$(BIN)/pytest -m cluster --exitfirst tests/deploy
 
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "This needs a GPU and a CUDA build of torch")'

@@ -8,7 +8,7 @@ import asyncio
 import random
 from pathlib import Path
 
-from benchmarks.hosts import Host
+from benchmarks.hosts import Host, access
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Message
 from outrider.bench.prompts import read_prompts
@@ -21,6 +21,7 @@ from outrider.wire.worker_pb2 import ProposeReply, ProposeRequest
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
 from outrider.workers.resources import usable_cores
+from outrider.workers.service import WorkerServer
 
 PAGES = 512
 
@@ -48,13 +49,14 @@ async def measure(setup: ModelSetup, texts: list[str], max_tokens: int, shuffled
         build_worker(setup.worker(role), CpuKernels(usable_cores()), PAGES) for role in ("target", "draft")
     )
     assert isinstance(draft, DraftWorker)
-    hosts = Host(target), Host(Shuffling(draft) if shuffled else draft)
+    servers = [WorkerServer(worker, access()) for worker in (target, Shuffling(draft) if shuffled else draft)]
+    hosts = [Host(server.endpoint) for server in servers]
     options = Options.parse({"temperature": 0, "max_tokens": max_tokens, "speculation": {"draft_len": 3}})
     async with coordinate(setup, {"target": hosts[:1], "draft": hosts[1:]}, Deadlines()) as engine:
         chats = [Chat(messages=[Message(role="user", content=text)]) for text in texts]
         stats = [[(await engine.complete(chat, options)).speculation for _ in range(2 - shuffled)] for chat in chats]
-    for host in hosts:
-        host.server.stop()
+    for server in servers:
+        server.stop()
     return [1 + sum(s.accepted for s in run) / sum(s.rounds for s in run) for run in zip(*stats, strict=True)]
 
 

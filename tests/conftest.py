@@ -38,6 +38,12 @@ def draft(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("draft"), noise=0.012)
 
 
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """A target and a drafter with room for the description of the tools."""
+    return [save_model(tmp_path_factory.mktemp("m"), noise=noise, max_position_embeddings=1024) for noise in (0, 0.008)]
+
+
 @pytest.fixture(params=INSTRUCTION_SETS)
 def cpu(request):
     return cpu_kernels(request.param)

@@ -148,7 +148,8 @@ class CacheMirror:
         update = SequenceUpdate(
             id=state.id,
             settings=None if held.tokens_sent else state.request.settings,
-            rewind=held.rewind(state.tokens),
+            # A drafter that has just proposed computes the root again to draft ahead, since it needs the logits.
+            rewind=held.rewind(state.tokens) if held.computed < end else Rewind(keep=end - 1),
             append=state.tokens[held.tokens_sent :],
             first_page=held.pages_sent,
             pages=held.pages[held.pages_sent :],

@@ -29,7 +29,7 @@ class DraftWorker:
     def propose(self, request: ProposeRequest) -> ProposeReply:
         with self.sequences.apply(request.call, [task.sequence for task in request.tasks]) as sequences:
             drafts = [
-                Draft(sequence, task, PRIORS if task.repeatable else request.hit_rates or PRIORS)
+                Draft(sequence, task, request.hit_rates or PRIORS)
                 for sequence, task in zip(sequences, request.tasks, strict=True)
             ]
             trunks = [draft for draft in drafts if draft.task.HasField("ahead")]

@@ -7,27 +7,11 @@ import torch
 from outrider.cluster.link import Deadlines
 from outrider.errors import OutriderError, OverloadedError, RequestError, UnavailableError
 from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
-from tests.support.local import finish, local_engine, random_tokens, until
+from tests.support.local import crash, finish, intercept, local_engine, random_tokens, until
 
 PROMPT = random_tokens(30)
 FIELDS = {"max_tokens": 60, "ignore_eos": True, "temperature": 0.8, "seed": 1}
 PINNED = FIELDS | {"speculation": {"draft_len": 3}}
-
-
-def intercept(host, method, before):
-    """Call `before(request, count)` ahead of each call. What it returns, if anything, is the reply."""
-    real, calls = getattr(host.worker, method), []
-
-    def wrapper(request):
-        calls.append(request)
-        return before(request, len(calls)) or real(request)
-
-    setattr(host.worker, method, wrapper)
-    return calls
-
-
-def crash():
-    raise RuntimeError("injected")
 
 
 async def test_no_round_waits_for_a_drafter_that_hangs(target):

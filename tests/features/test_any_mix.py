@@ -9,13 +9,6 @@ import pytest
 from outrider.errors import InvalidRequestError
 from tests.support.local import Branching, local_engine
 from tests.support.requests import random_request, result
-from tests.support.tiny import save_model
-
-
-@pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
-    """A target and a drafter with room for the description of the tools."""
-    return [save_model(tmp_path_factory.mktemp("m"), noise=noise, max_position_embeddings=1024) for noise in (0, 0.008)]
 
 
 @pytest.mark.parametrize("seed", range(8))

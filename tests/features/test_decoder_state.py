@@ -191,3 +191,17 @@ async def test_forced_text_is_drafted_without_steps_of_the_model(target, draft):
     assert completion.text == text
     assert completion.speculation.accepted > 16
     assert (8, 1) in [(len(reply.proposals[0].tree.tokens), reply.steps) for reply in replies]
+
+
+async def test_each_token_has_its_origin(target):
+    fields = {"max_tokens": 9, "ignore_eos": True, "return_token_origins": True}
+    async with local_engine(target) as local:
+        truth = (await local.complete([5], **fields)).token_ids
+        guess = {"token_ids": [*truth[:5], truth[5] ^ 1]}
+        completion = await local.complete([5], external_draft=guess, speculation={"draft_len": 2}, **fields)
+        found = [each.origin for each in completion.token_origins]
+        assert found[:6] == ["target", "drafted", "drafted", "target", "drafted", "corrected"]
+        assert (len(found), "".join(each.text for each in completion.token_origins)) == (9, completion.text)
+        guided = await local.complete([5], structured_outputs={"regex": "[ab]=é"}, return_token_origins=True)
+        assert "".join(each.text for each in guided.token_origins if each.origin == "forced").startswith("=")
+        assert guided.token_origins[0].origin == "target"

@@ -121,3 +121,8 @@ def test_an_unknown_model_stops_the_start():
 
 def test_too_little_memory_stops_the_start(target):
     assert "not enough memory on the CPU" in refusal(target, "--kv-cache-tokens", 10**12)
+
+
+def test_resources_that_never_arrive_are_named(target):
+    line = refusal(target, "--placement", '{"target": {"resources": {"a100": 2}}}', "--placement-timeout", 0.5)
+    assert "gave up after 0.5 s (--placement-timeout): the target workers need a100: 2; the cluster has" in line

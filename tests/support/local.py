@@ -224,3 +224,19 @@ async def local_engine(target, draft=None, *, disguise=None, kernels=None, pages
     finally:
         for host in (*pools["target"], *pools["draft"]):
             host.server.stop()
+
+
+def intercept(host, method, before):
+    """Call `before(request, count)` ahead of each call. What it returns, if anything, is the reply."""
+    real, calls = getattr(host.worker, method), []
+
+    def wrapper(request):
+        calls.append(request)
+        return before(request, len(calls)) or real(request)
+
+    setattr(host.worker, method, wrapper)
+    return calls
+
+
+def crash():
+    raise RuntimeError("injected")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -45,14 +46,16 @@ class Server:
     def log(self):
         return self._log.read_text()
 
-    def wait_ready(self):
+    def wait_ready(self, api_key="unused", verify=True):
         def announced():
             assert self.process.poll() is None, self.log
             return re.search(r"Serving (\S+) at (\S+) and gRPC (\S+)\n", self.log)
 
         self.model, self.url, self.grpc = wait_until(announced, 280).groups()
-        self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.http = httpx.Client(base_url=self.url, timeout=240, trust_env=False, verify=verify)
+        self.http.headers["Authorization"] = f"Bearer {api_key}"
+        transport = openai.DefaultHttpxClient(verify=verify)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, http_client=transport)
         return self
 
     def family(self):
@@ -76,7 +79,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         try:
             self.process.wait(60)
         finally:

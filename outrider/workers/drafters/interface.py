@@ -30,6 +30,7 @@ class Draft:
         """A draft that is made ahead follows `stem`, tokens that are not yet committed. The last is its root."""
         self.sequence, self.task, self.history = sequence, task, sequence.history
         self.stem, self.hit_rates = stem, hit_rates
+        self._rates = bands.PRIORS if task.repeatable else hit_rates
         self.width = max(1, task.width)
         self.max_nodes = task.max_nodes or task.max_len
         self.root = Node(ranks=())
@@ -38,8 +39,8 @@ class Draft:
 
     def add(self, parent: Node, token: int, band: int) -> Node:
         node = parent.children.setdefault(token, Node((*parent.path, token), rate=-1))
-        if self.hit_rates[band] > node.rate:
-            node.band, node.rate = band, self.hit_rates[band]
+        if self._rates[band] > node.rate:
+            node.band, node.rate = band, self._rates[band]
         return node
 
     def add_chain(self, parent: Node, guesses: Iterable[tuple[int, int]]) -> None:
