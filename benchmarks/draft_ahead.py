@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -41,7 +42,8 @@ async def slow_link(endpoint: Endpoint, round_trip: float) -> Endpoint:
 
     async def relay(near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
         far_reader, far_writer = await asyncio.open_connection(host, port)
-        await asyncio.gather(carry(near_reader, far_writer), carry(far_reader, near_writer))
+        with contextlib.suppress(asyncio.CancelledError):  # at exit
+            await asyncio.gather(carry(near_reader, far_writer), carry(far_reader, near_writer))
 
     server = await asyncio.start_server(relay, host, 0)
     return replace(endpoint, address=f"{host}:{server.sockets[0].getsockname()[1]}")
@@ -78,7 +80,9 @@ async def main() -> None:
     parser.add_argument("--limit", type=int, default=12)
     args = parser.parse_args()
 
-    setup = ModelSetup.open(EngineConfig(model=args.model, draft=args.draft, quantization="int8", threads=1))
+    setup = ModelSetup.open(
+        EngineConfig(model=args.model, draft=args.draft, quantization="int8", threads=1, max_model_len=PAGES * 16)
+    )
     fields = {"temperature": args.temperature, "max_tokens": args.max_tokens, "seed": 1}
     options = Options.parse(fields | {"speculation": {"draft_len": args.draft_len or None}})
     texts = [prompt.text for prompt in read_prompts(args.prompts)[: args.limit]]

@@ -57,6 +57,7 @@ class AdaptiveLength:
         self.verify_cost = CostCurve()  # by rows
         self.step_cost = CostCurve()  # of one draft step, by requests
         self.catch_up_cost = CostCurve()  # by tokens
+        self.hit_rates = list(PRIORS)  # by band
         self._overall = _Rate()
         self._by_request: defaultdict[DecoderState, _Rate] = defaultdict(_Rate)
         self._by_band = [_Rate() for _ in PRIORS]
@@ -66,12 +67,9 @@ class AdaptiveLength:
         usual = 0.8 if state.request.settings.external_draft.tokens else self._overall.estimate(0.6, weight=1)
         return self._by_request.get(state, _Rate()).estimate(usual, weight=8)
 
-    def hit_rates(self) -> list[float]:
-        return [rate.estimate(prior, weight=3) for rate, prior in zip(self._by_band, PRIORS, strict=True)]
-
     def plan(self, limits: Mapping[DecoderState, int], rows: int) -> DraftPlan:
         """Decide who drafts in a round that has `rows` rows anyway, and when each should stop."""
-        if not self.verify_cost(rows):
+        if not limits or not self.verify_cost(rows):
             return DraftPlan({state: Allowance(min(limit, 1)) for state, limit in limits.items() if limit})
         acceptance = {state: self.acceptance(state) for state in limits}
         # The token at depth d is worth acceptance^d. Take tokens in order of worth, as far as is fastest.
@@ -115,12 +113,11 @@ class AdaptiveLength:
 
     def trim(self, proposals: Mapping[DecoderState, Proposal], rows: int, speed: float) -> dict[DecoderState, Tree]:
         """Leave out the nodes that are not worth their rows, now that the drafter's confidence is known."""
-        hit_rates = self.hit_rates()
         offers = []
         for state, proposal in proposals.items():
             chances = [1.0]
             for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=False), 1):
-                chances.append(chances[parent] * hit_rates[band])
+                chances.append(chances[parent] * self.hit_rates[band])
                 offers.append((chances[node], node, state))
         offers.sort(key=lambda offer: -offer[0])  # stable, so a parent stays ahead of its children
         rows += sum(proposal.tree.scratch for proposal in proposals.values())
@@ -145,6 +142,7 @@ class AdaptiveLength:
             for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=False), 1):
                 if parent in judged:
                     self._by_band[band].add(node in path, 1, decay=0.98)
+                    self.hit_rates[band] = self._by_band[band].estimate(PRIORS[band], weight=3)
                     favourites.setdefault(parent, node)
             # Plans are made for chains, and asking has a cost even when the drafter has no guess.
             hits, trials = len(set(favourites.values()).intersection(path)), max(1, len(favourites))

@@ -244,7 +244,7 @@ class Drafting:
         patience: float,
         on_answer: Callable[[Answer], None],
     ) -> Order:
-        order = Order(tasks, self._adaptive.hit_rates(), patience, on_answer)
+        order = Order(tasks, self._adaptive.hit_rates, patience, on_answer)
         drafter.place(order)
         return order
 

@@ -38,6 +38,10 @@ class _Held:
     pages_sent: int = 0
     evicted: range = range(0)  # indices of pages that have left the window; their numbers are stale
     checkpoint: int | None = None  # the only length to which a cache that cannot be cut back can return
+    _rewound: tuple[int, Rewind] | None = None  # a round asks several times, for the same number of tokens
+
+    def store(self, computed: int, tree: Tree) -> None:
+        self.computed, self.tree, self._rewound = computed, tree, None
 
     def owned(self) -> list[int]:
         return self.pages[: self.evicted.start] + self.pages[self.evicted.stop :]
@@ -47,6 +51,11 @@ class _Held:
         return page_digest(self.digests[-1] if self.digests else b"", tokens[start : start + PAGE_SIZE])
 
     def rewind(self, tokens: list[int]) -> Rewind:
+        if not self._rewound or self._rewound[0] != len(tokens):
+            self._rewound = len(tokens), self._rewind(tokens)
+        return self._rewound[1]
+
+    def _rewind(self, tokens: list[int]) -> Rewind:
         """Keep the nodes that have since been committed, but for the last token: it is the next root."""
         since = tokens[self.computed : min(len(tokens) - 1, self.computed + len(self.tree.tokens))]
         entries = [self.computed + node - 1 for node in follow(self.tree, since)]
@@ -157,7 +166,7 @@ class CacheMirror:
         )
         if not held.tokens_sent:
             update.settings.choice = state.choice
-        held.computed, held.tree = update.rewind.keep, Tree()
+        held.store(update.rewind.keep, Tree())
         held.checkpoint = update.rewind.keep if self._kind == wire.CACHE_KIND_CHECKPOINTED else None
         held.tokens_sent, held.pages_sent = len(state.tokens), len(held.pages)
         return update
@@ -166,7 +175,7 @@ class CacheMirror:
         """The worker now holds the tokens up to `end`, and after them the nodes of `stored`."""
         held = self._held.get(state)
         if held and held.tokens_sent:  # or else it was released while the call was under way
-            held.computed, held.tree = end, stored
+            held.store(end, stored)
             self._index(held, state.tokens, end)
 
     def _evict(self, held: _Held, tokens: list[int], eviction: Eviction) -> int:
@@ -213,7 +222,7 @@ class PackedMirror(CacheMirror):
         return len(state.tokens) - 1
 
     def update(self, state: DecoderState, end: int) -> SequenceUpdate:
-        self._held[state].computed = end - 1
+        self._held[state].store(end - 1, Tree())
         return super().update(state, end)
 
 

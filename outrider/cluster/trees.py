@@ -15,13 +15,15 @@ def depths(tree: Tree) -> list[int]:
 
 def follow(tree: Tree, tokens: Sequence[int]) -> list[int]:
     """The longest path from the root that spells the start of `tokens`."""
-    path: list[int] = []
-    for node in range(1, 1 + len(tree.tokens) - tree.scratch):
-        if len(path) == len(tokens):
-            break
-        if tree.parents[node - 1] == (path[-1] if path else 0) and tree.tokens[node - 1] == tokens[len(path)]:
+    path, wanted = [0], iter(tokens)
+    following = next(wanted, None)
+    for node, token, parent in zip(
+        range(1, 1 + len(tree.tokens) - tree.scratch), tree.tokens, tree.parents, strict=False
+    ):
+        if token == following and parent == path[-1]:
             path.append(node)
-    return path
+            following = next(wanted, None)
+    return path[1:]
 
 
 def subtree(tree: Tree, nodes: Iterable[int]) -> Tree:
