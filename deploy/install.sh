@@ -3,6 +3,7 @@
 set -euo pipefail
 cd ~/outrider
 
+grep -q . api-key || { echo 'the API key file is empty' >&2; exit 1; }
 chmod 600 api-key
 test -x venv/bin/python || python3 -m venv venv
 rm -rf source/build # what was compiled from another version of the source

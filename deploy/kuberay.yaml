@@ -113,6 +113,10 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 2
+          livenessProbe: # the page answers even while the models load
+            httpGet: {path: /, port: http}
+            initialDelaySeconds: 120
+            timeoutSeconds: 10
           resources:
             limits: {cpu: "2", memory: 4Gi}
           volumeMounts:

@@ -11,6 +11,7 @@ from outrider.errors import StartupError, unknown_key
 from outrider.pages import Window
 
 API_KEY_VARIABLE = "OUTRIDER_API_KEY"
+PULSE_VARIABLE = "OUTRIDER_PULSE"  # names a file that a detached server keeps touching, to show that it is not frozen
 LONGEST_DRAFT = 64
 WIDEST_DRAFT = 64
 MOST_DRAFT_NODES = 256

@@ -89,7 +89,7 @@ class ModelSetup:
             deterministic=config.deterministic and role == "target",
             graphs=None if config.enforce_eager else limits,
             taps=self.draft.config.layers if role == "target" and isinstance(self.draft, Head) else (),
-            origins=(own.source, *[self.target.source] * isinstance(own, Head)) if own else (),
+            origins=(own.source, *[self.target.source] * isinstance(own, Head)) if own and config.ray_address else (),
         )
 
     def served(self, max_model_len: int, kernels: str) -> ServedModel:

@@ -46,8 +46,17 @@ def test_the_command_line_and_the_environment_override_the_file(monkeypatch):
     assert [found[name] for name in ("model", "port", "draft_ahead", "api_key")] == ["mine", 1, False, "other"]
 
 
+def test_an_empty_key_is_no_way_to_an_open_server():
+    done = CliRunner().invoke(main, ["serve", "m"], env={"OUTRIDER_API_KEY": ""})
+    assert (done.exit_code, "not empty" in done.output) == (2, True)
+
+
 def test_other_commands_take_what_concerns_them():
     assert settings("--config", VERSION_1, "--prompt", "a", command="generate")["draft"] == "some/drafter"
+    assert [settings("--config", VERSION_1, command="status")[n] for n in ("address", "api_key")] == [
+        "[::1]:8002",
+        "012345",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -60,8 +69,11 @@ def test_other_commands_take_what_concerns_them():
         ("worker_tls: 1", "worker_tls must be true or false"),
         ("quantization: int4", "quantization: 'int4' is not one of 'none', 'int8'"),
         ("draft: [a]", "draft must be text"),
-        ("api_key: 012345", "api_key must be text (put it in quotes)\n"),
-        ("worker_timeout: .nan", "worker_timeout must be above 0"),
+        ("api_key: 12345", "api_key must be text (put it in quotes)\n"),
+        ("api_key:", "api_key must be text"),
+        ("api_key: !secret", "line 2: give api_key once, in quotes\n"),
+        ("port: 0100", "port must be a whole number"),
+        ("worker_timeout: .nan", "worker_timeout must be a number"),
         ("max-num-seqs: 1\nmax_num_seqs: 2", "line 3: max_num_seqs is given twice"),
         ("placement: {drafter: {}}", "drafter is not a known key; the nearest is draft"),
         ("placement: {draft: {resource: {}}}", "draft.resource is not a known key; the nearest is draft.resources"),

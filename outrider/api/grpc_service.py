@@ -35,6 +35,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             source, options = await asyncio.to_thread(parse_request, request)
             generation = await self._slot.get().generate(source, options, request_id=call_id)
             context.add_done_callback(lambda _: generation.cancel())  # type: ignore[arg-type]
+            await context.send_initial_metadata([("x-request-id", call_id)])  # no sooner: it rules out a client's retry
             async for response in generation:
                 yield response
 
@@ -67,7 +68,7 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
         metadata: dict[str, str | bytes] = dict(iter(context.invocation_metadata() or ()))
         call_id, started, outcome = request_id(metadata.get("x-request-id")), time.monotonic(), "CANCELLED"
         try:
-            await context.send_initial_metadata((("x-request-id", call_id),))
+            context.set_trailing_metadata([("x-request-id", call_id)])
             self._guard.check(metadata.get("authorization"))
             yield call_id
             outcome = "OK"
@@ -75,6 +76,9 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             code, details = STATUS_CODES[type(error)], str(error)[:600].encode(errors="replace").decode()  # a header
             outcome = code.name
             await context.abort(code, details)
+        except Exception:
+            outcome = "UNKNOWN"
+            raise
         finally:
             if method != "Status" or outcome == "UNAUTHENTICATED":
                 log_call(call_id, f"gRPC {method}", outcome, started)

@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -44,13 +45,26 @@ def _load_config(context: click.Context, _option: click.Parameter, file: Path | 
     root = context.find_root().command
     assert isinstance(root, click.Group)
     try:
-        context.default_map = read_config(file, root.commands["serve"]) if file else None
+        context.default_map = settings = read_config(file, root.commands["serve"]) if file else {}
     except (ValueError, OSError) as error:
         raise click.ClickException(f"cannot use {file}: {error}") from None
+    if file:  # for a command that calls that server
+        from outrider.wire.transport import host_and_port
+
+        host = settings.get("host", "0.0.0.0")
+        host = "127.0.0.1" if host == "0.0.0.0" else "::1" if host == "::" else host
+        settings["address"] = host_and_port(host, settings.get("grpc_port", 50051))
+        settings["tls_ca"] = settings.get("ssl_certfile")
+
+
+def config_option(meaning: str) -> Callable[[Command], Command]:
+    file = click.Path(exists=True, dir_okay=False, path_type=Path)
+    return click.option("--config", type=file, is_eager=True, expose_value=False, callback=_load_config, help=meaning)
 
 
 def _check_key(_context: click.Context, _option: click.Parameter, key: str | None) -> str | None:
-    if key is not None and not re.fullmatch("[!-~]+", key):  # an empty one is most likely an unset variable
+    key = os.environ.get(API_KEY_VARIABLE) if key is None else key  # click takes an empty variable for an unset one
+    if key is not None and not re.fullmatch("[!-~]+", key):
         raise click.BadParameter("must be printable ASCII without spaces, and not empty")
     return key
 
@@ -87,14 +101,7 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
     option = click.option
     decorators = [
         click.argument("model", required=model_required),
-        option(
-            "--config",
-            type=click.Path(exists=True, dir_okay=False, path_type=Path),
-            is_eager=True,
-            expose_value=False,
-            callback=_load_config,
-            help="A YAML file with MODEL and any of these flags. The command line overrides it.",
-        ),
+        config_option("A YAML file with MODEL and any of these flags. The command line overrides it."),
         option(
             "--draft",
             metavar="DRAFTER",
@@ -123,7 +130,7 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
             "--medusa-choices", metavar="JSON", help="A fixed tree, such as [[0],[0,0],[1]].  [default: by confidence]"
         ),
         option("--max-model-len", type=click.IntRange(min=2), help="Prompt plus output.  [default: the model's]"),
-        option("--kv-cache-tokens", type=POSITIVE, help="Each worker's KV pool.  [default: from free memory]"),
+        option("--kv-cache-tokens", type=POSITIVE, help="Each target's KV pool.  [default: from free memory]"),
         option("--max-num-seqs", type=POSITIVE, default=EngineConfig.max_num_seqs, help="Requests that run at once."),
         option("--max-waiting", type=click.IntRange(min=0), default=EngineConfig.max_waiting, help="Queued ones."),
         option("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),

@@ -1,6 +1,7 @@
 """`--config`: a YAML file of defaults for the flags."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ _NOT_SETTINGS = frozenset({"config", "detach"})
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 would take a key twice in silence, read 4:4 as the number 244, and 1e3 as text."""
+    """YAML 1.1 would take a key twice in silence, read 4:4 as 244 and 0100 as 64, and 1e3 as text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value.replace("-", "_") for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -31,7 +32,7 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: type, value: Any, implicit: Any) -> Any:
         is_plain = kind is yaml.ScalarNode and implicit[0]
-        if is_plain and ":" in value:
+        if is_plain and (":" in value or re.fullmatch(r"0\d+", value)):
             return self.DEFAULT_SCALAR_TAG
         if is_plain and re.fullmatch(r"\d+(\.\d*)?[eE][-+]?\d+", value):
             return "tag:yaml.org,2002:float"
@@ -43,7 +44,9 @@ def read_config(file: Path, command: click.Command) -> dict[str, Any]:
     try:
         given = yaml.load(file.read_bytes(), _Loader)
     except yaml.MarkedYAMLError as error:
-        raise ValueError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        has_key = re.search(rb"api.key", b"".join(file.read_bytes().splitlines()[line : line + 1]))
+        raise ValueError(f"line {line + 1}: {'give api_key once, in quotes' if has_key else error.problem}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"it is not UTF-8 text: {first_line(error)}") from None
     if not isinstance(given, dict | None):
@@ -54,7 +57,8 @@ def read_config(file: Path, command: click.Command) -> dict[str, Any]:
     parameters = {each.name: each for each in command.params if each.name and each.name not in _NOT_SETTINGS}
     for name in settings.keys() - parameters.keys():
         raise ValueError(unknown_key(name, parameters))
-    return {name: _checked(parameters[name], value) for name, value in settings.items() if value is not None}
+    # A blank is the default, but a blank key would open the server.
+    return {n: _checked(parameters[n], value) for n, value in settings.items() if value is not None or n == "api_key"}
 
 
 def _checked(parameter: click.Parameter, value: object) -> object:
@@ -67,7 +71,9 @@ def _checked(parameter: click.Parameter, value: object) -> object:
     if parameter.name in _STRUCTURED and isinstance(value, dict | list):
         return json.dumps(value, default=str)
     types, wanted = next(kinds[kind] for kind in kinds if isinstance(parameter.type, kind))
-    if type(value) not in types:
+    if isinstance(value, str) and isinstance(parameter.type, click.Path):
+        value = os.path.expanduser(value)
+    if type(value) not in types or value != value:
         shown = "" if parameter.name == "api_key" else f", not {value!r}"
         wanted = f"one of {', '.join(parameter.type.choices)}" if isinstance(parameter.type, click.Choice) else wanted
         raise ValueError(f"{parameter.name} must be {wanted}{shown}")

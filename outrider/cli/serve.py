@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import ssl
@@ -14,7 +15,7 @@ import click
 
 from outrider.cli.common import SECONDS, api_key_option, engine_options
 from outrider.cli.signals import Stopping, run_until_signal
-from outrider.config import EngineConfig
+from outrider.config import PULSE_VARIABLE, EngineConfig
 from outrider.errors import OutriderError, StartupError
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def serve(log_level: str, detach: bool, **flags: Any) -> None:
         config = EngineConfig(**flags)
         _check_tls(front)
         if detach:
-            _detach(config)
+            _detach(config, front.drain_timeout)
             return
     except OutriderError as error:
         raise click.ClickException(str(error)) from error
@@ -86,10 +87,22 @@ async def _serve(config: EngineConfig, front: _Front, stopping: Stopping) -> Non
         click.echo(
             f"Serving {slot.get().model.name} at {url} and gRPC {host_and_port(front.host, grpc_port)}", err=True
         )
+        # Finished requests are cycles, which wait for a full collection. With all that is loaded set aside, those are
+        # quick and frequent.
+        gc.freeze()
+        gc.collect()
+        pulse = asyncio.create_task(_show_life())
         await stopping.gently()
+        pulse.cancel()
         log.warning("finishing the requests under way, for up to %g s", front.drain_timeout)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(slot.get().coordinator.drain(), front.drain_timeout)
+
+
+async def _show_life() -> None:
+    while file := os.environ.get(PULSE_VARIABLE):
+        await asyncio.to_thread(Path(file).touch)
+        await asyncio.sleep(2)
 
 
 def _check_tls(front: _Front) -> None:
@@ -103,15 +116,17 @@ def _check_tls(front: _Front) -> None:
         raise StartupError(f"cannot use --ssl-certfile and --ssl-keyfile: {problem} ({error.strerror})") from error
 
 
-def _detach(config: EngineConfig) -> None:
+def _detach(config: EngineConfig, drain_timeout: float) -> None:
     from outrider.cluster.placement.joined_ray import join
 
     if not config.ray_address:
         raise StartupError("--detach needs --ray-address, since a private Ray ends with its owner")
     environment = dict(os.environ)
     join(config.ray_address)
-    from outrider.cluster.placement.keeper import keep_running
+    from outrider.cluster.placement.keeper import Program, keep_running
 
     arguments = [argument for argument in sys.argv[1:] if argument != "--detach"]
-    output = keep_running([sys.executable, "-P", "-m", "outrider", *arguments], environment)
+    output = keep_running(
+        Program([sys.executable, "-P", "-m", "outrider", *arguments], environment, os.getcwd(), drain_timeout)
+    )
     click.echo(f"Starting. `outrider status --wait 600` tells when it serves, and the log is {output}", err=True)

@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
-from outrider.cli.common import client_options, connect
+from outrider.cli.common import client_options, config_option, connect
 from outrider.errors import OutriderError, UnavailableError
 
 _COLUMNS = ("role", "index", "state", "node", "pid", "device", "kernels", "running", "restarts")
 
 
 @click.command()
+@config_option("The server's config file, for its address, key and certificate.")
 @client_options
 @click.option("--wait", type=click.FloatRange(0), default=0, help="Seconds to wait for a server that is starting.")
 @click.option("--json", "as_json", is_flag=True, help="Print what /status gives.")

@@ -76,7 +76,7 @@ class Drafting:
                     for s in abreast
                 }
                 rows = sum(work.end - work.start + len(tree.tokens) for work, tree in trees.items())
-                patience = drafter.delay + self._patience({s: self._allowances[s] for s in tasks}, rows)
+                patience = self._patience({s: self._allowances[s] for s in tasks}, rows)
                 self._ahead_orders.append(self._order(drafter, tasks, patience, self._ahead.keep))
 
     def features(self, work: Work) -> Features | None:
@@ -165,11 +165,11 @@ class Drafting:
             if drafter.takes(asking):
                 is_probe = self._probes.due in asking
                 tasks = {state: self._task(state, allowance) for state, allowance in asking.items()}
-                patience = drafter.delay + self._patience(asking, rows)
+                patience = self._patience(asking, rows)
                 orders.append(self._order(drafter, tasks, patience, partial(self._on_proposals, is_probe)))
                 if is_probe:
                     self._probes.start()
-        await _wait(orders, max((order.patience for order in orders), default=0))
+        await _wait(orders, max((order.time_left for order in orders), default=0))
         return {state for order in orders for state in order.tasks}
 
     def _on_proposals(self, is_probe: bool, answer: Answer) -> None:
@@ -210,7 +210,9 @@ class Drafting:
                     tasks[state] = ProposeTask(sequence=SequenceUpdate(end=end), width=1)
                     rows += backlog or end - start
         if tasks:
-            self._order(drafter, tasks, 0, partial(self._on_caught_up, rows, self._probes.due in tasks))
+            cost = self._adaptive.catch_up_cost(rows)
+            patience = 2 * cost if 2 * cost < self._adaptive.verify_cost(1) else 0  # or a plain round is quicker
+            self._order(drafter, tasks, patience, partial(self._on_caught_up, rows, self._probes.due in tasks))
 
     def _on_caught_up(self, rows: int, is_probe: bool, answer: Answer) -> None:
         self._adaptive.catch_up_cost.observe(rows, answer.seconds)

@@ -19,9 +19,15 @@ from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, Wor
 log = logging.getLogger(__name__)
 Reply = TypeVar("Reply")
 
+_FAILURES_UNTIL_REPLACED = 4  # more than one bad request can cause, so a reset will not cure it
+
 
 class WorkerError(Exception):
     """A call failed, and what the worker holds is now unknown."""
+
+
+class UnsentError(WorkerError):
+    """The worker had failed before the call, whose requests are therefore not to blame."""
 
 
 class WorkerHost(Protocol):
@@ -55,6 +61,7 @@ class WorkerLink:
         self.ready = False
         self._host = host
         self._call_started: float | None = None
+        self._failures = 0  # of calls, in a row
         self._deadlines = deadlines
         self._failed = asyncio.Event()
 
@@ -75,7 +82,10 @@ class WorkerLink:
         self.ready = False
         await self._channel.close()
 
-    async def verify(self, request: wire.VerifyRequest) -> wire.VerifyReply:
+    async def verify(self, request: wire.VerifyRequest, ping_first: bool = False) -> wire.VerifyReply:
+        if ping_first and self.ready:
+            with contextlib.suppress(WorkerError):
+                await self._ping()
         self._check(request.call)
         return await self._work(self._target.Verify(request, timeout=self._deadlines.call, metadata=self._secret))
 
@@ -103,8 +113,7 @@ class WorkerLink:
         progress, moved = 0, time.monotonic()
         while self.ready:
             with contextlib.suppress(WorkerError):
-                ping = self._control.Ping(wire.PingRequest(), timeout=self._deadlines.ping, metadata=self._secret)
-                reply = await self._reply(ping)
+                reply = await self._ping()
                 if reply.progress != progress:
                     progress, moved = reply.progress, time.monotonic()
                 elif self._call_started and time.monotonic() - max(moved, self._call_started) > self._deadlines.stall:
@@ -113,13 +122,20 @@ class WorkerLink:
                 async with asyncio.timeout(self._deadlines.ping_interval):
                     await self._failed.wait()
 
+    async def _ping(self) -> wire.PingReply:
+        return await self._reply(
+            self._control.Ping(wire.PingRequest(), timeout=self._deadlines.ping, metadata=self._secret)
+        )
+
     async def _recover(self) -> None:
         try:
-            try:
-                await self.connect()
-            except grpc.aio.AioRpcError:
+            if self._failures < _FAILURES_UNTIL_REPLACED:
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    await self.connect()
+            if not self.ready:
                 await self._channel.close()
                 await self._host.replace()
+                self._failures = 0
                 await self.connect()
             log.warning("%s is back", self.name)
             self.restarts, self.failed_restarts = self.restarts + 1, 0
@@ -134,12 +150,15 @@ class WorkerLink:
 
     def _check(self, call: wire.Call) -> None:
         if not self.ready or call.epoch != self.epoch:
-            raise WorkerError(f"epoch {call.epoch} of {self.name} is over")
+            raise UnsentError(f"epoch {call.epoch} of {self.name} is over")
 
     async def _work(self, call: Awaitable[Reply]) -> Reply:
         self._call_started = time.monotonic()
         try:
-            return await self._reply(call)
+            self._failures += 1
+            reply = await self._reply(call)
+            self._failures = 0
+            return reply
         finally:
             self._call_started = None
 

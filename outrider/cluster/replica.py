@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.drafting import Drafting
-from outrider.cluster.link import WorkerError, WorkerLink
+from outrider.cluster.link import UnsentError, WorkerError, WorkerLink
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.mirror import CacheMirror, Eviction
 from outrider.cluster.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
@@ -68,7 +68,9 @@ class Replica:
             )
             for work, tree in trees.items()
         ]
-        return (await self.link.verify(VerifyRequest(call=cache.next_call(), tasks=tasks))).verdicts
+        request = VerifyRequest(call=cache.next_call(), tasks=tasks)
+        # Several targets can be lost at once, and finding one more dead must not count against a request.
+        return (await self.link.verify(request, ping_first=any(work.state.crashes for work in trees))).verdicts
 
     def _commit(self, work: Work, tree: Tree, verdict: Verdict) -> None:
         state, scheduler = work.state, self.scheduler
@@ -82,6 +84,8 @@ class Replica:
 
     def _blame(self, works: Iterable[Work], error: WorkerError) -> None:
         """The requests of a failed call are retried. Only one that also fails when it runs alone is given up."""
+        if isinstance(error, UnsentError):
+            return
         ids = dict.fromkeys(work.state.request.id for work in works)
         log.warning("%s was computing the requests %s", self.link.name, ", ".join(ids))
         for work in works:

@@ -7,11 +7,11 @@ from outrider.cluster.replica import Replica
 
 
 def route(state: DecoderState, replicas: Sequence[Replica]) -> Replica:
-    """A ready target, with a free seat if there is one, and then by its load and what it has cached."""
+    """A ready target, with room if there is one, and then by its load and what it has cached."""
 
     def cost(replica: Replica) -> tuple[bool, bool, int]:
         scheduler = replica.scheduler
-        return not replica.link.ready, scheduler.seats <= 0, scheduler.cache.cost(state, scheduler.load)
+        return not replica.link.ready, scheduler.is_full, scheduler.cache.cost(state, scheduler.load)
 
     return min(replicas, key=cost) if len(replicas) > 1 else replicas[0]
 
@@ -30,15 +30,11 @@ def fail_over(replicas: Sequence[Replica]) -> int:
 
 
 def level(replicas: Sequence[Replica]) -> None:
-    """A target with free seats takes over requests for which another has none."""
-    for taker in (replica for replica in replicas if replica.link.ready):
-        while taker.scheduler.seats > 0 and (giver := min(replicas, key=_seats)).scheduler.seats < 0:
-            waiting = giver.scheduler.waiting
-            if not (state := next((state for state in waiting if len(state.family.members) == 1), None)):
-                return
-            del waiting[state]
-            taker.enqueue(state)
-
-
-def _seats(replica: Replica) -> int:
-    return replica.scheduler.seats
+    """Each target that has room, and no queue, takes one request for which another has none."""
+    queues = [replica.scheduler.waiting for replica in replicas if replica.scheduler.is_overfull]
+    for taker in replicas if any(queues) else ():
+        if taker.link.ready and not taker.scheduler.is_full and not taker.scheduler.waiting:
+            waiting = max(queues, key=len)
+            if state := next((state for state in waiting if len(state.family.members) == 1), None):
+                del waiting[state]
+                taker.enqueue(state)

@@ -43,6 +43,7 @@ class Scheduler:
         self.waiting: OrderedDict[DecoderState, None] = OrderedDict()
         self.running: list[DecoderState] = []  # oldest first
         self.preemptions = 0
+        self._lacking_pages: DecoderState | None = None
         self._limits = limits
         self._on_leave = on_leave
 
@@ -54,6 +55,15 @@ class Scheduler:
     def seats(self) -> int:
         """How many more sequences could run at once. Negative when some have to wait."""
         return self._limits.max_num_seqs - self.load
+
+    @property
+    def is_full(self) -> bool:
+        return self.seats == 0 or self.is_overfull
+
+    @property
+    def is_overfull(self) -> bool:
+        """Some request has to wait, for a seat or for pages."""
+        return self.seats < 0 or self._lacking_pages in self.waiting
 
     def enqueue(self, state: DecoderState, first: bool = False) -> None:
         self.waiting[state] = None
@@ -137,7 +147,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
             return None
         state = next(iter(self.waiting))
-        if not self.cache.reserve(state, len(state.tokens)):
+        self._lacking_pages = None if self.cache.reserve(state, len(state.tokens)) else state
+        if self._lacking_pages:
             return None
         del self.waiting[state]
         self.running.append(state)

@@ -26,14 +26,15 @@ class Order:
 
     tasks: dict[DecoderState, ProposeTask]
     hit_rates: Sequence[float]
-    patience: float  # the seconds after which it is late, and not worth queueing behind
+    patience: float  # the seconds after its sending at which it is late, and not worth queueing behind
     on_answer: Callable[[Answer], None]
     placed: float = field(default_factory=lambda: time.monotonic())
     done: asyncio.Event = field(default_factory=asyncio.Event)  # answered or not
+    deadline: float = 0.0  # until which its round waits for it
 
     @property
     def time_left(self) -> float:
-        return self.placed + self.patience - time.monotonic()
+        return self.deadline - time.monotonic()
 
 
 class SharedDrafter:
@@ -48,6 +49,7 @@ class SharedDrafter:
         self._is_sound = is_sound
         self._queued: list[Order] = []
         self._sent: list[Order] = []
+        self._late_at = 0.0  # of the call in flight
         self._stirred = asyncio.Event()
         link.listeners.append(self._stirred.set)
 
@@ -59,16 +61,11 @@ class SharedDrafter:
     def ready(self) -> bool:
         return self.link.ready and self.cache.epoch == self.link.epoch
 
-    @property
-    def delay(self) -> float:
-        """The most seconds that a new order should have to queue."""
-        return max((order.time_left for order in self.orders), default=0.0)
-
     def takes(self, states: Iterable[DecoderState]) -> bool:
-        """Not behind an order that is late. And a request is in one order at a time."""
-        return self.ready and all(
-            order.time_left > 0 and order.tasks.keys().isdisjoint(states) for order in self.orders
-        )
+        """Not behind an order that is late, or will be. And a request is in one order at a time."""
+        is_late = self._sent and time.monotonic() >= self._late_at
+        is_open = all(order.patience and order.tasks.keys().isdisjoint(states) for order in self.orders)
+        return self.ready and is_open and not is_late
 
     def lag(self, state: DecoderState) -> int:
         """How many positions it has to catch up on."""
@@ -77,6 +74,7 @@ class SharedDrafter:
     def place(self, order: Order) -> None:
         """It must `take` the order's requests."""
         self._queued.append(order)
+        order.deadline = max(order.placed, self._late_at if self._sent else 0) + max(o.patience for o in self._queued)
         self._stirred.set()
 
     def release(self, state: DecoderState) -> None:
@@ -91,6 +89,7 @@ class SharedDrafter:
             await self._stirred.wait()
             self._stirred.clear()
             self._sent, self._queued = self._queued, []
+            self._late_at = time.monotonic() + max((order.patience for order in self._sent), default=0)
             if self.ready:
                 await self._exchange()
             elif self.link.ready:

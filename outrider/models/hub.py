@@ -59,11 +59,11 @@ class Source:
 
     def here(self) -> "Source":
         """The same files, on a host that may not be the one that found them."""
-        if self.folder.is_dir():
-            return self
-        if not self.on_hub:
+        if self.on_hub:  # even if the folder is here, since it may be incomplete
+            return self.find(self.name, self.folder.name, self.trusted)
+        if not self.folder.is_dir():
             raise StartupError(f"{socket.gethostname()} has no folder {self.folder}; copy it there, or use a hub name")
-        return self.find(self.name, self.folder.name, self.trusted)
+        return self
 
     @property
     def has_tokenizer(self) -> bool:

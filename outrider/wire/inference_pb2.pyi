@@ -7,7 +7,8 @@ Errors: INVALID_ARGUMENT names the field at fault, NOT_FOUND is an unknown model
 full queue, and UNAVAILABLE a server that is loading or stopping. The last two are worth retrying.
 
 A server with an API key wants the metadata "authorization: Bearer KEY", or answers UNAUTHENTICATED.
-Each call's initial metadata has "x-request-id": the caller's own, if it sent one.
+Each call's trailing metadata, and the initial metadata of a stream,
+has "x-request-id": the caller's own, if it sent one.
 """
 
 from collections import abc as _abc

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import tempfile
@@ -72,6 +73,8 @@ class WorkerProcess:
             threading.Thread(target=_follow_or_exit, args=(shard, ranks), daemon=True).start()
         else:
             endpoint = self._listen(build_worker(config, self._kernels, pages, self._report, ranks), access)
+        gc.collect()
+        gc.freeze()  # or each full collection would stall a round to walk all of torch
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what loading has freed
         return endpoint

@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 
 from outrider.errors import first_line
+from outrider.kernels import transfer
 from outrider.wire import worker_pb2 as wire
 from outrider.wire import worker_pb2_grpc as services
 from outrider.wire.transport import Access, Endpoint, bears, host_and_port, server_options
@@ -69,6 +70,7 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
 
     def Reset(self, request: wire.ResetRequest, context: grpc.ServicerContext) -> wire.ResetReply:
         with self._turn(context):
+            transfer.wait(self._worker.pipeline.kernels.device)  # which raises if the GPU is beyond use
             self._worker.sequences.reset(request.epoch)
         reply, kernels = self._worker.describe(), self._worker.pipeline.kernels
         reply.pid, reply.node = os.getpid(), socket.gethostname()

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from outrider.cluster.link import Deadlines
 from outrider.errors import RequestError
 from tests.support.local import crash, finish, intercept, local_engine, random_tokens, until
 from tests.support.requests import random_request, result
@@ -97,6 +98,50 @@ async def test_a_request_that_was_in_two_crashes_runs_alone_and_fails_only_on_a_
             await local.complete([8] * 3, **PINNED)
         assert (len(batches), batches[2], batches[5]) == (6, 1, 1)
         assert len({tuple((await finish(generation)).token_ids) for generation in bystanders}) == 1
+
+
+async def test_finding_more_targets_dead_does_not_count_against_a_request(target):
+    async with local_engine(target, data_parallel_size=5, deadlines=Deadlines(ping_interval=60, retry=60)) as local:
+        expected = await local.complete([5], **PINNED)
+        for host in local.pools["target"][:4]:
+            host.server.stop()
+        assert (await local.complete([5], **PINNED)).token_ids == expected.token_ids
+
+
+async def test_a_worker_that_answers_but_fails_every_call_is_replaced(target):
+    async with local_engine(target) as local:
+        intercept(local.hosts["target"], "verify", lambda *_: crash())
+        with pytest.raises(RequestError):
+            await local.complete([5], **PINNED)
+        assert (len((await local.complete([5], **PINNED)).token_ids), local.hosts["target"].replacements) == (60, 1)
+
+
+async def test_a_request_does_not_wait_for_pages_beside_an_idle_target(target):
+    prefix, thaw = random_tokens(400), threading.Event()
+    async with local_engine(target, data_parallel_size=2, pages=32) as local:
+        await local.complete(prefix, max_tokens=1)
+        calls = intercept(local.pools["target"][0], "verify", lambda _, count: count == 20 and thaw.wait() and None)
+        try:
+            first = await local.start(prefix + random_tokens(40, 1), **PINNED)
+            second = await local.complete(prefix + random_tokens(70, 2), max_tokens=1)
+        finally:
+            thaw.set()
+        assert (second.usage.cached_tokens, (await finish(first)).usage.cached_tokens, len(calls) > 20) == (
+            0,
+            400,
+            True,
+        )
+
+
+async def test_orders_that_overlap_do_not_put_off_each_others_deadlines(target):
+    async with local_engine(target, target, data_parallel_size=3, draft_len_schedule="8:3") as local:
+        [drafter], spans = local.engine.coordinator.drafters.members, []
+        real = drafter.place
+        drafter.place = lambda order: real(order) or spans.append((order.time_left, order.patience))
+        intercept(local.hosts["draft"], "propose", lambda *_: threading.Event().wait(0.01))
+        await asyncio.gather(*(local.complete([5], max_tokens=200, ignore_eos=True) for _ in range(3)))
+    waits, patiences = zip(*spans, strict=True)
+    assert max(waits) <= 2 * max(patiences)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -100,25 +100,12 @@ def test_the_service_comes_up_by_itself_with_a_host_for_each_worker(cluster):
     assert "API key is needed" in cluster.run("outrider status --address head:50051", check=False).stderr
 
 
-@pytest.mark.parametrize("until", ["the coordinator notices", "Ray gives the host up"])
-def test_a_cut_link_to_the_drafter_costs_speed_only(cluster, until):
-    fields = {"max_tokens": 3000}
-    expected, _ = cluster.generate(**fields)
-    assert cluster.generate(lambda: cluster.network.plug("small", False), **fields)[0] == expected
-    assert cluster.workers()["draft"]["state"] == "recovering"
-    if until == "Ray gives the host up":
-        count = 'python -c \'import ray; ray.init("auto"); print(sum(n["Alive"] for n in ray.nodes()))\''
-        wait_until(lambda: cluster.hosts["head"].run(f"source ~/outrider/environment; {count}").stdout == "2\n", 300)
-    cluster.network.plug("small", True)
-    wait_until(lambda: cluster.workers()["draft"]["state"] == "ready", 400)
-    assert cluster.generate(**fields) == (expected, 1)
-
-
-def test_the_service_comes_back_when_the_coordinator_dies(cluster):
+@pytest.mark.parametrize("sent", ["KILL", "STOP"])
+def test_the_service_comes_back_when_the_coordinator_dies(cluster, sent):
     expected, before = cluster.generate(), cluster.workers()
     with cluster.stream(max_tokens=19_000) as client:
         client.stdout.readline()
-        cluster.hosts["head"].run("pkill -KILL -f '[m] outrider serve'")
+        cluster.hosts["head"].run(f"pkill -{sent} -f '[m] outrider serve'")
         assert client.communicate()[1].splitlines()[-1] == "UnavailableError"
     assert cluster.workers(wait=200)["target"]["pid"] != before["target"]["pid"]
     assert cluster.generate() == expected == (expected[0], 1)
@@ -134,6 +121,26 @@ def test_resources_that_never_arrive_are_named(cluster):
         "target worker 0 needs a host with target: 1, GPU: 1; draft worker 0 needs a host with draft: 1" in done.stderr
     )
     assert done.returncode == 1
+
+
+@pytest.mark.parametrize("until", ["the coordinator notices", "Ray gives the host up"])
+def test_a_cut_link_to_the_drafter_costs_speed_only(cluster, until):
+    fields = {"max_tokens": 3000}
+    expected, _ = cluster.generate(**fields)
+    assert cluster.generate(lambda: cluster.network.plug("small", False), **fields)[0] == expected
+    assert cluster.workers()["draft"]["state"] == "recovering"
+    if until == "Ray gives the host up":
+        count = 'python -c \'import ray; ray.init("auto"); print(sum(n["Alive"] for n in ray.nodes()))\''
+        wait_until(lambda: cluster.hosts["head"].run(f"source ~/outrider/environment; {count}").stdout == "2\n", 300)
+    cluster.network.plug("small", True)
+
+    def drafts_again():
+        """Ray's autoscaler may restart a host that it had given up more than once."""
+        tokens, acceptance = cluster.generate()
+        assert tokens == expected[:300]
+        return acceptance == 1 and cluster.workers()["draft"]["state"] == "ready"
+
+    wait_until(drafts_again, 400)
 
 
 def test_one_command_drains_and_leaves_nothing(cluster):

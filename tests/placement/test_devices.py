@@ -28,6 +28,12 @@ def test_who_gets_which_gpus(gpus, flags, ranks, draft):
     assert assign_devices(EngineConfig(model="any", **flags), gpus, draft_has_weights=True) == (ranks, draft)
 
 
+@pytest.mark.parametrize(("reach", "ranks", "draft"), [((2, 0), (1,), 0), ((0, 2), (0,), 1), ((1, 1), (1,), 1)])
+def test_a_role_counts_only_the_gpus_of_its_own_hosts(reach, ranks, draft):
+    config = EngineConfig(model="any", placement={role: {"resources": {role: 1}} for role in ("target", "draft")})
+    assert assign_devices(config, 2, True, {"target": reach[0], "draft": reach[1]}) == (ranks, draft)
+
+
 def test_a_drafter_without_weights_takes_no_gpu():
     assert assign_devices(EngineConfig(model="any"), 2, draft_has_weights=False) == ((1,), 0)
 

@@ -125,4 +125,6 @@ def test_too_little_memory_stops_the_start(target):
 
 def test_resources_that_never_arrive_are_named(target):
     line = refusal(target, "--placement", '{"target": {"resources": {"a100": 2}}}', "--placement-timeout", 0.5)
-    assert "gave up after 0.5 s (--placement-timeout): the target workers need a100: 2; the cluster has" in line
+    assert (
+        "gave up after 0.5 s (--placement-timeout): target worker 0 needs a host with a100: 2; the cluster has" in line
+    )

@@ -49,7 +49,7 @@ def test_without_a_key_only_the_servers_own_host_may_operate_it():
 
 def test_a_host_without_the_coordinators_folder_asks_the_hub_for_the_same_commit(target):
     def elsewhere(name):
-        config = ModelSetup.open(EngineConfig(model=name)).worker("target")
+        config = ModelSetup.open(EngineConfig(model=name, ray_address="auto")).worker("target")
         moved = Path("/nowhere") / config.source.folder.name
         origins = (replace(config.origins[0], folder=moved),)
         return config, replace(config, source=replace(config.source, folder=moved), origins=origins)

@@ -25,9 +25,8 @@ from outrider.version import __version__
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
 
-def create_app(slot: EngineSlot, guard: Guard) -> FastAPI:
+def create_app(slot: EngineSlot, guard: Guard) -> Guarded:
     app = FastAPI(title="Outrider", version=__version__, openapi_url=None)
-    app.add_middleware(Guarded, guard=guard)
     app.include_router(operator_routes(slot, guard))
     started = int(time.time())
 
@@ -99,4 +98,4 @@ def create_app(slot: EngineSlot, guard: Guard) -> FastAPI:
     async def on_http_error(http: Request, error: HTTPException) -> Response:
         return error_response(InvalidRequestError(f"{http.method} {http.url.path}: {error.detail}"), error.status_code)
 
-    return app
+    return Guarded(app, guard)  # outermost, so that even a crash has an id

@@ -38,7 +38,7 @@ async def read_json(http: Request) -> Any:
 async def respond(http: Request, generations: Sequence[Generation], writer: Writer, stream: bool) -> Response:
     http.state.watcher = asyncio.create_task(_cancel_on_disconnect(http, generations))
     if stream:
-        events = _server_sent(writer.events(generations))
+        events = _server_sent(http, writer.events(generations))
         return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
     return Response(json.dumps(await writer.body(generations)), media_type="application/json")
 
@@ -53,7 +53,7 @@ async def _cancel_on_disconnect(http: Request, generations: Sequence[Generation]
             generation.cancel()
 
 
-async def _server_sent(events: AsyncIterator[Json]) -> AsyncIterator[str]:
+async def _server_sent(http: Request, events: AsyncIterator[Json]) -> AsyncIterator[str]:
     """Events that have a type are the Responses API's, which names each and has no closing mark."""
     name = ""
     try:
@@ -61,6 +61,7 @@ async def _server_sent(events: AsyncIterator[Json]) -> AsyncIterator[str]:
             name = f"event: {event['type']}\n" if "type" in event else ""
             yield f"{name}data: {json.dumps(event)}\n\n"
     except RequestError as error:
+        http.state.outcome = f"200, then {type(error).__name__}"  # for the log
         yield f"data: {json.dumps(error_body(error))}\n\n"
     if not name:
         yield "data: [DONE]\n\n"

@@ -38,4 +38,4 @@ class Guarded:
         finally:
             if scope["path"] not in _POLLED or status == 401:
                 route = getattr(scope.get("route"), "path", "-")  # the pattern, since a path may hold anything
-                log_call(call_id, f"{scope.get('method')} {route}", status, started)
+                log_call(call_id, f"{scope.get('method')} {route}", scope["state"].get("outcome", status), started)

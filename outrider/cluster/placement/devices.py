@@ -1,8 +1,9 @@
 """Which worker gets which GPUs."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from outrider.config import EngineConfig
+from outrider.config import EngineConfig, Role
 from outrider.errors import StartupError
 
 
@@ -13,18 +14,24 @@ class Devices(NamedTuple):
     draft: float
 
 
-def assign_devices(config: EngineConfig, gpus: int, draft_has_weights: bool) -> Devices:
-    """On a cluster more GPUs may yet join, so those that the flags ask for are left to be waited for."""
+def assign_devices(
+    config: EngineConfig, gpus: int, draft_has_weights: bool, reach: Mapping[Role, int] | None = None
+) -> Devices:
+    """`reach` is how many of the GPUs are on hosts that fit each role's placement.
+
+    On a cluster more may yet join, so those that the flags ask for are left to be waited for.
+    """
+    reach = reach or {"target": gpus, "draft": gpus}
     size, place = config.tensor_parallel_size, config.draft_device if draft_has_weights else "cpu"
     targets, drafters = config.data_parallel_size, config.draft_replicas
-    on_gpus = config.device == "cuda" or (config.device == "auto" and gpus > 0)
+    on_gpus = config.device == "cuda" or (config.device == "auto" and reach["target"] > 0)
     cannot_share = {
         "needs a target on a GPU": not on_gpus,
         "needs a target for each of --draft-replicas": drafters > targets,
         "leaves the drafter no placement of its own": config.resources("draft"),
     }
     if place == "auto":
-        has_spare = on_gpus and gpus >= size * targets + drafters
+        has_spare = config.device != "cpu" and min(reach["draft"], gpus - size * targets * on_gpus) >= drafters
         place = "cuda" if has_spare else "cpu" if any(cannot_share.values()) else "shared"
     for reason, holds in cannot_share.items():
         if place == "shared" and holds:

@@ -1,65 +1,80 @@
-"""Keeping a server running on a cluster, as a detached actor that starts it again whenever it ends."""
+"""Keeping a server running on a cluster, as a detached actor that starts it again whenever it ends or freezes."""
 
 import contextlib
 import ctypes
-import os
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from outrider.config import PULSE_VARIABLE
 from outrider.errors import StartupError
 
 _NAME = "outrider-server"
 _NAMESPACE = "outrider"
 _STEADY_SECONDS = 60  # a server that ends sooner is started again more and more slowly
+_FROZEN_SECONDS = 30
 _PR_SET_PDEATHSIG = 1
 
 
+class Program(NamedTuple):
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    folder: str
+    drain_seconds: float
+
+
 class _Keeper:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], folder: str, log: Path) -> None:
+    def __init__(self, program: Program, log: Path) -> None:
+        self._program, self._log = program, log
         self._stopping = threading.Event()
-        self._server: subprocess.Popen[bytes] | None = None
-        self._starting = threading.Lock()
-        self._thread = threading.Thread(target=self._keep, args=(command, environment, folder, log), daemon=True)
+        self._thread = threading.Thread(target=self._keep, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         """Returns when the server has drained."""
-        with self._starting:
-            self._stopping.set()
-            if self._server:
-                self._server.terminate()
+        self._stopping.set()
         self._thread.join()
 
-    def _keep(self, command: Sequence[str], environment: Mapping[str, str], folder: str, log: Path) -> None:
-        pause, prctl = 0.0, ctypes.CDLL(None).prctl
+    def _keep(self) -> None:
+        pause = 0.0
         while not self._stopping.wait(pause):
             started = time.monotonic()
-            with self._starting, log.open("ab") as output:
-                if self._stopping.is_set():
-                    return
-                self._server = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    cwd=folder,
-                    env=environment,
-                    preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # so that `ray stop` ends it too
-                )
-            self._server.wait()
+            self._run()
             pause = 0.5 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause + 0.5, 30)
 
+    def _run(self) -> None:
+        program, prctl = self._program, ctypes.CDLL(None).prctl
+        with self._log.open("ab") as output, tempfile.TemporaryDirectory() as folder:
+            pulse = Path(folder) / "pulse"
+            server = subprocess.Popen(
+                program.command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=program.folder,
+                env={**program.environment, PULSE_VARIABLE: str(pulse)},
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # so that `ray stop` ends it too
+            )
+            while server.poll() is None and not self._stopping.wait(0.2):
+                if pulse.exists() and time.time() - pulse.stat().st_mtime > _FROZEN_SECONDS:
+                    server.kill()
+            server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(program.drain_seconds + _FROZEN_SECONDS)
+            server.kill()
+            server.wait()
 
-def keep_running(command: Sequence[str], environment: Mapping[str, str]) -> Path:
-    """On this host. Returns the file that gets the command's output."""
+
+def keep_running(program: Program) -> Path:
+    """On this host. Returns the file that gets its output."""
     if _find():
         raise StartupError("this cluster already has a detached server; `outrider down` stops it")
     node: Any = ray._private.worker.global_worker.node
@@ -68,7 +83,7 @@ def keep_running(command: Sequence[str], environment: Mapping[str, str]) -> Path
     keeper_class: Any = ray.remote(_Keeper)
     keeper = keeper_class.options(
         name=_NAME, namespace=_NAMESPACE, lifetime="detached", max_restarts=-1, num_cpus=0, scheduling_strategy=here
-    ).remote(command, environment, os.getcwd(), log)
+    ).remote(program, log)
     ray.get(keeper.__ray_ready__.remote())
     return log
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -49,8 +49,8 @@ async def reserve(
     deadline = time.monotonic() + config.placement_timeout
     counts: dict[Role, int] = {"target": config.data_parallel_size, "draft": config.draft_replicas * config.has_drafter}
 
-    async def wait_for(missing: Callable[[], Sequence[object]]) -> None:
-        while lacking := "; ".join(map(str, await asyncio.to_thread(missing))):
+    async def wait_for(claims: Sequence[_Claim]) -> None:
+        while lacking := await asyncio.to_thread(lambda: "; ".join(str(claim) for claim in claims if not claim.host)):
             if time.monotonic() > deadline:
                 raise StartupError(
                     f"gave up after {config.placement_timeout:g} s (--placement-timeout): {lacking}; "
@@ -59,13 +59,17 @@ async def reserve(
             report(f"waiting for resources: {lacking}")
             await asyncio.sleep(_POLL)
 
-    if "auto" in (config.device, config.draft_device):  # which GPUs there are is known only once the hosts have joined
-        await wait_for(lambda: _shortfall(config, counts))
-    devices = assign_devices(config, int(_offered().get("GPU", 0)) * may_use_gpus, draft_has_weights)
+    if "auto" in (config.device, config.draft_device):  # it goes by the GPUs of hosts that may have yet to join
+        trials = [_claim(config, r, i, [0]) for r, count in counts.items() for i in range(count) if config.resources(r)]
+        await wait_for(trials)
+        for claim in trials:
+            ray.util.remove_placement_group(claim.group)
+    reach = {role: _gpus(config, [role]) * may_use_gpus for role in counts}
+    devices = assign_devices(config, _gpus(config, counts) * may_use_gpus, draft_has_weights, reach)
     shares_a_gpu = 0 < devices.draft < 1
     claims = [_claim(config, "target", index, devices.ranks) for index in range(counts["target"])]
     claims += [_claim(config, "draft", i, [devices.draft]) for i in range(0 if shares_a_gpu else counts["draft"])]
-    await wait_for(lambda: [claim for claim in claims if not claim.host])
+    await wait_for(claims)
 
     if shares_a_gpu:
         claims += [claim._replace(role="draft", shares=[devices.draft]) for claim in claims[: counts["draft"]]]
@@ -86,14 +90,10 @@ def _claim(config: EngineConfig, role: Role, index: int, shares: Sequence[float]
     return _Claim(role, index, shares, needs, ray.util.placement_group(bundles, "STRICT_PACK"))
 
 
-def _shortfall(config: EngineConfig, counts: Mapping[Role, int]) -> list[str]:
-    offered = _offered()
-    return [
-        f"the {role} workers need {_listed({name: amount * count})}"
-        for role, count in counts.items()
-        for name, amount in config.resources(role).items()
-        if offered.get(name, 0) < amount * count - 1e-6
-    ]
+def _gpus(config: EngineConfig, roles: Iterable[Role]) -> int:
+    """On the hosts that fit any of these roles."""
+    hosts = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return int(sum(h.get("GPU", 0) for h in hosts if any(h.keys() >= config.resources(r).keys() for r in roles)))
 
 
 def _offered() -> dict[str, float]:

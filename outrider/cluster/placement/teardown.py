@@ -12,6 +12,8 @@ import yaml
 
 from outrider.errors import OutriderError, first_line
 
+_STEP_SECONDS = 900
+
 
 def take_down(file: Path) -> None:
     """Goes on past a host that cannot be reached, and names it at the end."""
@@ -27,8 +29,15 @@ def take_down(file: Path) -> None:
         "stop the head": [*ray, "down", "--yes", str(file)],  # first, or its autoscaler would revive the workers
         **{f"stop Ray on {host}": _over_ssh(auth, host, "ray stop --force") for host in workers},
     }
-    if failed := [step for step, command in steps.items() if subprocess.run(command).returncode]:
+    if failed := [step for step, command in steps.items() if not _succeeds(command)]:
         raise OutriderError(f"could not {', or '.join(failed)}")
+
+
+def _succeeds(command: list[str]) -> bool:
+    try:
+        return not subprocess.run(command, timeout=_STEP_SECONDS).returncode
+    except (subprocess.TimeoutExpired, OSError):
+        return False
 
 
 def _over_ssh(auth: Mapping[str, Any], host: str, command: str) -> list[str]:
