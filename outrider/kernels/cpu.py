@@ -7,15 +7,26 @@ import contextlib
 import mmap
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from outrider.kernels import _native
-from outrider.kernels.interface import INT8_GROUP, AttentionSpec, DrawRule, Draws, LinearSpec, Norm
-from outrider.kernels.layout import RowLayout
+from outrider.kernels.interface import (
+    INT8_GROUP,
+    Attention,
+    AttentionSpec,
+    DrawRule,
+    Draws,
+    LinearSpec,
+    Mover,
+    Norm,
+    Step,
+    StepSpec,
+)
+from outrider.kernels.layout import RowLayout, Span
 from outrider.kernels.reference import ReferenceKernels
 from outrider.pages import PAGE_SIZE
 
@@ -25,6 +36,7 @@ _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3
 _DRAW_RULE = struct.Struct("<ffiQf")
 
 _ARENA_BYTES = 256 << 20
+_MOST_FUSED_ROWS = 32
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -71,7 +83,6 @@ class CpuLinear:
         self._inputs = spec.weight.shape[1]
         self._outputs = spec.weight.shape[0] // (2 if spec.gated else 1)
         self._norm = _norm_weight(spec.norm, self._inputs)
-        self._norm_arguments = (_address(self._norm), spec.norm.eps if spec.norm else 0.0)
         self._bias = None
         if spec.bias is not None:
             self._bias = _into_panels(spec.bias.to(torch.float32, copy=True).view(len(spec.weight), 1), spec.gated)
@@ -85,7 +96,10 @@ class CpuLinear:
         self._probe, self._correction = functional.pad(spec.probe(), (0, padding)), torch.zeros(len(source))
         packed, rank_one = self._packed.data_ptr(), (self._probe.data_ptr(), self._correction.data_ptr())
         _native.pack(self._set, source.data_ptr(), packed, _FORMATS[source.dtype], stored, *shape, *rank_one)
-        self._matrix = (packed, _address(self._bias), *rank_one, stored, self._inputs, self._outputs, spec.gated)
+        self.description = _native.describe_linear(
+            *(packed, _address(self._bias), *rank_one, stored, self._inputs, self._outputs, spec.gated),
+            *(_address(self._norm), spec.norm.eps if spec.norm else 0.0),
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
@@ -93,26 +107,24 @@ class CpuLinear:
         if residual is not None:
             _check(residual, rows, self._outputs)
         out = x.new_empty((rows, self._outputs))
-        _native.linear(
-            self._set, self._matrix, x.data_ptr(), rows, *self._norm_arguments, _address(residual), out.data_ptr()
-        )
+        _native.linear(self._set, self.description, x.data_ptr(), rows, _address(residual), out.data_ptr())
         return out
 
 
 class CpuAttention:
     def __init__(self, spec: AttentionSpec, instruction_set: int) -> None:
         self._set = instruction_set
-        self._spec = spec
+        self._spec, self.pages = spec, spec.pages
         self._qkv_width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
-        self._positions = 2**31 if spec.rotary is None else len(spec.rotary)
+        self.positions = 2**31 if spec.rotary is None else len(spec.rotary)
         if spec.rotary is not None:
-            _check(spec.rotary.view(self._positions, -1), self._positions, spec.head_dim)
+            _check(spec.rotary.view(self.positions, -1), self.positions, spec.head_dim)
         self._norms = [_norm_weight(norm, spec.head_dim) for norm in (spec.q_norm, spec.k_norm)]
         # Keys are stored transposed, so that a page's 16 scores are 16 lanes.
         value_width = spec.head_dim + -spec.head_dim % _PANEL
         self.keys = torch.empty((spec.kv_heads, spec.pages, spec.head_dim, PAGE_SIZE), dtype=torch.float16)
         self.values = torch.empty((spec.kv_heads, spec.pages, PAGE_SIZE, value_width), dtype=torch.float16)
-        self._layer = (
+        self.description = _native.describe_attention(
             *map(_address, (self.keys, self.values)),
             *(spec.pages, spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.sinks),
             *map(_address, (spec.rotary, *self._norms)),
@@ -122,16 +134,54 @@ class CpuAttention:
     def __call__(self, qkv: Tensor, layout: RowLayout) -> Tensor:
         spec, rows = self._spec, layout.addresses[0]
         _check(qkv, rows, self._qkv_width)
-        if layout.last_page >= spec.pages or layout.last_position >= self._positions:
-            raise ValueError(f"page {layout.last_page} or position {layout.last_position} is out of range")
+        self.check(layout)
         out = qkv.new_empty((rows, spec.heads * spec.head_dim))
-        _native.attention(self._set, self._layer, layout.addresses, qkv.data_ptr(), out.data_ptr())
+        _native.attention(self._set, self.description, layout.addresses, qkv.data_ptr(), out.data_ptr())
         return out
 
+    def check(self, layout: RowLayout) -> None:
+        if layout.last_page >= self.pages or layout.last_position >= self.positions:
+            raise ValueError(f"page {layout.last_page} or position {layout.last_position} is out of range")
+
     def copy_slots(self, sources: Tensor, destinations: Tensor) -> None:
-        for pool in (self.keys.transpose(2, 3), self.values):
-            moved = pool[:, sources // PAGE_SIZE, sources % PAGE_SIZE]
-            pool[:, destinations // PAGE_SIZE, destinations % PAGE_SIZE] = moved
+        _CpuMover([self])(sources, destinations)
+
+
+class _CpuMover:
+    def __init__(self, layers: Sequence[CpuAttention]) -> None:
+        self._layers, self._table = layers, _table(layers)
+        self._slots = min(layer.pages for layer in layers) * PAGE_SIZE
+
+    def __call__(self, sources: Tensor, destinations: Tensor) -> None:
+        slots = array("q", [*sources.tolist(), *destinations.tolist()])
+        if len(slots) != 2 * len(sources) or not all(0 <= slot < self._slots for slot in slots):
+            raise ValueError(f"expected as many destinations as sources, all below {self._slots}")
+        first, count = slots.buffer_info()[0], len(sources)
+        _native.move(self._table.buffer_info()[0], len(self._layers), first, first + count * slots.itemsize, count)
+
+
+class _CpuStep:
+    """All layers in one call. A long pass has nothing to gain from that, and must be seen to make progress."""
+
+    def __init__(self, spec: StepSpec, operations: Sequence[CpuLinear | CpuAttention], instruction_set: int) -> None:
+        self._spec, self._set, self._table = spec, instruction_set, _table(operations)
+        attentions = [each for each in operations if isinstance(each, CpuAttention)]
+        self._strictest = {min(attentions, key=lambda a: a.pages), min(attentions, key=lambda a: a.positions)}
+
+    def __call__(self, x: Tensor, spans: Sequence[Span], taps: Collection[int]) -> dict[int, Tensor]:
+        count = len(self._spec.layers)
+        if len(x) > _MOST_FUSED_ROWS or any(tap < count for tap in taps):
+            return self._spec.eagerly(x, spans, taps)
+        layout, x = RowLayout.of(spans, x.device), x.clone()
+        _check(x, layout.addresses[0], self._spec.width)
+        for attention in self._strictest:
+            attention.check(layout)
+        _native.layers(self._set, self._table.buffer_info()[0], count, layout.addresses, x.data_ptr())
+        return {count: x}
+
+
+def _table(operations: Sequence[CpuLinear | CpuAttention]) -> "array[int]":
+    return array("Q", b"".join(operation.description for operation in operations))
 
 
 def _bytes_per_weight(checkpoint: torch.dtype, int8: bool) -> float:
@@ -155,6 +205,16 @@ class CpuKernels(ReferenceKernels):
 
     def attention(self, spec: AttentionSpec) -> CpuAttention:
         return CpuAttention(spec, self._set)
+
+    def mover(self, layers: Sequence[Attention]) -> Mover:
+        ours = [layer for layer in layers if isinstance(layer, CpuAttention)]
+        return _CpuMover(ours) if len(ours) == len(layers) else super().mover(layers)
+
+    def step(self, spec: StepSpec) -> Step:
+        """A shard wraps its matrices in sums over the ranks, which only Python can run."""
+        operations = [operation for layer in spec.layers for operation in layer]
+        ours = [operation for operation in operations if isinstance(operation, CpuLinear | CpuAttention)]
+        return _CpuStep(spec, ours, self._set) if ours and len(ours) == len(operations) else spec.eagerly
 
     def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
         rows, vocab = scores.shape

@@ -70,6 +70,7 @@ class StepSpec:
     max_len: int
     taps: Collection[int] = ()  # those that will usually be asked for
     agree: Callable[[bool], bool] = bool  # whether something holds on every rank that runs it
+    layers: Sequence[Sequence[object]] = ()  # what `compute` runs: of each, the operations in the order of a `Layer`
 
     def eagerly(self, x: Tensor, spans: Sequence[Span], taps: Collection[int]) -> dict[int, Tensor]:
         return self.compute(x, RowLayout.of(spans, x.device), taps)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,8 +19,7 @@ class Tensors(Protocol):
     def read(self, name: str, *shape: int) -> Tensor: ...
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     qkv: Linear
     attention: Attention
     output: Linear

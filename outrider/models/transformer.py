@@ -72,7 +72,8 @@ class Transformer:
         self._head = builder.linear(x, {head: config.vocab_size}, "model.norm")
         self._final_norm = builder.rms_norm("model.norm", config.hidden_size)
         self._move = kernels.mover([layer.attention for layer in self.layers])
-        self._step = kernels.step(StepSpec(self._compute, config.hidden_size, self._dtype, pages, max_len, taps))
+        step = StepSpec(self._compute, config.hidden_size, self._dtype, pages, max_len, taps, layers=self.layers)
+        self._step = kernels.step(step)
 
     def abilities(self) -> Abilities:
         return Abilities(self.pages, self.max_len)
@@ -84,7 +85,7 @@ class Transformer:
         """Compute a row for each token, laid out as `spans` says, and store its KV."""
         last = len(self.layers)
         states = self._step(self._embed(tokens), spans, hidden_layers)
-        self.layers_computed += 1  # a graph counts none
+        self.layers_computed += 1  # a graph counts none, nor does a native pass
         logits = self._logits(states[last][self._indices(logit_rows)])
         return Output(logits, {i: self._final_norm(states[i]) if i == last else states[i] for i in set(hidden_layers)})
 

@@ -42,11 +42,11 @@ static void norm_and_rotate(const attention_args *a, float *restrict head, const
 static void rotate_and_store(const void *context, int begin, int end) {
     const attention_args *a = context;
     for (int item = begin; item < end; item++) {
-        int kv_head = item / a->rows, row = item % a->rows;
+        int kv_head = item / a->layout.rows, row = item % a->layout.rows;
         float *key = head_of(a, row, a->heads + kv_head), *value = key + a->kv_heads * a->head_dim;
-        norm_and_rotate(a, key, a->k_norm, a->positions[row]);
+        norm_and_rotate(a, key, a->k_norm, a->layout.positions[row]);
 
-        int page = a->slots[row] / PAGE, offset = a->slots[row] % PAGE;
+        int page = a->layout.slots[row] / PAGE, offset = a->layout.slots[row] % PAGE;
         uint16_t *keys = key_page(a, kv_head, page) + offset;
         uint16_t *values = value_page(a, kv_head, page) + offset * value_width(a);
         for (int d = 0; d < a->head_dim; d++) keys[d * PAGE] = to_stored(key[d]);
@@ -86,26 +86,26 @@ INLINE void accumulate(int rows, float *sums, size_t sum_stride, bool from_zero,
 
 /* Where a row's window starts, or 0 while the window still reaches back to the sinks. */
 INLINE int first_position(const attention_args *a, int row) {
-    return a->window && a->positions[row] >= a->window ? a->positions[row] + 1 - a->window + a->sinks : 0;
+    return a->window && a->layout.positions[row] >= a->window ? a->layout.positions[row] + 1 - a->window + a->sinks : 0;
 }
 
 INLINE bool sees_node(const attention_args *a, int row, int node) {
-    return node < 32 * a->mask_words && ((uint32_t)a->masks[(size_t)row * a->mask_words + node / 32] >> node % 32 & 1);
+    return node < 32 * a->layout.mask_words && ((uint32_t)a->layout.masks[(size_t)row * a->layout.mask_words + node / 32] >> node % 32 & 1);
 }
 
 /* One past the last entry that a row sees, which is its own. */
 INLINE int entry_end(const attention_args *a, int row) {
-    for (int word = a->mask_words - 1; word >= 0; word--) {
-        uint32_t bits = a->masks[(size_t)row * a->mask_words + word];
-        if (bits) return a->contexts[row] + 32 * word + 32 - __builtin_clz(bits);
+    for (int word = a->layout.mask_words - 1; word >= 0; word--) {
+        uint32_t bits = a->layout.masks[(size_t)row * a->layout.mask_words + word];
+        if (bits) return a->layout.contexts[row] + 32 * word + 32 - __builtin_clz(bits);
     }
-    return a->contexts[row];
+    return a->layout.contexts[row];
 }
 
 /* Turn the scores of entries [begin, end), whole pages that take in all of the tree, into weights.
  * The sinks' scores are the first of them. Returns their sum. */
 static float softmax(const attention_args *a, int row, float *scores, int begin, int end) {
-    int context = a->contexts[row], first = first_position(a, row);
+    int context = a->layout.contexts[row], first = first_position(a, row);
     for (int entry = begin + a->sinks; entry < min_int(first, context); entry++) scores[entry] = -INFINITY;
     for (int entry = context, position = context; entry < end; entry++)
         if (!sees_node(a, row, entry - context) || position++ < first) scores[entry] = -INFINITY;
@@ -123,7 +123,7 @@ static float softmax(const attention_args *a, int row, float *scores, int begin,
     return sum_lanes(lanes);
 }
 
-INLINE size_t score_stride(const attention_args *a) { return (size_t)a->table_width * PAGE + PANEL; }
+INLINE size_t score_stride(const attention_args *a) { return (size_t)a->layout.table_width * PAGE + PANEL; }
 
 /* Score the sinks again, as if the row stood at the end of the first window, right behind them. */
 static void score_sinks(const attention_args *a, int kv_head, const int32_t *table, float *query, float *scores) {
@@ -139,16 +139,16 @@ static void score_sinks(const attention_args *a, int kv_head, const int32_t *tab
 INLINE void attend_tile(int queries, const attention_args *a, const query_tile *tile, float *scratch) {
     const int group = a->heads / a->kv_heads, dim = a->head_dim, width = value_width(a);
     const size_t stride = score_stride(a);
-    const int32_t *table = a->page_tables + (size_t)tile->sequence * a->table_width;
+    const int32_t *table = a->layout.page_tables + (size_t)tile->sequence * a->layout.table_width;
     float *q = scratch, *sums = q + TILE * width, *scores = sums + TILE * width, totals[TILE];
 
     int rows[TILE], heads[TILE], begin = INT32_MAX, end = 0;
     for (int i = 0; i < queries; i++) {
-        rows[i] = a->row_starts[tile->sequence] + (tile->first_query + i) / group;
+        rows[i] = a->layout.row_starts[tile->sequence] + (tile->first_query + i) / group;
         heads[i] = tile->kv_head * group + (tile->first_query + i) % group;
         memcpy(q + i * width, head_of(a, rows[i], heads[i]), dim * sizeof(float));
-        norm_and_rotate(a, q + i * width, a->q_norm, a->positions[rows[i]]);
-        begin = min_int(begin, min_int(first_position(a, rows[i]), a->contexts[rows[i]]));
+        norm_and_rotate(a, q + i * width, a->q_norm, a->layout.positions[rows[i]]);
+        begin = min_int(begin, min_int(first_position(a, rows[i]), a->layout.contexts[rows[i]]));
         end = max_int(end, entry_end(a, rows[i]));
     }
     /* Pages between the sinks and the window may be evicted. The sinks' pages stand in for the last of those. */
@@ -198,18 +198,18 @@ static void attend_tiles(const void *context, int begin, int end) {
 static bool attention(const attention_args *a) {
     int group = a->heads / a->kv_heads, count = 0;
     _Atomic bool failed = false;
-    size_t most_tiles = (size_t)a->kv_heads * (a->rows * group / TILE + a->sequences);
+    size_t most_tiles = (size_t)a->kv_heads * (a->layout.rows * group / TILE + a->layout.sequences);
     attention_job job = {.args = *a, .tiles = allocate(most_tiles * sizeof(query_tile)), .failed = &failed};
     if (!job.tiles) return false;
     for (int kv_head = 0; kv_head < a->kv_heads; kv_head++)
-        for (int sequence = 0; sequence < a->sequences; sequence++) {
-            int queries = (a->row_starts[sequence + 1] - a->row_starts[sequence]) * group;
+        for (int sequence = 0; sequence < a->layout.sequences; sequence++) {
+            int queries = (a->layout.row_starts[sequence + 1] - a->layout.row_starts[sequence]) * group;
             for (int t = 0; t < ceil_div(queries, TILE); t++) {
                 int first = tile_start(t, queries);
                 job.tiles[count++] = (query_tile){sequence, kv_head, first, tile_start(t + 1, queries) - first};
             }
         }
-    parallel_for(rotate_and_store, a, a->kv_heads * a->rows, 8);
+    parallel_for(rotate_and_store, a, a->kv_heads * a->layout.rows, 8);
     parallel_for(attend_tiles, &job, count, 1);
     free(job.tiles);
     return !failed;

@@ -4,6 +4,7 @@
 #include <Python.h>
 #include <string.h>
 
+#include "layers.h"
 #include "ops.h"
 #include "pool.h"
 
@@ -31,32 +32,96 @@ static int set_at(PyObject *number, void *set) {
 }
 
 #define AT(field) address, &a.field
+#define LAYOUT "(iiiiO&O&O&O&O&O&)"
+#define LAYOUT_FIELDS(l)                                                                                        \
+    &l.rows, &l.sequences, &l.mask_words, &l.table_width, address, &l.positions, address, &l.slots, address, \
+        &l.contexts, address, &l.masks, address, &l.row_starts, address, &l.page_tables
 
-/* Define a function that parses an instruction set and then `a`, and runs `op` without the GIL. */
-#define OPERATION(op, format, ...)                                                             \
-    static PyObject *py_##op(PyObject *module, PyObject *args) {                               \
-        const instruction_set *set;                                                            \
-        op##_args a;                                                                           \
-        if (!PyArg_ParseTuple(args, "O&" format ":" #op, set_at, &set, __VA_ARGS__)) return 0; \
-        PyThreadState *thread = PyEval_SaveThread();                                           \
-        bool done = set->op(&a);                                                               \
-        PyEval_RestoreThread(thread);                                                          \
-        return done ? Py_NewRef(Py_None) : PyErr_NoMemory();                                   \
-    }
+/* Return from a function with the outcome of `call`, which runs without the GIL. */
+#define FINISH(call)                             \
+    PyThreadState *thread = PyEval_SaveThread(); \
+    bool done = call;                            \
+    PyEval_RestoreThread(thread);                \
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory()
 
-OPERATION(pack, "O&O&iiiiO&O&", AT(source), AT(packed), &a.source_format, &a.format, &a.panels, &a.groups, AT(probe),
-          AT(correction))
+/* What never changes about a matrix or an attention layer is parsed once, and kept by Python as bytes. */
+static PyObject *py_describe_linear(PyObject *module, PyObject *args) {
+    linear_args a = {0};
+    if (!PyArg_ParseTuple(args, "O&O&O&O&iiipO&f", AT(weights), AT(bias), AT(probe), AT(correction), &a.format,
+                          &a.inputs, &a.outputs, &a.gated, AT(norm), &a.eps))
+        return NULL;
+    return PyBytes_FromStringAndSize((char *)&a, sizeof a);
+}
 
-OPERATION(linear, "(O&O&O&O&iiip)O&iO&fO&O&", AT(weights), AT(bias), AT(probe), AT(correction), &a.format, &a.inputs,
-          &a.outputs, &a.gated, AT(x), &a.rows, AT(norm), &a.eps, AT(residual), AT(out))
+static PyObject *py_describe_attention(PyObject *module, PyObject *args) {
+    attention_args a = {0};
+    if (!PyArg_ParseTuple(args, "O&O&iiiiiiO&O&O&f", AT(keys), AT(values), &a.pages, &a.heads, &a.kv_heads, &a.head_dim,
+                          &a.window, &a.sinks, AT(rotary), AT(q_norm), AT(k_norm), &a.eps))
+        return NULL;
+    return PyBytes_FromStringAndSize((char *)&a, sizeof a);
+}
 
-OPERATION(attention, "(O&O&iiiiiiO&O&O&f)(iiiiO&O&O&O&O&O&)O&O&", AT(keys), AT(values), &a.pages, &a.heads,
-          &a.kv_heads, &a.head_dim, &a.window, &a.sinks, AT(rotary), AT(q_norm), AT(k_norm), &a.eps, &a.rows,
-          &a.sequences, &a.mask_words, &a.table_width, AT(positions), AT(slots), AT(contexts), AT(masks),
-          AT(row_starts), AT(page_tables), AT(qkv), AT(out))
+static int description(PyObject *bytes, void *into) {
+    const char *start = PyBytes_AsString(bytes);
+    if (start) memcpy(into, start, PyBytes_Size(bytes));
+    return start != NULL;
+}
 
-OPERATION(draw, "O&iiiiO&O&O&", AT(logits), &a.rows, &a.vocab, &a.stride, &a.count, AT(rules),
-          AT(tokens), AT(confidences))
+static PyObject *py_pack(PyObject *module, PyObject *args) {
+    const instruction_set *set;
+    pack_args a;
+    if (!PyArg_ParseTuple(args, "O&O&O&iiiiO&O&", set_at, &set, AT(source), AT(packed), &a.source_format, &a.format,
+                          &a.panels, &a.groups, AT(probe), AT(correction)))
+        return NULL;
+    FINISH(set->pack(&a));
+}
+
+static PyObject *py_linear(PyObject *module, PyObject *args) {
+    const instruction_set *set;
+    linear_args a;
+    if (!PyArg_ParseTuple(args, "O&O&O&iO&O&", set_at, &set, description, &a, AT(x), &a.rows, AT(residual), AT(out)))
+        return NULL;
+    FINISH(set->linear(&a));
+}
+
+static PyObject *py_attention(PyObject *module, PyObject *args) {
+    const instruction_set *set;
+    attention_args a;
+    if (!PyArg_ParseTuple(args, "O&O&" LAYOUT "O&O&", set_at, &set, description, &a, LAYOUT_FIELDS(a.layout), AT(qkv),
+                          AT(out)))
+        return NULL;
+    FINISH(set->attention(&a));
+}
+
+static PyObject *py_draw(PyObject *module, PyObject *args) {
+    const instruction_set *set;
+    draw_args a;
+    if (!PyArg_ParseTuple(args, "O&O&iiiiO&O&O&", set_at, &set, AT(logits), &a.rows, &a.vocab, &a.stride, &a.count,
+                          AT(rules), AT(tokens), AT(confidences)))
+        return NULL;
+    FINISH(set->draw(&a));
+}
+
+static PyObject *py_layers(PyObject *module, PyObject *args) {
+    const instruction_set *set;
+    const layer *layers;
+    int count;
+    row_layout layout;
+    float *x;
+    if (!PyArg_ParseTuple(args, "O&O&i" LAYOUT "O&", set_at, &set, address, &layers, &count, LAYOUT_FIELDS(layout),
+                          address, &x))
+        return NULL;
+    FINISH(run_layers(set, layers, count, &layout, x));
+}
+
+static PyObject *py_move(PyObject *module, PyObject *args) {
+    const attention_args *layers;
+    const int64_t *sources, *destinations;
+    int count, slots;
+    if (!PyArg_ParseTuple(args, "O&iO&O&i", address, &layers, &count, address, &sources, address, &destinations, &slots))
+        return NULL;
+    FINISH(move_slots(layers, count, sources, destinations, slots));
+}
 
 static PyObject *py_instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyTuple_New(set_count);
@@ -77,6 +142,10 @@ static PyMethodDef methods[] = {
     {"linear", py_linear, METH_VARARGS, NULL},
     {"attention", py_attention, METH_VARARGS, NULL},
     {"draw", py_draw, METH_VARARGS, NULL},
+    {"describe_linear", py_describe_linear, METH_VARARGS, NULL},
+    {"describe_attention", py_describe_attention, METH_VARARGS, NULL},
+    {"layers", py_layers, METH_VARARGS, NULL},
+    {"move", py_move, METH_VARARGS, NULL},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
     {"grow_pool", py_grow_pool, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -51,6 +51,12 @@ typedef struct {
     float *out;            /* [rows, outputs] */
 } linear_args;
 
+/* The fields of a RowLayout. */
+typedef struct {
+    int rows, sequences, mask_words, table_width;
+    const int32_t *positions, *slots, *contexts, *masks, *row_starts, *page_tables;
+} row_layout;
+
 typedef struct {
     uint16_t *keys;   /* float16 [kv_heads, pages, head_dim, PAGE] */
     uint16_t *values; /* float16 [kv_heads, pages, PAGE, head_dim rounded up to PANEL] */
@@ -59,9 +65,7 @@ typedef struct {
     const float *rotary;          /* [positions, 2, head_dim / 2], or NULL */
     const float *q_norm, *k_norm; /* [head_dim], or NULL */
     float eps;
-    /* The fields of a RowLayout. */
-    int rows, sequences, mask_words, table_width;
-    const int32_t *positions, *slots, *contexts, *masks, *row_starts, *page_tables;
+    row_layout layout;
     float *qkv; /* [rows, heads + 2 * kv_heads, head_dim]; overwritten */
     float *out; /* [rows, heads, head_dim] */
 } attention_args;
