@@ -10,6 +10,7 @@
 _Static_assert(PAGE == PANEL, "a page of keys is read as a panel");
 
 #define HALF_MAX 65504.0f
+#define PAGES_AHEAD 4 /* pages are scattered and small, so each has to be asked for long before it is read */
 
 INLINE size_t page_index(const attention_args *a, int kv_head, int page) { return (size_t)kv_head * a->pages + page; }
 INLINE int value_width(const attention_args *a) { return round_up(a->head_dim, PANEL); }
@@ -65,22 +66,28 @@ typedef struct {
     _Atomic bool *failed;
 } attention_job;
 
-/* sums[r] += Σ factors[r * factor_stride + i] * (PANEL halves at data + i * data_stride), in order of i.
+/* `count` rows of PANEL halves, `stride` apart, from each of ABREAST places. As much is prefetched from `ahead`. */
+typedef struct {
+    const uint16_t *data[ABREAST], *ahead[ABREAST];
+    int stride, count;
+} columns;
+
+/* sums[r] += Σ factors[r * factor_stride + i] * (row i of the columns), in order of i.
  * Both products of attention have this form. */
 INLINE void accumulate(int rows, float *sums, size_t sum_stride, bool from_zero, const float *factors,
-                       size_t factor_stride, const uint16_t *data, int data_stride, int count, const uint16_t *ahead) {
-    vfloat s[TILE][SPAN], w[SPAN];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++)
+                       size_t factor_stride, columns c) {
+    vfloat s[TILE][ACROSS], w[ACROSS];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++)
         s[r][v] = from_zero ? splat(0) : load(sums + r * sum_stride + v * LANES);
-    for (int i = 0; i < count; i++, data += data_stride) {
-        __builtin_prefetch(ahead + i * PANEL);
-        UNROLL for (int v = 0; v < SPAN; v++) w[v] = load_half(data + v * LANES);
+    for (size_t i = 0; i < (size_t)c.count; i++) {
+        UNROLL for (int k = 0; k < ABREAST; k++) __builtin_prefetch(c.ahead[k] + i * PANEL);
+        UNROLL for (int v = 0; v < ACROSS; v++) w[v] = load_half(c.data[v / SPAN] + i * c.stride + v % SPAN * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             vfloat factor = splat(factors[r * factor_stride + i]);
-            UNROLL for (int v = 0; v < SPAN; v++) s[r][v] = multiply_add(w[v], factor, s[r][v]);
+            UNROLL for (int v = 0; v < ACROSS; v++) s[r][v] = multiply_add(w[v], factor, s[r][v]);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++)
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++)
         store(sums + r * sum_stride + v * LANES, s[r][v]);
 }
 
@@ -123,21 +130,24 @@ static float softmax(const attention_args *a, int row, float *scores, int begin,
     return sum_lanes(lanes);
 }
 
+/* Both leave room for the sums of a last panel that has no partner, and is taken twice. */
+INLINE int sum_stride(const attention_args *a) { return round_up(a->head_dim, ABREAST * PANEL); }
 INLINE size_t score_stride(const attention_args *a) { return (size_t)a->layout.table_width * PAGE + PANEL; }
 
 /* Score the sinks again, as if the row stood at the end of the first window, right behind them. */
 static void score_sinks(const attention_args *a, int kv_head, const int32_t *table, float *query, float *scores) {
     norm_and_rotate(a, query, a->q_norm, a->window - 1);
     for (int first = 0; first < a->sinks; first += PAGE) {
-        float page_scores[PAGE];
-        const uint16_t *keys = key_page(a, kv_head, table[first / PAGE]);
-        accumulate(1, page_scores, 0, true, query, 0, keys, PAGE, a->head_dim, keys);
+        float page_scores[ABREAST * PAGE];
+        columns keys = {.stride = PAGE, .count = a->head_dim};
+        for (int k = 0; k < ABREAST; k++) keys.data[k] = keys.ahead[k] = key_page(a, kv_head, table[first / PAGE]);
+        accumulate(1, page_scores, 0, true, query, 0, keys);
         memcpy(scores + first, page_scores, min_int(PAGE, a->sinks - first) * sizeof(float));
     }
 }
 
 INLINE void attend_tile(int queries, const attention_args *a, const query_tile *tile, float *scratch) {
-    const int group = a->heads / a->kv_heads, dim = a->head_dim, width = value_width(a);
+    const int group = a->heads / a->kv_heads, dim = a->head_dim, width = sum_stride(a);
     const size_t stride = score_stride(a);
     const int32_t *table = a->layout.page_tables + (size_t)tile->sequence * a->layout.table_width;
     float *q = scratch, *sums = q + TILE * width, *scores = sums + TILE * width, totals[TILE];
@@ -155,12 +165,16 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
     int sink_pages = ceil_div(a->sinks, PAGE), first_page = max_int(0, begin / PAGE - sink_pages);
     int end_page = ceil_div(end, PAGE);
 #define PAGE_AT(p) table[(p) - first_page < sink_pages ? (p) - first_page : (p)]
+/* All the keys are read, and then all the values, whose pages are numbered on from `end_page`. */
+#define READ_AT(p)                                           \
+    ((p) < end_page ? key_page(a, tile->kv_head, PAGE_AT(p)) \
+                    : value_page(a, tile->kv_head, PAGE_AT(min_int((p) - end_page + first_page, end_page - 1))))
 
-    for (int p = first_page; p < end_page; p++) {
-        const uint16_t *ahead = p + 1 < end_page ? key_page(a, tile->kv_head, PAGE_AT(p + 1))
-                                                 : value_page(a, tile->kv_head, PAGE_AT(first_page));
-        accumulate(queries, scores + p * PAGE, stride, true, q, width, key_page(a, tile->kv_head, PAGE_AT(p)), PAGE,
-                   dim, ahead);
+    for (int p = first_page; p < end_page; p += ABREAST) {
+        columns keys = {.stride = PAGE, .count = dim};
+        for (int k = 0; k < ABREAST; k++)
+            keys.data[k] = READ_AT(min_int(p + k, end_page - 1)), keys.ahead[k] = READ_AT(p + k + PAGES_AHEAD);
+        accumulate(queries, scores + p * PAGE, stride, true, q, width, keys);
     }
     for (int i = 0; i < queries; i++) {
         if (a->sinks && first_position(a, rows[i]))
@@ -170,23 +184,28 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
 
     memset(sums, 0, queries * width * sizeof(float));
     for (int p = first_page; p < end_page; p++) {
-        const uint16_t *values = value_page(a, tile->kv_head, PAGE_AT(p));
-        const uint16_t *ahead = value_page(a, tile->kv_head, PAGE_AT(min_int(p + 1, end_page - 1)));
-        for (int d = 0; d < width; d += PANEL)
-            accumulate(queries, sums + d, width, false, scores + p * PAGE, stride, values + d, width,
-                       min_int(PAGE, end - p * PAGE), ahead + d * PAGE);
+        const uint16_t *page = READ_AT(p - first_page + end_page), *ahead = READ_AT(p - first_page + end_page + PAGES_AHEAD);
+        columns values = {.stride = value_width(a), .count = min_int(PAGE, end - p * PAGE)};
+        for (int d = 0; d < width; d += ABREAST * PANEL) {
+            for (int k = 0; k < ABREAST; k++) {
+                int from = min_int(d + k * PANEL, values.stride - PANEL);
+                values.data[k] = page + from, values.ahead[k] = ahead + from * PAGE;
+            }
+            accumulate(queries, sums + d, width, false, scores + p * PAGE, stride, values);
+        }
     }
     for (int i = 0; i < queries; i++) {
         float *out = a->out + ((size_t)rows[i] * a->heads + heads[i]) * dim;
         for (int d = 0; d < dim; d++) out[d] = sums[i * width + d] / totals[i];
     }
+#undef READ_AT
 #undef PAGE_AT
 }
 
 static void attend_tiles(const void *context, int begin, int end) {
     const attention_job *job = context;
     const attention_args *a = &job->args;
-    float *scratch = allocate(TILE * (2 * value_width(a) + score_stride(a)) * sizeof(float));
+    float *scratch = allocate(TILE * (2 * sum_stride(a) + score_stride(a)) * sizeof(float));
     if (!scratch) {
         *job->failed = true;
         return;

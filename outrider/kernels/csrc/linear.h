@@ -6,8 +6,8 @@
 #pragma once
 
 #define PREFETCH_DISTANCE 4096
+#define RUN_BYTES 524288  /* a stream starts cold, so it is cut shorter than this only to occupy every thread */
 #define GRAIN_BYTES 16384 /* less than this is not worth handing to another thread */
-#define CHAINS (SPAN == 1 ? 2 : 1) /* of integer sums for a vector, so that enough products are in flight */
 
 typedef struct {
     linear_args args;
@@ -76,62 +76,65 @@ INLINE void load_columns(vfloat w[SPAN], const char *p, int format) {
     }
 }
 
-/* One tile's pass over one panel. For each cache line that it reads, it prefetches `pace` bytes
- * further from `ahead`. */
+/* One tile's pass over ABREAST panels, which lie `apart`. For each cache line that it reads of a panel, it prefetches
+ * `pace` bytes further from `ahead`. */
 typedef struct {
     const char *weights, *staged, *ahead;
+    size_t apart;
     int groups, pace;
 } tile_pass;
 
-INLINE void multiply_floats(int rows, int format, tile_pass p, vfloat out[TILE][SPAN]) {
+INLINE void prefetch(const tile_pass *p) {
+    UNROLL for (int k = 0; k < ABREAST; k++) __builtin_prefetch(p->ahead + k * p->apart);
+}
+
+INLINE void multiply_floats(int rows, int format, tile_pass p, vfloat out[TILE][ACROSS]) {
     const int row_bytes = group_bytes(format) / GROUP, per_line = 64 / row_bytes;
     const float *x = (const float *)p.staged;
-    vfloat sums[TILE][SPAN] = {0}, w[SPAN];
+    vfloat sums[TILE][ACROSS] = {0}, w[ACROSS];
     for (int g = 0; g < p.groups; g++, x += rows * GROUP)
         for (int line = 0; line < GROUP; line += per_line, p.ahead += p.pace) {
-            __builtin_prefetch(p.ahead);
+            prefetch(&p);
             UNROLL for (int i = 0; i < per_line; i++, p.weights += row_bytes) {
-                load_columns(w, p.weights, format);
+                UNROLL for (int k = 0; k < ABREAST; k++) load_columns(w + k * SPAN, p.weights + k * p.apart, format);
                 UNROLL for (int r = 0; r < rows; r++) {
                     vfloat input = splat(x[r * GROUP + line + i]);
-                    UNROLL for (int v = 0; v < SPAN; v++) sums[r][v] = multiply_add(w[v], input, sums[r][v]);
+                    UNROLL for (int v = 0; v < ACROSS; v++) sums[r][v] = multiply_add(w[v], input, sums[r][v]);
                 }
             }
         }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++) out[r][v] = sums[r][v];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++) out[r][v] = sums[r][v];
 }
 
-INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][SPAN]) {
+INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][ACROSS]) {
     typedef int32_t __attribute__((may_alias)) pair;
     const pair *x = (const pair *)p.staged;
     memset(out, 0, rows * sizeof *out);
     for (int g = 0; g < p.groups; g++, x += rows * GROUP / 2) {
         const char *scales = p.weights;
         p.weights += PANEL * 2;
-        __builtin_prefetch(p.ahead);
+        prefetch(&p);
         p.ahead += p.pace / 2;
-        vint sums[CHAINS][TILE][SPAN] = {0}, w[SPAN];
+        vint sums[TILE][ACROSS] = {0}, w[ACROSS];
         _Pragma("GCC unroll 1") for (int line = 0; line < GROUP / 2; line += 2, p.ahead += p.pace) {
-            __builtin_prefetch(p.ahead);
+            prefetch(&p);
             UNROLL for (int i = 0; i < 2; i++, p.weights += PANEL * 2) {
-                UNROLL for (int v = 0; v < SPAN; v++) w[v] = load_int8_pairs(p.weights + v * LANES * 2);
+                UNROLL for (int v = 0; v < ACROSS; v++)
+                    w[v] = load_int8_pairs(p.weights + v / SPAN * p.apart + v % SPAN * LANES * 2);
                 UNROLL for (int r = 0; r < rows; r++) {
                     vint input = x[r * GROUP / 2 + line + i] + (vint){0};
-                    vint *sum = sums[i % CHAINS][r];
-                    UNROLL for (int v = 0; v < SPAN; v++) sum[v] = add_pair_products(sum[v], w[v], input);
+                    UNROLL for (int v = 0; v < ACROSS; v++) sums[r][v] = add_pair_products(sums[r][v], w[v], input);
                 }
             }
         }
-        vfloat scale[SPAN];
-        load_columns(scale, scales, BFLOAT16);
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < SPAN; v++) {
-            vint total = CHAINS == 1 ? sums[0][r][v] : sums[0][r][v] + sums[CHAINS - 1][r][v];
-            out[r][v] = multiply_add(to_float(total), scale[v], out[r][v]);
-        }
+        vfloat scale[ACROSS];
+        UNROLL for (int k = 0; k < ABREAST; k++) load_columns(scale + k * SPAN, scales + k * p.apart, BFLOAT16);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++)
+            out[r][v] = multiply_add(to_float(sums[r][v]), scale[v], out[r][v]);
     }
 }
 
-static __attribute__((noinline)) void multiply(int rows, int format, const tile_pass *p, vfloat out[TILE][SPAN]) {
+static __attribute__((noinline)) void multiply(int rows, int format, const tile_pass *p, vfloat out[TILE][ACROSS]) {
     switch (format) {
         case INT8: WITH_TILE_ROWS(rows, multiply_int8, *p, out); break;
         case BFLOAT16: WITH_TILE_ROWS(rows, multiply_floats, BFLOAT16, *p, out); break;
@@ -165,14 +168,22 @@ INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]
     for (; i < width; i++) a->out[at + i] = y[i / LANES][i % LANES] + (a->residual ? a->residual[at + i] : 0);
 }
 
+INLINE int panel_count(const linear_args *a) { return ceil_div(a->outputs, panel_outputs(a)); }
+
+/* Items are sets of ABREAST panels. A last panel that has no partner is its own. */
 static void multiply_panels(const void *context, int begin, int end) {
     const linear_job *job = context;
     const linear_args *a = &job->args;
     size_t panel_bytes = job->groups * group_bytes(a->format);
-    vfloat sums[TILE][SPAN];
-    for (int panel = begin; panel < end; panel++)
+    vfloat sums[TILE][ACROSS];
+    /* Partners come from the two halves of the range, so that each half is one unbroken stream. */
+    int base = begin * ABREAST, count = end - begin, panels = min_int(end * ABREAST, panel_count(a));
+    for (int at = 0; at < PREFETCH_DISTANCE; at += 64)
+        for (int k = 0; k < ABREAST; k++) __builtin_prefetch(a->weights + (base + k * count) * panel_bytes + at);
+    for (int panel = base; panel < base + count; panel++)
         for (int tile = 0; tile < job->tiles; tile++) {
             int first = tile_start(tile, a->rows), height = tile_start(tile + 1, a->rows) - first;
+            int partner = ABREAST > 1 && panel + count < panels ? count : 0;
             const char *weights = a->weights + panel * panel_bytes;
             /* Several tiles share out the fetching of the next panel, so that memory never idles. */
             size_t lead = job->tiles == 1 ? PREFETCH_DISTANCE : panel_bytes + tile * panel_bytes / job->tiles;
@@ -180,11 +191,15 @@ static void multiply_panels(const void *context, int begin, int end) {
                 .weights = weights,
                 .staged = job->staged + (size_t)first * job->groups * staged_group_bytes(a->format),
                 .ahead = weights + lead,
+                .apart = partner * panel_bytes,
                 .groups = job->groups,
                 .pace = ceil_div(64, job->tiles),
             };
             multiply(height, a->format, &pass, sums);
-            for (int r = 0; r < height; r++) finish_row(job, first + r, panel, sums[r]);
+            for (int r = 0; r < height; r++) {
+                finish_row(job, first + r, panel, sums[r]);
+                if (partner) finish_row(job, first + r, panel + partner, sums[r] + ACROSS - SPAN);
+            }
         }
 }
 
@@ -200,8 +215,9 @@ static bool linear(const linear_args *a) {
     job.along = job.scales + a->rows;
 
     parallel_for(stage_tiles, &job, job.tiles, 1);
-    int grain = ceil_div(GRAIN_BYTES, job.groups * group_bytes(a->format));
-    parallel_for(multiply_panels, &job, ceil_div(a->outputs, panel_outputs(a)), grain);
+    int items = ceil_div(panel_count(a), ABREAST), item_bytes = ABREAST * job.groups * group_bytes(a->format);
+    int grain = max_int(ceil_div(GRAIN_BYTES, item_bytes), min_int(RUN_BYTES / item_bytes, ceil_div(items, pool_size())));
+    parallel_for(multiply_panels, &job, items, grain);
     free(job.staged);
     return true;
 }

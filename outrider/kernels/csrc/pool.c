@@ -91,6 +91,8 @@ int pool_grow(int threads) {
     return thread_count;
 }
 
+int pool_size(void) { return thread_count; }
+
 void parallel_for(range_fn fn, const void *context, int count, int grain) {
     if (count <= grain || thread_count == 1) {
         if (count > 0) fn(context, 0, count);

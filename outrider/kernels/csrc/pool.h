@@ -5,6 +5,7 @@ typedef void (*range_fn)(const void *context, int begin, int end);
 
 /* Grow the pool to `threads`, counting the caller. Returns the size reached. */
 int pool_grow(int threads);
+int pool_size(void);
 
 /* Cover [0, count) with calls to `fn`, each of at least `grain` items but for the last.
  * Which thread takes which range varies, so an item's result must not depend on its range. */

@@ -8,6 +8,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define SPAN (PANEL / LANES) /* vectors across a panel, or a page */
+/* Where a panel is one vector, two go together. Each input that is loaded then serves two products, and there are
+ * twice as many sums in flight. */
+#define ABREAST (SPAN == 1 ? 2 : 1)
+#define ACROSS (ABREAST * SPAN) /* vectors of sums for a row */
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
