@@ -82,6 +82,7 @@ class ModelSetup:
             window=config.window,
             max_len=max_len,
             int8=quantization == "int8",
+            int8_on_cpu=role == "draft" and not config.draft_quantization and _is_smaller(own, self.target),
             threads=config.threads,
             ngram=config.draft_ngram or config.draft == "ngram",
             medusa_choices=config.choices,
@@ -115,6 +116,12 @@ class ModelSetup:
             request_timeout=config.request_timeout,
             fingerprint="fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
         )
+
+
+def _is_smaller(draft: Checkpoint | Head | None, target: Checkpoint) -> bool:
+    """Such a model errs by far more than int8 does. One like the target is better left exactly like it."""
+    ours, theirs = draft and draft.config, target.config
+    return isinstance(ours, ModelConfig) and ours.hidden_size < theirs.hidden_size
 
 
 def _open_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | Head | None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
@@ -29,6 +30,7 @@ class Run:
     model: str
     samples: Sequence[Sample]
     seconds: float
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)  # of the server's rounds, if it is Outrider
 
 
 async def run_load(
@@ -36,8 +38,9 @@ async def run_load(
     prompts: Sequence[Prompt],
     fields: Mapping[str, Any],
     concurrency: int,
-    api_key: str | None,
-    on_sample: Callable[[], object],
+    api_key: str | None = None,
+    on_sample: Callable[[], object] = lambda: None,
+    warm_up: bool = True,
 ) -> Run:
     """Each of `concurrency` clients sends its next prompt when its last answer ends."""
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1/"
@@ -57,14 +60,24 @@ async def run_load(
         ) as http:
             if not fields.get("model"):
                 fields = {**fields, "model": (await _checked(await http.get("models"))).json()["data"][0]["id"]}
-            await _ask(http, Prompt("Say hello."), {**fields, "max_tokens": 8})  # a first request is slower
-            started = time.perf_counter()
+            if warm_up:  # a first request is slower
+                await _ask(http, Prompt("Say hello."), {**fields, "max_tokens": 8})
+            before, started = await _phase_seconds(http), time.perf_counter()
             samples = await asyncio.gather(*map(timed, prompts))
-            return Run(fields["model"], samples, time.perf_counter() - started)
+            seconds, after = time.perf_counter() - started, await _phase_seconds(http)
+            return Run(
+                fields["model"], samples, seconds, {phase: after[phase] - before.get(phase, 0) for phase in after}
+            )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise OutriderError(f"cannot reach {url}: {first_line(error)}") from error
     except (ValueError, LookupError, TypeError) as error:
         raise OutriderError(f"{url} does not answer as OpenAI's API does: {error!r}") from error
+
+
+async def _phase_seconds(http: httpx.AsyncClient) -> dict[str, float]:
+    text = (await http.get(http.base_url.join("../metrics"))).text
+    found = re.findall(r'^outrider:round_phase_seconds_sum{.*phase="(\w+)"} (\S+)$', text, re.MULTILINE)
+    return {phase: float(seconds) for phase, seconds in found}
 
 
 async def _checked(response: httpx.Response) -> httpx.Response:

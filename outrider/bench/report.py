@@ -49,6 +49,7 @@ def summarize(run: Run) -> dict[str, Any]:
         **overall,
         "seconds": run.seconds,
         "output_tok_s": overall["tokens"] / run.seconds,
+        "phase_shares": {p: _ratio(each, sum(run.phase_seconds.values())) for p, each in run.phase_seconds.items()},
         "by_category": {name: _figures([s for s in run.samples if s.category == name]) for name in categories},
     }
 
@@ -61,4 +62,7 @@ def table(summary: dict[str, Any]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
     total = f"{summary['output_tok_s']:.1f} output tokens/s over {summary['seconds']:.1f} s"
-    return "\n".join([*lines, "", f"{total}; {summary['cached_tokens']} prompt tokens were cached"])
+    lines += ["", f"{total}; {summary['cached_tokens']} prompt tokens were cached"]
+    if shares := [f"{phase} {share:.1%}" for phase, share in summary["phase_shares"].items() if share is not None]:
+        lines.append(f"of the rounds' time: {', '.join(shares)}")
+    return "\n".join(lines)

@@ -1,6 +1,7 @@
 """`outrider bench`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,6 +9,7 @@ import click
 from tqdm import tqdm
 
 from outrider.bench.load import run_load
+from outrider.bench.plot import plot
 from outrider.bench.prompts import BUILT_IN, read_prompts
 from outrider.bench.report import summarize, table
 from outrider.cli.common import POSITIVE
@@ -19,6 +21,17 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str) -
         return {**json.loads(text)}
     except (ValueError, TypeError):
         raise click.BadParameter("must be a JSON object") from None
+
+
+def _earlier_runs(_context: click.Context, _option: click.Parameter, files: Sequence[IO[str]]) -> list[Any]:
+    runs = []
+    for file in files:
+        try:
+            runs.append(json.load(file))
+            plot(runs)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise click.BadParameter(f"{file.name} is not what --json writes") from None
+    return runs
 
 
 @click.command()
@@ -35,6 +48,13 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str) -
 @click.option(
     "--json", "json_file", type=click.File("w", lazy=False), help="Also write the figures here; - is standard output."
 )
+@click.option(
+    "--plot", "plot_file", type=click.File("w", "utf-8", lazy=False), help="Draw the decode speeds here, as SVG."
+)
+@click.option("--label", help="This run's name in a plot.  [default: URL]")
+@click.option(
+    "--compare", type=click.File(), multiple=True, callback=_earlier_runs, help="A run's --json, to plot too."
+)
 def bench(
     url: str,
     prompts: Path,
@@ -43,6 +63,9 @@ def bench(
     extra_body: dict[str, Any],
     api_key: str | None,
     json_file: IO[str] | None,
+    plot_file: IO[str] | None,
+    label: str | None,
+    compare: list[dict[str, Any]],
     **fields: Any,
 ) -> None:
     """Time the OpenAI-compatible server at URL.
@@ -51,13 +74,19 @@ def bench(
     fields). A .txt file has a prompt on each line. A few prompts are built in.
     """
 
+    if compare and not plot_file:
+        raise click.UsageError("--compare needs --plot")
+
     async def run() -> None:
         chosen = read_prompts(prompts)[:limit]
         with tqdm(total=len(chosen), unit="request", leave=False, disable=None) as bar:
             summary = summarize(await run_load(url, chosen, fields | extra_body, concurrency, api_key, bar.update))
         click.echo(table(summary), err=json_file is not None and json_file.name == "<stdout>")
+        summary |= {"concurrency": concurrency, "label": label or url}
         if json_file:
-            click.echo(json.dumps(summary | {"concurrency": concurrency}, indent=2), json_file)
+            click.echo(json.dumps(summary, indent=2), json_file)
+        if plot_file:
+            plot_file.write(plot([summary, *compare]))
 
     if not run_until_signal(run()):
         raise click.Abort

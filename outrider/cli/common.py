@@ -109,7 +109,11 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         ),
         option("--draft-ngram", is_flag=True, help="Add n-gram guesses to the drafter's."),
         option("--quantization", type=PRECISION, default="none", help="'none' is the checkpoint's own precision."),
-        option("--draft-quantization", type=PRECISION, help="The drafter's.  [default: as --quantization]"),
+        option(
+            "--draft-quantization",
+            type=PRECISION,
+            help="The drafter's.  [default: int8 for a small model on a CPU, else as --quantization]",
+        ),
         option(
             "--max-draft-len", type=click.IntRange(0, LONGEST_DRAFT), help="[default: 8, or the schedule's longest]"
         ),

@@ -13,12 +13,13 @@ def staged(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
-    return staged(values, dtype, device).to(device, non_blocking=True)
+    tensor = staged(values, dtype, device)
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
     """The result must not be read before the next `wait`."""
-    return tensor.contiguous().to("cpu", non_blocking=True)
+    return tensor.contiguous() if tensor.is_cpu else tensor.contiguous().to("cpu", non_blocking=True)
 
 
 def wait(device: torch.device) -> None:

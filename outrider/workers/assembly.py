@@ -55,6 +55,7 @@ class WorkerConfig:
     max_len: int
     window: Window | None = None
     int8: bool = False
+    int8_on_cpu: bool = False  # whatever `int8` says
     threads: int | None = None
     ngram: bool = False
     medusa_choices: Choices = ()

@@ -8,6 +8,7 @@ import os
 import tempfile
 import threading
 import uuid
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 class WorkerProcess:
     def __init__(self, config: WorkerConfig, gpu: bool, sharers: int) -> None:
         """`sharers` processes of its role, this one included, compute on the host's cores at the same time."""
-        self._config = config
+        self._config = replace(config, int8=True) if config.int8_on_cpu and not gpu else config
         self._progress = 0.0
         self._device = torch.device("cuda", 0) if gpu else torch.device("cpu")  # Ray shows a process only its own
         self._threads = config.threads or max(1, usable_cores() // sharers)

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -30,6 +31,13 @@ def test_bench_prints_a_table_and_writes_json(server, tmp_path):
     figures = json.loads((tmp_path / "out.json").read_text())
     assert (figures["model"], figures["tokens"], figures["by_category"]["writing"]["requests"]) == ("tiny", 60, 2)
     assert figures["output_tok_s"] == 60 / figures["seconds"]
+    assert sum(figures["phase_shares"].values()) == pytest.approx(1)
+
+    flags += ["--plot", tmp_path / "out.svg", "--label", "<a & b>", "--compare"]
+    assert not CliRunner().invoke(main, ["bench", server.url, *flags, tmp_path / "out.json"]).exit_code
+    texts = [element.text for element in ElementTree.parse(tmp_path / "out.svg").iter()]
+    assert {"<a & b>", figures["label"], "writing", f"{figures['decode_tok_s']:.1f}"} < set(texts)
+    assert "is not what --json writes" in CliRunner().invoke(main, ["bench", server.url, *flags, __file__]).stderr
 
 
 def test_bench_says_what_the_server_refused(server):
