@@ -38,8 +38,11 @@ class Drafting:
         self._hits: set[DecoderState] = set()  # likewise: the requests whose proposal was made ahead
         self._proposals: dict[DecoderState, tuple[int, Proposal]] = {}  # each with the length that it follows
 
-    async def propose(self, plan: Plan) -> dict[Work, Tree]:
-        """A tree for each of the round's works. One with a fixed length sits out until a drafter has served it."""
+    async def propose(self, plan: Plan, crowd: int = 0) -> dict[Work, Tree]:
+        """A tree for each of the round's works. One with a fixed length sits out until a drafter has served it.
+
+        `crowd` is how large the batch is going to be, once those that wait for their prefill have had it.
+        """
         given, free = self._lengths(plan)
         rows = sum(work.end - work.start for work in plan) + sum(a.max_len for a in given.values())
         chosen = self._adaptive.plan(free, rows)
@@ -57,7 +60,7 @@ class Drafting:
         proposals = {state: proposal for state in (*given, *free) if (proposal := self._proposal(state))}
         trees = {state: proposal.tree for state, proposal in proposals.items() if state in given}
         trees |= self._adaptive.trim({s: p for s, p in proposals.items() if s in free}, rows, chosen.speed)
-        self._follow(plan)
+        self._follow(plan, max(crowd, len(plan)))
         out = {s for s in given if s.request.draft_len and s not in trees and self._will_be_served(s, s in asked)}
         if len(out) == len(plan):  # only briefly, since other requests may arrive
             await _wait([order for state in out for order in self._pool.of(state).orders], _JITTER)
@@ -183,7 +186,7 @@ class Drafting:
 
     # Catching up.
 
-    def _follow(self, plan: Plan) -> None:
+    def _follow(self, plan: Plan, crowd: int) -> None:
         """While the target works, let the drafters catch up on the requests that are going to need them."""
         limits = {work: limit for work in plan if (limit := self._limit(work.state))}
         lags = {
@@ -193,7 +196,7 @@ class Drafting:
         }
         lengths = {state: self._settings.given_length(state.request, len(plan)) for state in lags}
         free = {state: lag for state, lag in lags.items() if lengths[state] is None}
-        paying = self._adaptive.worth_catching_up(free, {work.state: n for work, n in limits.items()}, len(plan))
+        paying = self._adaptive.worth_catching_up(free, {work.state: n for work, n in limits.items()}, crowd)
         behind = {s: None for s in lags if lengths[s] or s in paying or self._probes.may_catch_up(s)}
         for drafter, states in self._by_drafter(behind).items():
             if drafter.takes(states):

@@ -35,7 +35,7 @@ class Replica:
             plan = scheduler.plan()
 
         with timing("propose"):
-            proposals = await drafting.propose(plan)
+            proposals = await drafting.propose(plan, scheduler.crowd)
             trees = {work: scheduler.fit(work, tree) for work, tree in proposals.items()}
             drafting.look_ahead(trees)
         if not trees:

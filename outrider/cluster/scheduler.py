@@ -57,6 +57,10 @@ class Scheduler:
         return self._limits.max_num_seqs - self.load
 
     @property
+    def crowd(self) -> int:
+        return min(self.load, self._limits.max_num_seqs)
+
+    @property
     def is_full(self) -> bool:
         return self.seats == 0 or self.is_overfull
 
