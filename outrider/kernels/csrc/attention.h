@@ -97,7 +97,8 @@ INLINE int first_position(const attention_args *a, int row) {
 }
 
 INLINE bool sees_node(const attention_args *a, int row, int node) {
-    return node < 32 * a->layout.mask_words && ((uint32_t)a->layout.masks[(size_t)row * a->layout.mask_words + node / 32] >> node % 32 & 1);
+    size_t words = a->layout.mask_words;
+    return node < 32 * (int)words && ((uint32_t)a->layout.masks[row * words + node / 32] >> node % 32 & 1);
 }
 
 /* One past the last entry that a row sees, which is its own. */
@@ -177,14 +178,16 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
         accumulate(queries, scores + p * PAGE, stride, true, q, width, keys);
     }
     for (int i = 0; i < queries; i++) {
+        float *own = scores + i * stride;
         if (a->sinks && first_position(a, rows[i]))
-            score_sinks(a, tile->kv_head, table, head_of(a, rows[i], heads[i]), scores + i * stride + first_page * PAGE);
-        totals[i] = softmax(a, rows[i], scores + i * stride, first_page * PAGE, end_page * PAGE);
+            score_sinks(a, tile->kv_head, table, head_of(a, rows[i], heads[i]), own + first_page * PAGE);
+        totals[i] = softmax(a, rows[i], own, first_page * PAGE, end_page * PAGE);
     }
 
     memset(sums, 0, queries * width * sizeof(float));
     for (int p = first_page; p < end_page; p++) {
-        const uint16_t *page = READ_AT(p - first_page + end_page), *ahead = READ_AT(p - first_page + end_page + PAGES_AHEAD);
+        const uint16_t *page = READ_AT(p - first_page + end_page);
+        const uint16_t *ahead = READ_AT(p - first_page + end_page + PAGES_AHEAD);
         columns values = {.stride = value_width(a), .count = min_int(PAGE, end - p * PAGE)};
         for (int d = 0; d < width; d += ABREAST * PANEL) {
             for (int k = 0; k < ABREAST; k++) {
@@ -217,13 +220,13 @@ static void attend_tiles(const void *context, int begin, int end) {
 static bool attention(const attention_args *a) {
     int group = a->heads / a->kv_heads, count = 0;
     _Atomic bool failed = false;
-    size_t most_tiles = (size_t)a->kv_heads * (a->layout.rows * group / TILE + a->layout.sequences);
+    size_t most_tiles = (size_t)a->kv_heads * (a->layout.rows * group / SHORT_TILE + a->layout.sequences);
     attention_job job = {.args = *a, .tiles = allocate(most_tiles * sizeof(query_tile)), .failed = &failed};
     if (!job.tiles) return false;
     for (int kv_head = 0; kv_head < a->kv_heads; kv_head++)
         for (int sequence = 0; sequence < a->layout.sequences; sequence++) {
             int queries = (a->layout.row_starts[sequence + 1] - a->layout.row_starts[sequence]) * group;
-            for (int t = 0; t < ceil_div(queries, TILE); t++) {
+            for (int t = 0; t < tile_count(queries); t++) {
                 int first = tile_start(t, queries);
                 job.tiles[count++] = (query_tile){sequence, kv_head, first, tile_start(t + 1, queries) - first};
             }

@@ -38,7 +38,8 @@ static uint16_t *value_at(const attention_args *a, int kv_head, int64_t slot) {
     return a->values + ((size_t)kv_head * a->pages * PAGE + slot) * round_up(a->head_dim, PANEL);
 }
 
-bool move_slots(const attention_args *layers, int count, const int64_t *sources, const int64_t *destinations, int slots) {
+bool move_slots(const attention_args *layers, int count, const int64_t *sources, const int64_t *destinations,
+                int slots) {
     for (const attention_args *a = layers; a < layers + count; a++) {
         int dim = a->head_dim, width = round_up(dim, PANEL), entry = dim + width;
         uint16_t *held = malloc(((size_t)slots * entry + 1) * sizeof *held);

@@ -205,7 +205,7 @@ static void multiply_panels(const void *context, int begin, int end) {
 
 static bool linear(const linear_args *a) {
     if (a->rows == 0) return true;
-    linear_job job = {.args = *a, .groups = ceil_div(a->inputs, GROUP), .tiles = ceil_div(a->rows, TILE)};
+    linear_job job = {.args = *a, .groups = ceil_div(a->inputs, GROUP), .tiles = tile_count(a->rows)};
     size_t staged_bytes = (size_t)a->rows * job.groups * staged_group_bytes(a->format);
     size_t normed_floats = (size_t)job.tiles * job.groups * GROUP;
     job.staged = allocate(staged_bytes + (normed_floats + 2 * a->rows) * sizeof(float));
@@ -216,7 +216,8 @@ static bool linear(const linear_args *a) {
 
     parallel_for(stage_tiles, &job, job.tiles, 1);
     int items = ceil_div(panel_count(a), ABREAST), item_bytes = ABREAST * job.groups * group_bytes(a->format);
-    int grain = max_int(ceil_div(GRAIN_BYTES, item_bytes), min_int(RUN_BYTES / item_bytes, ceil_div(items, pool_size())));
+    int run = min_int(RUN_BYTES / item_bytes, ceil_div(items, pool_size()));
+    int grain = max_int(ceil_div(GRAIN_BYTES, item_bytes), run);
     parallel_for(multiply_panels, &job, items, grain);
     free(job.staged);
     return true;

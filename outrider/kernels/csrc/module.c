@@ -118,7 +118,8 @@ static PyObject *py_move(PyObject *module, PyObject *args) {
     const attention_args *layers;
     const int64_t *sources, *destinations;
     int count, slots;
-    if (!PyArg_ParseTuple(args, "O&iO&O&i", address, &layers, &count, address, &sources, address, &destinations, &slots))
+    if (!PyArg_ParseTuple(args, "O&iO&O&i", address, &layers, &count, address, &sources, address, &destinations,
+                          &slots))
         return NULL;
     FINISH(move_slots(layers, count, sources, destinations, slots));
 }

@@ -13,7 +13,6 @@ enum { FLOAT32, FLOAT16, BFLOAT16, INT8 };
 #define PANEL 16 /* output columns that are stored, and streamed, together */
 #define GROUP 64 /* inputs that share an int8 scale; inputs are padded to a multiple of it */
 #define PAGE 16  /* tokens in a KV page */
-#define TILE 6   /* rows whose sums stay in registers together */
 
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline int round_up(int a, int b) { return ceil_div(a, b) * b; }

@@ -12,6 +12,8 @@
  * twice as many sums in flight. */
 #define ABREAST (SPAN == 1 ? 2 : 1)
 #define ACROSS (ABREAST * SPAN) /* vectors of sums for a row */
+#define TILE (SPAN == 1 ? 10 : 6) /* the most rows whose sums stay in registers together */
+#define SHORT_TILE 6              /* where it takes several anyway: a taller one's inputs overflow the first cache */
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
@@ -39,15 +41,15 @@ INLINE float bits_float(uint32_t bits) {
 INLINE void *allocate(size_t bytes) { return aligned_alloc(64, (bytes / 64 + 1) * 64); }
 
 /* Call `fn(n, ...)` with the row count as a constant, so that its sums become registers. */
-#define WITH_TILE_ROWS(rows, fn, ...)       \
-    switch (rows) {                         \
-        case 1: fn(1, __VA_ARGS__); break;  \
-        case 2: fn(2, __VA_ARGS__); break;  \
-        case 3: fn(3, __VA_ARGS__); break;  \
-        case 4: fn(4, __VA_ARGS__); break;  \
-        case 5: fn(5, __VA_ARGS__); break;  \
-        default: fn(6, __VA_ARGS__); break; \
+#define TILE_CASE(n, fn, ...) \
+    case n: fn(n <= TILE ? n : 1, __VA_ARGS__); break;
+#define WITH_TILE_ROWS(rows, ...)                                                                               \
+    switch (rows) {                                                                                             \
+        TILE_CASE(1, __VA_ARGS__) TILE_CASE(2, __VA_ARGS__) TILE_CASE(3, __VA_ARGS__) TILE_CASE(4, __VA_ARGS__) \
+        TILE_CASE(5, __VA_ARGS__) TILE_CASE(6, __VA_ARGS__) TILE_CASE(7, __VA_ARGS__) TILE_CASE(8, __VA_ARGS__) \
+        TILE_CASE(9, __VA_ARGS__) TILE_CASE(10, __VA_ARGS__)                                                    \
     }
 
-/* Rows are cut into tiles of nearly equal height: 7 rows make 3 + 4, not 6 + 1. */
-INLINE int tile_start(int tile, int rows) { return (int)((int64_t)tile * rows / ceil_div(rows, TILE)); }
+/* Rows are cut into tiles of nearly equal height: 13 rows make 4 + 4 + 5, not 6 + 6 + 1. */
+INLINE int tile_count(int rows) { return rows <= TILE ? rows > 0 : ceil_div(rows, SHORT_TILE); }
+INLINE int tile_start(int tile, int rows) { return (int)((int64_t)tile * rows / tile_count(rows)); }
