@@ -56,7 +56,7 @@ def attention_cases(bench: Bench) -> Iterator[Case]:
         )
         return partial(layer, bench.random(len(layout.slots), (shape[0] + 2 * shape[1]) * shape[2]), layout)
 
-    def compaction(kernels: Kernels) -> Work:
+    def move(kernels: Kernels) -> Work:
         layers = [kernels.attention(AttentionSpec(*shape, 1, bench.dtype)) for _ in range(config.num_hidden_layers)]
         return partial(kernels.mover(layers), *(torch.tensor(slots, device=bench.device) for slots in ([4, 6], [1, 2])))
 
@@ -69,7 +69,7 @@ def attention_cases(bench: Bench) -> Iterator[Case]:
         rows * entry_bytes * (1 + shape[0] / shape[1]),
         partial(work, 1, Span((), 0, rows)),
     )
-    yield "compaction of 2 entries", 4 * config.num_hidden_layers * entry_bytes, compaction
+    yield "move of 2 entries", 4 * config.num_hidden_layers * entry_bytes, move
 
 
 def logits_cases(bench: Bench) -> Iterator[Case]:

@@ -48,6 +48,7 @@ async def main() -> None:
             against = f"  {first}: {overall:.2f}x in all, {median:.2f}x in the median turn"
             print(f"  {figure:14}{total[figure]:7.1f}{against * (name != first)}")
         if args.save:
+            args.save.mkdir(exist_ok=True)
             (args.save / f"{name}.json").write_text(json.dumps(total | {"label": name}))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import grpc
 
-from outrider.config import API_KEY_VARIABLE
+from outrider.config import API_KEY_VARIABLE, GRPC_PORT
 from outrider.errors import RequestError
 from outrider.results import Chunk, Completion
 from outrider.wire import inference_pb2 as wire
@@ -19,7 +19,7 @@ from outrider.wire.transport import CHANNEL_OPTIONS, STATUS_CODES, bearer
 if TYPE_CHECKING:
     from outrider.wire.inference_pb2_grpc import InferenceAsyncStub
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_ADDRESS = f"127.0.0.1:{GRPC_PORT}"
 
 Prompt = str | Sequence[int]
 Tls = bool | str | os.PathLike[str]

@@ -5,86 +5,21 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from functools import cached_property
+from typing import Any, Literal, get_args
 
 from outrider.errors import StartupError, unknown_key
 from outrider.pages import Window
+from outrider.shapes import MOST_DRAFT_NODES, WIDEST_DRAFT, Choices, Lookahead, Schedule, parse_choices
 
 API_KEY_VARIABLE = "OUTRIDER_API_KEY"
 PULSE_VARIABLE = "OUTRIDER_PULSE"  # names a file that a detached server keeps touching, to show that it is not frozen
-LONGEST_DRAFT = 64
-WIDEST_DRAFT = 64
-MOST_DRAFT_NODES = 256
+GRPC_PORT = 50051
 
 Quantization = Literal["none", "int8"]
 Device = Literal["auto", "cpu", "cuda"]
 DraftDevice = Literal["auto", "cpu", "cuda", "shared"]
 Role = Literal["target", "draft"]
-Choices = tuple[tuple[int, ...], ...]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """(inclusive batch size, draft length) pairs, ascending. Past the last one the length is 0."""
-
-    steps: tuple[tuple[int, int], ...]
-
-    @classmethod
-    def parse(cls, text: str) -> "Schedule":
-        try:
-            steps = sorted((int(size), int(length)) for size, length in (step.split(":") for step in text.split(",")))
-        except ValueError:
-            raise ValueError(f"{text!r} is not a list of BATCH:LENGTH, such as 4:4,8:2,32:1") from None
-        if (
-            steps[0][0] < 1
-            or not all(0 <= length <= LONGEST_DRAFT for _, length in steps)
-            or len(dict(steps)) < len(steps)
-        ):
-            raise ValueError(f"{text!r} needs distinct batch sizes of 1 or more, and lengths from 0 to {LONGEST_DRAFT}")
-        return cls(tuple(steps))
-
-    def __call__(self, batch_size: int) -> int:
-        return next((length for size, length in self.steps if batch_size <= size), 0)
-
-
-class Lookahead(NamedTuple):
-    window: int  # W: lanes
-    ngram: int  # N
-    guesses: int  # G: n-grams verified in a round
-
-    @classmethod
-    def parse(cls, text: str) -> "Lookahead":
-        try:
-            shape = cls(*map(int, text.split(",")))
-        except (ValueError, TypeError):
-            raise ValueError(f"{text!r} is not W,N,G, such as 4,3,4") from None
-        if min(shape) < 1 or shape.ngram < 3:
-            raise ValueError(f"{text!r} needs W and G of 1 or more, and N of 3 or more")
-        if (shape.window + shape.guesses) * (shape.ngram - 1) > MOST_DRAFT_NODES or shape.depth > LONGEST_DRAFT:
-            raise ValueError(f"{text!r} is over {MOST_DRAFT_NODES} rows a round, or {LONGEST_DRAFT} deep")
-        return shape
-
-    @property
-    def scratch_rows(self) -> int:
-        return self.window * (self.ngram - 1) - 1
-
-    @property
-    def depth(self) -> int:
-        return self.window + self.ngram - 3
-
-
-def parse_choices(given: str | Sequence[Sequence[int]]) -> Choices:
-    """A Medusa tree. A choice's prefixes are choices too, listed or not."""
-    try:
-        paths = [tuple(path) for path in (json.loads(given) if isinstance(given, str) else given)]
-    except (ValueError, TypeError):
-        paths = []
-    if not paths or not all(path and all(type(r) is int and 0 <= r < WIDEST_DRAFT for r in path) for path in paths):
-        raise ValueError(f"must be lists of ranks below {WIDEST_DRAFT}, such as [[0], [0, 1], [1]]")
-    choices = {path[:end] for path in paths for end in range(1, len(path) + 1)}
-    if len(choices) > MOST_DRAFT_NODES:
-        raise ValueError(f"has more than {MOST_DRAFT_NODES} nodes")
-    return tuple(sorted(choices))
 
 
 def parse_placement(given: str | Mapping[str, Any]) -> dict[str, dict[str, float]]:
@@ -210,11 +145,11 @@ class EngineConfig:
     def window(self) -> Window | None:
         return Window(self.attention_window, self.attention_sinks) if self.attention_window else None
 
-    @property
+    @cached_property
     def schedule(self) -> Schedule | None:
         return Schedule.parse(self.draft_len_schedule) if self.draft_len_schedule else None
 
-    @property
+    @cached_property
     def longest_draft(self) -> int:
         if self.max_draft_len is not None:
             return self.max_draft_len
@@ -225,11 +160,11 @@ class EngineConfig:
     def has_drafter(self) -> bool:
         return bool(self.draft or self.draft_ngram)
 
-    @property
+    @cached_property
     def lanes(self) -> Lookahead | None:
         return Lookahead.parse(self.lookahead or "4,3,4") if self.draft == "lookahead" else None
 
-    @property
+    @cached_property
     def choices(self) -> Choices:
         return parse_choices(self.medusa_choices) if self.medusa_choices else ()
 
@@ -238,7 +173,7 @@ class EngineConfig:
         """Besides the root's."""
         return self.tree_shape[1] + (self.lanes.scratch_rows if self.lanes else 0)
 
-    @property
+    @cached_property
     def tree_shape(self) -> tuple[int | None, int]:
         """The width, if anything sets it, and the most nodes."""
         width, nodes = None, min(16, (self.attention_window or self.max_model_len or 32) // 2)

@@ -19,6 +19,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.heads import Head
 from outrider.models.heads.checkpoint import open_head
+from outrider.models.heads.eagle import EagleConfig
 from outrider.models.heads.medusa import MedusaConfig
 from outrider.models.hub import Source
 from outrider.models.sharding import shard_config
@@ -142,7 +143,7 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: Checkpoint 
             raise StartupError("--medusa-choices needs Medusa heads as --draft")
         if (depth := max(map(len, config.choices))) > draft.config.heads:
             raise StartupError(f"--medusa-choices is {depth} deep, but {config.draft} has {draft.config.heads} heads")
-    if isinstance(draft, Head) and draft.config.kv_bytes_per_token:
+    if isinstance(draft, Head) and isinstance(draft.config, EagleConfig):
         span = config.attention_window or config.max_model_len or target.config.max_positions
         if 2 * (nodes := config.tree_shape[1]) > span and config.max_draft_nodes:
             raise StartupError(f"--max-draft-nodes {nodes} takes over half of the head's context of {span}")

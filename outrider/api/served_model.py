@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from outrider.api.chat_template import ChatTemplate
 from outrider.api.constraints import Answer, reasoning_of
 from outrider.api.schema.options import Options, ReasoningConfig, SamplingDefaults
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.prompts import Chat, Message, Text
 from outrider.cluster.request import BeamSettings, Request
 from outrider.errors import InvalidRequestError, UnknownModelError
 from outrider.text.vocabulary import Vocabulary
@@ -36,6 +36,10 @@ class ServedModel:
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
             raise UnknownModelError(f"model: {name!r} does not exist; this server has {self.name!r}")
+
+    def asked(self, text: str) -> Chat | Text:
+        """As a user's message, if the model has a chat template."""
+        return Chat(messages=[Message(role="user", content=text)]) if self.template.source else Text(prompt=text)
 
     def tokenize(self, source: Chat | Text) -> list[int]:
         return self._prompt(source)[0]

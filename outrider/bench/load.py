@@ -75,7 +75,10 @@ async def run_load(
 
 
 async def _phase_seconds(http: httpx.AsyncClient) -> dict[str, float]:
-    text = (await http.get(http.base_url.join("../metrics"))).text
+    try:
+        text = (await http.get(http.base_url.join("../metrics"), timeout=10)).text
+    except httpx.HTTPError:
+        return {}
     found = re.findall(r'^outrider:round_phase_seconds_sum{.*phase="(\w+)"} (\S+)$', text, re.MULTILINE)
     return {phase: float(seconds) for phase, seconds in found}
 

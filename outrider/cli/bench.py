@@ -46,10 +46,10 @@ def _earlier_runs(_context: click.Context, _option: click.Parameter, files: Sequ
 @click.option("--extra-body", metavar="JSON", default="{}", callback=_json_object, help="More fields for each request.")
 @click.option("--api-key", help="Sent as a bearer token.")
 @click.option(
-    "--json", "json_file", type=click.File("w", lazy=False), help="Also write the figures here; - is standard output."
+    "--json", "json_file", type=click.File("w", lazy=True), help="Also write the figures here; - is standard output."
 )
 @click.option(
-    "--plot", "plot_file", type=click.File("w", "utf-8", lazy=False), help="Draw the decode speeds here, as SVG."
+    "--plot", "plot_file", type=click.File("w", "utf-8", lazy=True), help="Draw the decode speeds here, as SVG."
 )
 @click.option("--label", help="This run's name in a plot.  [default: URL]")
 @click.option(
@@ -81,7 +81,7 @@ def bench(
         chosen = read_prompts(prompts)[:limit]
         with tqdm(total=len(chosen), unit="request", leave=False, disable=None) as bar:
             summary = summarize(await run_load(url, chosen, fields | extra_body, concurrency, api_key, bar.update))
-        click.echo(table(summary), err=json_file is not None and json_file.name == "<stdout>")
+        click.echo(table(summary), err=json_file is not None and json_file.name in ("-", "<stdout>"))
         summary |= {"concurrency": concurrency, "label": label or url}
         if json_file:
             click.echo(json.dumps(summary, indent=2), json_file)

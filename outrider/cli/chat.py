@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outrider.cli.common import client_options, connect, describe, engine_options, sampling_options, split_fields
+from outrider.cli.connection import client_options, connect
+from outrider.cli.engine_flags import engine_options
+from outrider.cli.sampling import describe, sampling_options, split_fields
 from outrider.errors import InvalidRequestError, OutriderError
 
 if TYPE_CHECKING:

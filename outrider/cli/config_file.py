@@ -3,13 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 import yaml
 
+from outrider.cli.common import Command
+from outrider.config import GRPC_PORT
 from outrider.errors import first_line, unknown_key
 
 FORMAT_VERSION = 1
@@ -82,3 +84,25 @@ def _checked(parameter: click.Parameter, value: object) -> object:
     except click.BadParameter as error:
         raise ValueError(f"{parameter.name}: {error.message}") from None
     return value
+
+
+def _load_config(context: click.Context, _option: click.Parameter, file: Path | None) -> None:
+    """One file serves every command: each takes those of `serve`'s settings that it has."""
+    root = context.find_root().command
+    assert isinstance(root, click.Group)
+    try:
+        context.default_map = settings = read_config(file, root.commands["serve"]) if file else {}
+    except (ValueError, OSError) as error:
+        raise click.ClickException(f"cannot use {file}: {error}") from None
+    if file:  # for a command that calls that server
+        from outrider.wire.transport import host_and_port
+
+        host = settings.get("host", "0.0.0.0")
+        host = "127.0.0.1" if host == "0.0.0.0" else "::1" if host == "::" else host
+        settings["address"] = host_and_port(host, settings.get("grpc_port", GRPC_PORT))
+        settings["tls_ca"] = settings.get("ssl_certfile")
+
+
+def config_option(meaning: str) -> Callable[[Command], Command]:
+    file = click.Path(exists=True, dir_okay=False, path_type=Path)
+    return click.option("--config", type=file, is_eager=True, expose_value=False, callback=_load_config, help=meaning)

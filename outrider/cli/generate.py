@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from outrider.cli.common import describe, engine_options, sampling_options, split_fields
+from outrider.cli.engine_flags import engine_options
+from outrider.cli.sampling import describe, sampling_options, split_fields
 from outrider.cli.signals import run_until_signal
 from outrider.config import EngineConfig
 
@@ -28,14 +29,13 @@ def generate(prompt: str, raw: bool, **flags: Any) -> None:
 
 async def _generate(flags: dict[str, Any], prompt: str, raw: bool, fields: dict[str, Any]) -> None:
     from outrider.api.schema.options import Options
-    from outrider.api.schema.prompts import Chat, Message, Text
+    from outrider.api.schema.prompts import Text
     from outrider.launch import launch
     from outrider.results import Chunk
 
     options = Options.parse(fields)
     async with launch(EngineConfig(**flags)) as engine:
-        as_chat = engine.model.template.source and not raw
-        source = Chat(messages=[Message(role="user", content=prompt)]) if as_chat else Text(prompt=prompt)
+        source = Text(prompt=prompt) if raw else engine.model.asked(prompt)
         async for response in await engine.generate(source, options, default_max_tokens=256):
             click.secho(response.reasoning, nl=False, dim=True, err=True)
             click.echo(response.text, nl=False)

@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import ssl
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from outrider.cli.common import SECONDS, api_key_option, engine_options
+from outrider.cli.common import SECONDS
+from outrider.cli.connection import api_key_option
+from outrider.cli.detach import hand_over, keep_pulsing
+from outrider.cli.engine_flags import engine_options
 from outrider.cli.signals import Stopping, run_until_signal
-from outrider.config import PULSE_VARIABLE, EngineConfig
+from outrider.config import GRPC_PORT, EngineConfig
 from outrider.errors import OutriderError, StartupError
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class _Front:
 @click.option("--request-timeout", type=SECONDS, help="Seconds.  [default: none]")
 @click.option("--host", default="127.0.0.1")
 @click.option("--port", type=_PORT, default=8000, help="For HTTP. 0 picks a free one.")
-@click.option("--grpc-port", type=_PORT, default=50051, help="0 picks a free one.")
+@click.option("--grpc-port", type=_PORT, default=GRPC_PORT, help="0 picks a free one.")
 @api_key_option("The key that callers must send.")
 @click.option("--ssl-certfile", type=_FILE, help="A PEM certificate chain, for TLS on both ports.")
 @click.option("--ssl-keyfile", type=_FILE, help="Its key.  [default: in the same file]")
@@ -57,7 +58,7 @@ def serve(log_level: str, detach: bool, **flags: Any) -> None:
         config = EngineConfig(**flags)
         _check_tls(front)
         if detach:
-            _detach(config, front.drain_timeout)
+            hand_over(config, front.drain_timeout)
             return
     except OutriderError as error:
         raise click.ClickException(str(error)) from error
@@ -91,18 +92,11 @@ async def _serve(config: EngineConfig, front: _Front, stopping: Stopping) -> Non
         # quick and frequent.
         gc.freeze()
         gc.collect()
-        pulse = asyncio.create_task(_show_life())
+        keep_pulsing()
         await stopping.gently()
-        pulse.cancel()
         log.warning("finishing the requests under way, for up to %g s", front.drain_timeout)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(slot.get().coordinator.drain(), front.drain_timeout)
-
-
-async def _show_life() -> None:
-    while file := os.environ.get(PULSE_VARIABLE):
-        await asyncio.to_thread(Path(file).touch)
-        await asyncio.sleep(2)
 
 
 def _check_tls(front: _Front) -> None:
@@ -114,19 +108,3 @@ def _check_tls(front: _Front) -> None:
     except OSError as error:
         problem = "they must be a PEM certificate and its unencrypted key"
         raise StartupError(f"cannot use --ssl-certfile and --ssl-keyfile: {problem} ({error.strerror})") from error
-
-
-def _detach(config: EngineConfig, drain_timeout: float) -> None:
-    from outrider.cluster.placement.joined_ray import join
-
-    if not config.ray_address:
-        raise StartupError("--detach needs --ray-address, since a private Ray ends with its owner")
-    environment = dict(os.environ)
-    join(config.ray_address)
-    from outrider.cluster.placement.keeper import Program, keep_running
-
-    arguments = [argument for argument in sys.argv[1:] if argument != "--detach"]
-    output = keep_running(
-        Program([sys.executable, "-P", "-m", "outrider", *arguments], environment, os.getcwd(), drain_timeout)
-    )
-    click.echo(f"Starting. `outrider status --wait 600` tells when it serves, and the log is {output}", err=True)

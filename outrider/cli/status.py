@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from outrider.cli.common import client_options, config_option, connect
+from outrider.cli.config_file import config_option
+from outrider.cli.connection import client_options, connect
 from outrider.errors import OutriderError, UnavailableError
 
 _COLUMNS = ("role", "index", "state", "node", "pid", "device", "kernels", "running", "restarts")

@@ -9,6 +9,7 @@ import click
 from tqdm import tqdm
 
 from outrider.cli.common import POSITIVE, PRECISION, Command
+from outrider.config import Device
 from outrider.errors import OutriderError
 from outrider.training.settings import Method, TrainSettings
 
@@ -39,7 +40,7 @@ def _option(name: str, kind: Any, text: str | None = None) -> Callable[[Command]
 @_option("seed", click.IntRange(0, 2**63 - 1))
 @_option("revision", str, "The branch, tag or commit of MODEL on the hub.")
 @_option("quantization", PRECISION, "MODEL's, while it answers and is read.")
-@_option("device", click.Choice(["auto", "cpu", "cuda"]))
+@_option("device", click.Choice(get_args(Device)))
 def train(**flags: Any) -> None:
     """Fit a draft head to MODEL, on its own answers to PROMPTS. Run it again to resume.
 

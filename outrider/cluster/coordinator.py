@@ -54,7 +54,7 @@ class Coordinator:
             raise UnavailableError("the server is stopping")
         if self._failed_restarts:
             raise UnavailableError("the target worker is down")
-        if (waiting := -sum(replica.scheduler.seats for replica in self.replicas)) >= self._max_waiting:
+        if (waiting := -sum(replica.scheduler.vacancies for replica in self.replicas)) >= self._max_waiting:
             raise OverloadedError(f"the queue is full: {waiting} requests are waiting")
         family = (BeamSearch if request.beams else Family)(request, self._vocabulary, self._ids, self.metrics)
         routing.route(family.members[0], self.replicas).enqueue(family.members[0])
@@ -118,7 +118,7 @@ class Coordinator:
             speculation=metrics.speculation.message(),
             speculation_enabled=self.drafters.enabled,
             draft_ahead=DraftAhead(
-                enabled=any(map(self.drafters.drafts_ahead, self.drafters.members)),
+                enabled=self.drafters.any_drafts_ahead,
                 hits=metrics.ahead_hits,
                 hit_rate=metrics.ahead_hits / rounds if rounds else None,
             ),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from outrider.cluster.output_text import OutputText, Text
 from outrider.cluster.statistics import AcceptanceStats
-from outrider.cluster.trees import candidates, depths
+from outrider.cluster.trees import depths, without_scratch
 from outrider.wire.worker_pb2 import Reading, Tree, Verdict
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class DecoderState:
             self.logprobs += verdict.logprobs[committed : committed + 1]
             self._commit_token(verdict.tokens[committed])
             committed += 1
-        drafts = depths(candidates(tree))[1:]
+        drafts = depths(without_scratch(tree))[1:]
         if self.finished:
             drafts = [depth for depth in drafts if depth <= committed]
         for stats in (self.stats, self.family.metrics.speculation):
@@ -93,5 +93,8 @@ class DecoderState:
 def _origins(tree: Tree, verdict: Verdict) -> list[str]:
     """As in the wire's TokenOrigin."""
     stopped_at = verdict.path[-1] if verdict.path else 0
-    origins = [*["drafted"] * len(verdict.path), "corrected" if stopped_at in candidates(tree).parents else "target"]
+    origins = [
+        *["drafted"] * len(verdict.path),
+        "corrected" if stopped_at in without_scratch(tree).parents else "target",
+    ]
     return ["forced" if any(verdict.forced[i : i + 1]) else origin for i, origin in enumerate(origins)]

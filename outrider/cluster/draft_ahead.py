@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from outrider.cluster.decoder import DecoderState
-from outrider.cluster.shared_drafter import Answer
+from outrider.cluster.shared_drafter import Delivery
 from outrider.cluster.trees import depths
 from outrider.wire.worker_pb2 import Proposal
 
@@ -32,8 +32,8 @@ class DraftAhead:
         else:
             self._budget *= _CUT if _CUT * self._budget >= requests else 0
 
-    def keep(self, answer: Answer) -> None:
-        for state, (task, proposal) in answer.proposals.items():
+    def keep(self, delivery: Delivery) -> None:
+        for state, (task, proposal) in delivery.proposals.items():
             self._prepared[state] = task.sequence.end, {tuple(b.tokens): b.proposal for b in proposal.branches}
 
     def take(self, state: DecoderState, max_len: int) -> Proposal | None:

@@ -33,10 +33,8 @@ class Allowance:
     max_len: int
     floors: Sequence[float] = ()  # as in ProposeTask
 
-    @property
-    def steps(self) -> int:
-        """The most that the drafter will take."""
-        return min(self.max_len, len(self.floors) or self.max_len)
+
+Allowances = Mapping[DecoderState, Allowance]
 
 
 def one_step(max_len: int) -> Allowance:
@@ -46,7 +44,7 @@ def one_step(max_len: int) -> Allowance:
 
 @dataclass(frozen=True)
 class DraftPlan:
-    allowances: Mapping[DecoderState, Allowance] = field(default_factory=dict)
+    allowances: Allowances = field(default_factory=dict)
     speed: float = 0.0  # tokens a second that the round is expected to give, which is what time is worth
 
 

@@ -7,7 +7,7 @@ from outrider.cluster.draft_settings import DraftSettings
 from outrider.cluster.link import WorkerLink
 from outrider.cluster.mirror import Eviction
 from outrider.cluster.shared_drafter import SharedDrafter
-from outrider.cluster.trees import candidates, depths
+from outrider.cluster.trees import depths, without_scratch
 from outrider.wire.bands import PRIORS
 from outrider.wire.worker_pb2 import Proposal, ProposeTask
 
@@ -45,6 +45,14 @@ class DraftPool:
         if drafter := self._serving.pop(state, None):
             drafter.release(state)
 
+    def depth_left(self, state: DecoderState) -> int:
+        """A draft leaves room for the target's own token, and stays within the drafter's context."""
+        return max(0, min(state.request.max_tokens - state.output_len - 1, self.info.max_len - len(state.tokens)))
+
+    @property
+    def any_drafts_ahead(self) -> bool:
+        return any(map(self.drafts_ahead, self.members))
+
     def drafts_ahead(self, drafter: SharedDrafter) -> bool:
         """Unless it is set, only where that takes no time from a target."""
         info = drafter.link.info
@@ -63,7 +71,7 @@ class DraftPool:
             and all(
                 parent == i or (parent < i and not self.settings.chains_only) for i, parent in enumerate(tree.parents)
             )
-            and max(depths(candidates(tree))) <= task.max_len
+            and max(depths(without_scratch(tree))) <= task.max_len
             and max(depths(tree)) <= task.scratch_depth
             and max(tree.tokens, default=0) < self._vocab_size
             and max(proposal.bands, default=0) < len(PRIORS)

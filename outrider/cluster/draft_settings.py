@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outrider.cluster.request import Request
-from outrider.config import Schedule
+from outrider.shapes import Schedule
 
 _ADAPTIVE_WIDTH = 4
 

@@ -19,7 +19,7 @@ from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, Wor
 log = logging.getLogger(__name__)
 Reply = TypeVar("Reply")
 
-_FAILURES_UNTIL_REPLACED = 4  # more than one bad request can cause, so a reset will not cure it
+_FAILURES_UNTIL_REPLACED = 4  # more than one bad request can cause in a target, so a reset will not cure it
 
 
 class WorkerError(Exception):

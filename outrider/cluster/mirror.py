@@ -20,12 +20,12 @@ class Eviction(NamedTuple):
     """With an attention window a sequence has pages only for its sinks, its window, and a little way ahead."""
 
     window: Window
-    lookahead: int  # the most entries that one call adds
+    reach: int  # the most entries that one call adds
 
     @property
     def pages(self) -> int:
         """The most that a sequence has at once."""
-        return pages_for(self.window.sinks) + pages_for(self.window.recent + self.lookahead) + 1
+        return pages_for(self.window.sinks) + pages_for(self.window.recent + self.reach) + 1
 
 
 @dataclass
@@ -80,9 +80,6 @@ class CacheMirror:
         self._released: list[int] = []
         self._serial = 0
 
-    def __contains__(self, state: DecoderState) -> bool:
-        return state in self._held
-
     def reserve(self, state: DecoderState, entries: int) -> bool:
         """Make room for this many entries. A new request starts from whatever prefix is cached."""
         held = self._held.get(state) or self._cached_prefix(state)
@@ -107,7 +104,7 @@ class CacheMirror:
     def room(self, state: DecoderState) -> int:
         """How many entries a request that is held could have."""
         room = (len(self._held[state].pages) + self.pool.available) * PAGE_SIZE
-        return min(room, self.computed(state) + self._eviction.lookahead) if self._eviction else room
+        return min(room, self.computed(state) + self._eviction.reach) if self._eviction else room
 
     def fork(self, fork: Fork) -> bool:
         """Share the parent's pages, copying only one that both may write. False if the child must be rebuilt."""
@@ -186,7 +183,7 @@ class CacheMirror:
             self._index(held, tokens, rewind.keep)
             self.pool.release(held.pages[unseen.start + len(held.evicted) : unseen.stop])
             held.evicted = unseen
-        return rewind.keep + len(rewind.path) + eviction.lookahead
+        return rewind.keep + len(rewind.path) + eviction.reach
 
     def _cached_prefix(self, state: DecoderState) -> _Held:
         held, tokens, scored = _Held(), state.tokens, state.family.scored
@@ -209,7 +206,7 @@ class CacheMirror:
 
 
 class PackedMirror(CacheMirror):
-    """For a drafter that computes nothing from past tokens, and so has no entries to keep, rewind or share."""
+    """For a drafter that computes nothing from past tokens, so that its entries are never rewound or shared."""
 
     def __init__(self, epoch: int, info: ResetReply) -> None:
         super().__init__(epoch, info)

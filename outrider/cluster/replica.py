@@ -37,7 +37,7 @@ class Replica:
         with timing("propose"):
             proposals = await drafting.propose(plan, scheduler.crowd)
             trees = {work: scheduler.fit(work, tree) for work, tree in proposals.items()}
-            drafting.look_ahead(trees)
+            drafting.draft_ahead(trees)
         if not trees:
             await asyncio.sleep(0)
             return

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.replica import Replica
+from outrider.pages import pages_for
 
 
 def route(state: DecoderState, replicas: Sequence[Replica]) -> Replica:
@@ -21,8 +22,10 @@ def fail_over(replicas: Sequence[Replica]) -> int:
     moved: dict[object, Replica] = {}
     if any(replica.link.ready for replica in replicas):
         for failed in (replica for replica in replicas if not replica.link.ready and not replica.scheduler.running):
-            while failed.scheduler.waiting:
-                state, _ = failed.scheduler.waiting.popitem(last=False)
+            waiting = list(failed.scheduler.waiting)
+            failed.scheduler.waiting.clear()
+            # Those that have begun go to the front of their new queues, the oldest foremost.
+            for state in [*(s for s in reversed(waiting) if s.output_len), *(s for s in waiting if not s.output_len)]:
                 if state.family not in moved:
                     moved[state.family] = route(state, replicas)
                 moved[state.family].enqueue(state, first=bool(state.output_len))
@@ -35,6 +38,7 @@ def level(replicas: Sequence[Replica]) -> None:
     for taker in replicas if any(queues) else ():
         if taker.link.ready and not taker.scheduler.is_full and not taker.scheduler.waiting:
             waiting = max(queues, key=len)
-            if state := next((state for state in waiting if len(state.family.members) == 1), None):
+            state = next((state for state in waiting if len(state.family.members) == 1), None)
+            if state and pages_for(len(state.tokens)) <= taker.scheduler.cache.pool.available:
                 del waiting[state]
                 taker.enqueue(state)

@@ -18,8 +18,8 @@ CRASHES_UNTIL_ALONE = 2
 
 @dataclass(frozen=True)
 class Limits:
-    max_num_seqs: int = 64
-    prefill_chunk: int = 64  # prompt tokens in one round, over all requests
+    max_num_seqs: int
+    prefill_chunk: int  # prompt tokens in one round, over all requests
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,24 +52,29 @@ class Scheduler:
         return len(self.waiting) + len(self.running)
 
     @property
-    def seats(self) -> int:
+    def vacancies(self) -> int:
         """How many more sequences could run at once. Negative when some have to wait."""
         return self._limits.max_num_seqs - self.load
 
     @property
     def crowd(self) -> int:
-        return min(self.load, self._limits.max_num_seqs)
+        """How large the batch is going to be, once those that wait for their prefill have had it."""
+        return (
+            len(self.running) if self.is_overfull and self._lacking_pages else min(self.load, self._limits.max_num_seqs)
+        )
 
     @property
     def is_full(self) -> bool:
-        return self.seats == 0 or self.is_overfull
+        return self.vacancies == 0 or self.is_overfull
 
     @property
     def is_overfull(self) -> bool:
-        """Some request has to wait, for a seat or for pages."""
-        return self.seats < 0 or self._lacking_pages in self.waiting
+        """Some request has to wait, for a vacancy or for pages."""
+        return self.vacancies < 0 or self._lacking_pages in self.waiting
 
     def enqueue(self, state: DecoderState, first: bool = False) -> None:
+        if state is self._lacking_pages:  # it has been elsewhere since
+            self._lacking_pages = None
         self.waiting[state] = None
         self.waiting.move_to_end(state, last=not first)
 
@@ -102,13 +107,13 @@ class Scheduler:
 
     def fork(self, forks: Sequence[Fork]) -> None:
         """A child runs beside its parent if there is room. If not, it is as if it had been preempted."""
-        seats = self._limits.max_num_seqs - sum(not state.finished for state in self.running) if forks else 0
+        vacancies = self._limits.max_num_seqs - sum(not state.finished for state in self.running) if forks else 0
         for fork in forks:
             if fork.child.finished:
                 continue
-            if seats > 0 and self.cache.fork(fork):
+            if vacancies > 0 and self.cache.fork(fork):
                 self.running.insert(self.running.index(fork.parent), fork.child)
-                seats -= 1
+                vacancies -= 1
             else:
                 self.enqueue(fork.child, first=True)
 
@@ -141,7 +146,7 @@ class Scheduler:
                 self.preemptions += 1
 
     def _make_way_for_beams(self) -> None:
-        """A parked beam must not hold the pages or the seat that the beam it waits for needs."""
+        """A parked beam must not hold the pages or the vacancy that the beam it waits for needs."""
         for state in [state for state in self.running if state.parked]:
             if any(beam in self.waiting for beam in state.family.members):
                 self._leave(state)

@@ -14,7 +14,7 @@ from outrider.cluster.trees import subtree
 from outrider.wire.worker_pb2 import Proposal, ProposeRequest, ProposeTask
 
 
-class Answer(NamedTuple):
+class Delivery(NamedTuple):
     proposals: Mapping[DecoderState, tuple[ProposeTask, Proposal]]  # for the requests that are still there
     steps: int
     seconds: float  # since the order was placed
@@ -27,7 +27,7 @@ class Order:
     tasks: dict[DecoderState, ProposeTask]
     hit_rates: Sequence[float]
     patience: float  # the seconds after its sending at which it is late, and not worth queueing behind
-    on_answer: Callable[[Answer], None]
+    on_delivery: Callable[[Delivery], None]
     placed: float = field(default_factory=lambda: time.monotonic())
     done: asyncio.Event = field(default_factory=asyncio.Event)  # answered or not
     deadline: float = 0.0  # until which its round waits for it
@@ -60,6 +60,10 @@ class SharedDrafter:
     @property
     def ready(self) -> bool:
         return self.link.ready and self.cache.epoch == self.link.epoch
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._queued)
 
     def takes(self, states: Iterable[DecoderState]) -> bool:
         """Not behind an order that is late, or will be. And a request is in one order at a time."""
@@ -119,7 +123,7 @@ class SharedDrafter:
             self.cache.acknowledge(state, task.sequence.end, stored)
         for order in self._sent:
             if proposals := {state: answered[state] for state in order.tasks if state in answered}:
-                order.on_answer(Answer(proposals, reply.steps, time.monotonic() - order.placed))
+                order.on_delivery(Delivery(proposals, reply.steps, time.monotonic() - order.placed))
 
     def _complete(self, state: DecoderState, task: ProposeTask) -> bool:
         """Write a task's deltas, unless it was overtaken while it queued or there are no pages for it."""

@@ -37,6 +37,6 @@ def subtree(tree: Tree, nodes: Iterable[int]) -> Tree:
     )
 
 
-def candidates(tree: Tree) -> Tree:
+def without_scratch(tree: Tree) -> Tree:
     """The nodes that can be accepted."""
     return subtree(tree, range(1, 1 + len(tree.tokens) - tree.scratch)) if tree.scratch else tree

@@ -1,1 +1,1 @@
-"""From logits to tokens: the logits pipeline, draft trees and acceptance. No I/O."""
+"""From logits to tokens: the logits pipeline, grammar masks and draft trees. No I/O."""

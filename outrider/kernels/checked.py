@@ -59,13 +59,13 @@ class CheckedKernels(ReferenceKernels):
             spec.rotary is None,
             spec.q_norm is None,
         )
-        self._try("compaction", (spec.kv_heads, spec.head_dim), partial(trials.try_mover, self._fast, spec))
+        self._try("move", (spec.kv_heads, spec.head_dim), partial(trials.try_mover, self._fast, spec))
         return self._try("attention", key, partial(trials.try_attention, self._fast, spec, self._context)).attention(
             spec
         )
 
     def mover(self, layers: Sequence[Attention]) -> Mover:
-        return self._for("compaction").mover(layers)
+        return self._for("move").mover(layers)
 
     def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
         return self._for("logits").process(logits, edits, vocab, columns)

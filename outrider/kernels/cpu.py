@@ -8,6 +8,7 @@ import mmap
 import struct
 from array import array
 from collections.abc import Collection, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -80,33 +81,33 @@ class _Arena:
 class CpuLinear:
     def __init__(self, spec: LinearSpec, instruction_set: int, arena: _Arena) -> None:
         self._set = instruction_set
-        self._inputs = spec.weight.shape[1]
-        self._outputs = spec.weight.shape[0] // (2 if spec.gated else 1)
-        self._norm = _norm_weight(spec.norm, self._inputs)
+        self.inputs = spec.weight.shape[1]
+        self.outputs = spec.weight.shape[0] // (2 if spec.gated else 1)
+        self._norm = _norm_weight(spec.norm, self.inputs)
         self._bias = None
         if spec.bias is not None:
             self._bias = _into_panels(spec.bias.to(torch.float32, copy=True).view(len(spec.weight), 1), spec.gated)
 
         source = _into_panels(spec.weight, spec.gated)
-        if padding := -self._inputs % INT8_GROUP:
+        if padding := -self.inputs % INT8_GROUP:
             source = functional.pad(source, (0, padding))
         stored = _FORMATS[torch.int8 if spec.int8 else source.dtype]
         self._packed = arena.take(round(source.numel() * _bytes_per_weight(source.dtype, spec.int8)))
         shape = (source.shape[0] // _PANEL, source.shape[1] // INT8_GROUP)
-        self._probe, self._correction = functional.pad(spec.probe(), (0, padding)), torch.zeros(len(source))
-        packed, rank_one = self._packed.data_ptr(), (self._probe.data_ptr(), self._correction.data_ptr())
+        self._direction, self._correction = functional.pad(spec.direction(), (0, padding)), torch.zeros(len(source))
+        packed, rank_one = self._packed.data_ptr(), (self._direction.data_ptr(), self._correction.data_ptr())
         _native.pack(self._set, source.data_ptr(), packed, _FORMATS[source.dtype], stored, *shape, *rank_one)
         self.description = _native.describe_linear(
-            *(packed, _address(self._bias), *rank_one, stored, self._inputs, self._outputs, spec.gated),
+            *(packed, _address(self._bias), *rank_one, stored, self.inputs, self.outputs, spec.gated),
             *(_address(self._norm), spec.norm.eps if spec.norm else 0.0),
         )
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
-        _check(x, rows, self._inputs)
+        _check(x, rows, self.inputs)
         if residual is not None:
-            _check(residual, rows, self._outputs)
-        out = x.new_empty((rows, self._outputs))
+            _check(residual, rows, self.outputs)
+        out = x.new_empty((rows, self.outputs))
         _native.linear(self._set, self.description, x.data_ptr(), rows, _address(residual), out.data_ptr())
         return out
 
@@ -114,8 +115,8 @@ class CpuLinear:
 class CpuAttention:
     def __init__(self, spec: AttentionSpec, instruction_set: int) -> None:
         self._set = instruction_set
-        self._spec, self.pages = spec, spec.pages
-        self._qkv_width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+        self._rotary, self.pages = spec.rotary, spec.pages
+        self.inputs, self.outputs = (spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.heads * spec.head_dim
         self.positions = 2**31 if spec.rotary is None else len(spec.rotary)
         if spec.rotary is not None:
             _check(spec.rotary.view(self.positions, -1), self.positions, spec.head_dim)
@@ -132,19 +133,16 @@ class CpuAttention:
         )
 
     def __call__(self, qkv: Tensor, layout: RowLayout) -> Tensor:
-        spec, rows = self._spec, layout.addresses[0]
-        _check(qkv, rows, self._qkv_width)
+        rows = layout.addresses[0]
+        _check(qkv, rows, self.inputs)
         self.check(layout)
-        out = qkv.new_empty((rows, spec.heads * spec.head_dim))
+        out = qkv.new_empty((rows, self.outputs))
         _native.attention(self._set, self.description, layout.addresses, qkv.data_ptr(), out.data_ptr())
         return out
 
     def check(self, layout: RowLayout) -> None:
         if layout.last_page >= self.pages or layout.last_position >= self.positions:
             raise ValueError(f"page {layout.last_page} or position {layout.last_position} is out of range")
-
-    def copy_slots(self, sources: Tensor, destinations: Tensor) -> None:
-        _CpuMover([self])(sources, destinations)
 
 
 class _CpuMover:
@@ -165,6 +163,16 @@ class _CpuStep:
 
     def __init__(self, spec: StepSpec, operations: Sequence[CpuLinear | CpuAttention], instruction_set: int) -> None:
         self._spec, self._set, self._table = spec, instruction_set, _table(operations)
+        for first in range(0, len(operations), 5):
+            qkv, attention, output, gate_up, down = layer = operations[first : first + 5]
+            kinds = [type(each) for each in layer] == [CpuLinear, CpuAttention, CpuLinear, CpuLinear, CpuLinear]
+            outputs = [spec.width, qkv.outputs, attention.outputs, output.outputs, gate_up.outputs]
+            if (
+                not kinds
+                or [each.inputs for each in layer] != outputs
+                or {output.outputs, down.outputs} != {spec.width}
+            ):
+                raise ValueError("a layer is not as csrc/layers.c runs it")
         attentions = [each for each in operations if isinstance(each, CpuAttention)]
         self._strictest = {min(attentions, key=lambda a: a.pages), min(attentions, key=lambda a: a.positions)}
 
@@ -207,8 +215,7 @@ class CpuKernels(ReferenceKernels):
         return CpuAttention(spec, self._set)
 
     def mover(self, layers: Sequence[Attention]) -> Mover:
-        ours = [layer for layer in layers if isinstance(layer, CpuAttention)]
-        return _CpuMover(ours) if len(ours) == len(layers) else super().mover(layers)
+        return _CpuMover(cast(Sequence[CpuAttention], layers))
 
     def step(self, spec: StepSpec) -> Step:
         """A shard wraps its matrices in sums over the ranks, which only Python can run."""

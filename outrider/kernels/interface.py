@@ -37,7 +37,7 @@ class LinearSpec:
     int8: bool = False
     exact_for: Tensor | None = None  # [inputs]: an input whose rounding error int8 cancels, with a term of rank one
 
-    def probe(self) -> Tensor:
+    def direction(self) -> Tensor:
         """The direction in which the weights see `exact_for`: a unit vector, or zeros."""
         if self.exact_for is None:
             return torch.zeros(self.weight.shape[1])
@@ -132,9 +132,6 @@ class Attention(Protocol):
 
         `qkv` is [rows, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
         """
-
-    def copy_slots(self, sources: Tensor, destinations: Tensor) -> None:
-        """A `Mover` for this layer alone."""
 
 
 class Kernels(Protocol):

@@ -40,17 +40,23 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantize_on(device: torch.device, spec: LinearSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """Steps, scales, and each output's error along the probe. In slices, so that no float copy is ever whole."""
-    probe, parts = spec.probe().to(device), []
+    """Steps, scales, and each output's error along the direction. In slices, so that no float copy is ever whole."""
+    direction, parts = spec.direction().to(device), []
     for rows in spec.weight.split(4096):
         steps, scales = quantize(weight := rows.to(device))
-        parts.append((steps, scales, (weight - _dequantized(steps, scales, len(probe))) @ probe))
+        parts.append((steps, scales, (weight - _dequantized(steps, scales, len(direction))) @ direction))
     steps, scales, errors = map(torch.cat, zip(*parts, strict=True))
     return steps, scales, errors
 
 
 def _dequantized(steps: Tensor, scales: Tensor, inputs: int) -> Tensor:
     return (steps * scales.float()).flatten(1)[:, :inputs]
+
+
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    """`rotary` is [..., 2 (cosines, sines), head_dim / 2]."""
+    (cosines, sines), (low, high) = rotary.unbind(-2), x.chunk(2, dim=-1)
+    return torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=-1)
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -68,7 +74,7 @@ class ReferenceLinear:
         self._int8 = spec.int8
         if spec.int8:
             self._weight, self._scales, self._correction = quantize_on(device, spec)
-            self._probe = spec.probe().to(device)
+            self._direction = spec.direction().to(device)
         else:
             self._weight = spec.weight.to(device, dtype, copy=True)
         self._bias = None if spec.bias is None else spec.bias.to(device, dtype, copy=True)
@@ -78,7 +84,7 @@ class ReferenceLinear:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         weight = self._weight
         if self._int8:
-            weight = _dequantized(weight, self._scales, len(self._probe)).addr_(self._correction, self._probe)
+            weight = _dequantized(weight, self._scales, len(self._direction)).addr_(self._correction, self._direction)
         y = functional.linear(rms_norm(x, self._norm), weight.to(x.dtype), self._bias)
         if self._gated:
             gate, up = y.chunk(2, dim=1)
@@ -127,16 +133,10 @@ class ReferenceAttention:
             first += count
         return torch.cat(outputs)
 
-    def copy_slots(self, sources: Tensor, destinations: Tensor) -> None:
-        self.keys[destinations] = self.keys[sources]
-        self.values[destinations] = self.values[sources]
-
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         if self._spec.rotary is None:
             return x
-        cosines, sines = self._spec.rotary[positions, None].unbind(2)
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=-1).to(x.dtype)
+        return rotate(x, self._spec.rotary[positions, None]).to(x.dtype)
 
     def _visible(self, layout: RowLayout, rows: slice, entries: Tensor) -> Tensor:
         """[rows, entries]: whether a row sees an entry."""
@@ -206,7 +206,8 @@ class ReferenceKernels:
     def mover(self, layers: Sequence[Attention]) -> Mover:
         def move(sources: Tensor, destinations: Tensor) -> None:
             for layer in layers:
-                layer.copy_slots(sources, destinations)
+                layer.keys[destinations] = layer.keys[sources]
+                layer.values[destinations] = layer.values[sources]
 
         return move
 

@@ -48,7 +48,7 @@ class GenericModel:
         self, folder: Path, dtype: torch.dtype, kernels: Kernels, *, pages: int, max_len: int, trusted: bool = False
     ) -> None:
         self.kernels = kernels
-        self.layers_computed = 0
+        self.progress = 0
         self._pages, self._max_len = pages, max_len
         self._module = _load(folder, kernels.activation_dtype(dtype), trusted).to(kernels.device)
         self._arguments = inspect.signature(self._module.forward).parameters
@@ -72,23 +72,23 @@ class GenericModel:
 
     @torch.no_grad()
     def forward(
-        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()
+        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
     ) -> Output:
         logits: dict[int, Tensor] = {}
         states: list[dict[int, Tensor]] = []
         for span, end in zip(spans, itertools.accumulate(span.rows for span in spans), strict=True):
             first = end - span.rows
             wanted = end - min((row for row in logit_rows if first <= row < end), default=end - 1)
-            output = self._extend(span, list(tokens[first:end]), wanted, hidden_layers)
+            output = self._extend(span, list(tokens[first:end]), wanted, taps)
             logits.update(zip(range(end - wanted, end), output.logits, strict=True))
             states.append(output.hidden_states)
         stacked = torch.stack([logits[row] for row in logit_rows]) if logit_rows else output.logits[:0]
         return Output(stacked, _joined(states))
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         """No page holds anything."""
 
-    def _extend(self, span: Span, tokens: list[int], wanted: int, hidden_layers: Sequence[int]) -> Output:
+    def _extend(self, span: Span, tokens: list[int], wanted: int, taps: Sequence[int]) -> Output:
         """The logits of the last `wanted` tokens, and the hidden states of all."""
         if any(mask & mask + 1 for mask in span.tree_masks):
             raise ValueError("a model that runs on transformers takes chains only")
@@ -99,7 +99,7 @@ class GenericModel:
 
         fed = replayed + tokens
         pieces = [[token] for token in fed] if self._steps_singly and state.tokens else [fed]
-        outputs = [self._feed(state, piece, min(wanted, len(piece)), hidden_layers) for piece in pieces]
+        outputs = [self._feed(state, piece, min(wanted, len(piece)), taps) for piece in pieces]
         states = _joined([output.hidden_states for output in outputs])
         logits = torch.cat([output.logits for output in outputs[-wanted:]])
         return Output(logits, {layer: rows[len(replayed) :] for layer, rows in states.items()})
@@ -120,10 +120,10 @@ class GenericModel:
         del state.tokens[kept:]
         return replayed
 
-    def _feed(self, state: _State, tokens: list[int], wanted: int, hidden_layers: Sequence[int]) -> Output:
+    def _feed(self, state: _State, tokens: list[int], wanted: int, taps: Sequence[int]) -> Output:
         if self._crops and state.cache is None:
             state.cache = DynamicCache()  # given a config, it would drop what leaves a sliding window
-        arguments = {self._cache_argument: state.cache, "use_cache": True, "output_hidden_states": bool(hidden_layers)}
+        arguments = {self._cache_argument: state.cache, "use_cache": True, "output_hidden_states": bool(taps)}
         positions = torch.arange(len(state.tokens), len(state.tokens) + len(tokens), device=self.kernels.device)
         optional = {"logits_to_keep": wanted, "position_ids": positions[None]}
         arguments |= {name: value for name, value in optional.items() if name in self._arguments}
@@ -132,7 +132,7 @@ class GenericModel:
             raise StartupError(f"the architecture {self._name!r} is not supported: it returns no cache")
         state.cache = cache
         state.tokens += tokens
-        return Output(output.logits[0, -wanted:], {layer: output.hidden_states[layer][0] for layer in hidden_layers})
+        return Output(output.logits[0, -wanted:], {layer: output.hidden_states[layer][0] for layer in taps})
 
     @torch.no_grad()
     def _examine(self) -> None:
@@ -161,7 +161,7 @@ class GenericModel:
         self._steps_singly = not self._crops and not agrees()
 
     def _count_layer(self, *_: object) -> None:
-        self.layers_computed += 1
+        self.progress += 1
 
 
 def _joined(states: Sequence[dict[int, Tensor]]) -> dict[int, Tensor]:

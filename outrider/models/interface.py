@@ -27,14 +27,14 @@ class Model(Protocol):
     kernels: Kernels
 
     @property
-    def layers_computed(self) -> int:
-        """Keeps rising during a pass."""
+    def progress(self) -> int:
+        """Rises with each pass, and within a long one with each layer."""
 
     def abilities(self) -> Abilities: ...
 
     def forward(
-        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()
+        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
     ) -> Output:
         """Compute a row for each token, laid out as `spans` says, and cache it."""
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
+    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None: ...

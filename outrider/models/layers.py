@@ -20,6 +20,8 @@ class Tensors(Protocol):
 
 
 class Layer(NamedTuple):
+    """`kernels/csrc/layers.c` is its twin, for short passes on a CPU."""
+
     qkv: Linear
     attention: Attention
     output: Linear

@@ -54,7 +54,7 @@ class Transformer:
     ) -> None:
         """`taps` are the layers whose hidden states will usually be asked for."""
         self.config, self.kernels, self.pages, self.max_len = config, kernels, pages, max_len
-        self.layers_computed = 0
+        self.progress = 0
         self._embedding = weights.read(EMBEDDING, config.vocab_size, config.hidden_size).to(kernels.device, copy=True)
         self._dtype = kernels.activation_dtype(self._embedding.dtype)
         rotary = rotary_table(config.rope, config.head_dim, max_len).to(kernels.device)
@@ -80,16 +80,16 @@ class Transformer:
 
     @torch.inference_mode()
     def forward(
-        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()
+        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
     ) -> Output:
         """Compute a row for each token, laid out as `spans` says, and store its KV."""
         last = len(self.layers)
-        states = self._step(self._embed(tokens), spans, hidden_layers)
-        self.layers_computed += 1  # a graph counts none, nor does a native pass
+        states = self._step(self._embed(tokens), spans, taps)
+        self.progress += 1  # a graph counts none, nor does a native pass
         logits = self._logits(states[last][self._indices(logit_rows)])
-        return Output(logits, {i: self._final_norm(states[i]) if i == last else states[i] for i in set(hidden_layers)})
+        return Output(logits, {i: self._final_norm(states[i]) if i == last else states[i] for i in set(taps)})
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         if sources:
             self._move(self._indices(sources), self._indices(destinations))
 
@@ -99,7 +99,7 @@ class Transformer:
             if index in taps:
                 states[index] = x
             x = layer(x, x, layout)
-            self.layers_computed += 1
+            self.progress += 1
         return states | {len(self.layers): x}
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:

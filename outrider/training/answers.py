@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from outrider.api.schema.prompts import Chat, Message, Text
 from outrider.errors import InvalidRequestError, OutriderError
 from outrider.llm import LLM
 from outrider.model_setup import ModelSetup
@@ -55,9 +54,8 @@ def _tokenized(setup: ModelSetup, texts: Sequence[str], max_tokens: int) -> list
     max_len = setup.worker("target").max_len
     model, prompts = setup.served(max_len, kernels=""), []
     for text in texts:
-        source = Chat(messages=[Message(role="user", content=text)]) if model.template.source else Text(prompt=text)
         try:
-            prompts.append(tuple(model.tokenize(source)))
+            prompts.append(tuple(model.tokenize(model.asked(text))))
         except InvalidRequestError as error:
             if error.code != "context_length_exceeded":
                 raise

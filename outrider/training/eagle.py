@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from outrider.kernels.reference import rotate
 from outrider.models.heads.eagle import usual_layers
 from outrider.models.rotary import rotary_table
 from outrider.training.corpus import Batch
@@ -37,21 +38,18 @@ class _Layer(nn.Module):
         """One depth for all positions. A row sees the first depth up to its own position, and then its own chain."""
         x = torch.cat([self.input_layernorm(embedded), self.hidden_norm(features)], dim=-1)
         q, k, v = (self.self_attn[f"{n}_proj"](x).unflatten(2, (-1, self.head_dim)).transpose(1, 2) for n in "qkv")
-        past.append((_rotated(k, rotary), v))
+        past.append((rotate(k, rotary.to(k)), v))
         own = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
         visible = torch.cat([torch.ones_like(own).tril(), *[own] * (len(past) - 1)], dim=1)
         keys, values = (torch.cat(parts, dim=2) for parts in zip(*past, strict=True))
-        attended = functional.scaled_dot_product_attention(_rotated(q, rotary), keys, values, visible, enable_gqa=True)
+        attended = functional.scaled_dot_product_attention(
+            rotate(q, rotary.to(q)), keys, values, visible, enable_gqa=True
+        )
         x = features + self.self_attn["o_proj"](attended.transpose(1, 2).flatten(2))
         normed = self.post_attention_layernorm(x)
         gated = functional.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
         output: Tensor = x + self.mlp["down_proj"](gated)
         return output
-
-
-def _rotated(x: Tensor, rotary: Tensor) -> Tensor:
-    (cosines, sines), (low, high) = rotary.to(x).unbind(1), x.chunk(2, dim=-1)
-    return torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=-1)
 
 
 class Eagle(TrainableHead):

@@ -76,8 +76,7 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
         report(f"resuming at {trainer.progress:.0%}")
 
     def save() -> None:
-        torch.save(trainer.state_dict(), state_file.with_suffix(".new"))
-        state_file.with_suffix(".new").replace(state_file)
+        _write_whole(state_file, lambda new: torch.save(trainer.state_dict(), new))
 
     report(f"{len(examples) - held_out} answers to train on, and {held_out} held out")
     try:
@@ -89,6 +88,12 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
     result = Result(trainer.accepted_length(), trainer.accepted_length(shuffled=True))
     shutil.rmtree(work)
     return result
+
+
+def _write_whole(file: Path, write: Callable[[Path], object]) -> None:
+    """A run that is killed leaves the old file or the new, never a part."""
+    write(new := file.with_suffix(".new"))
+    new.replace(file)
 
 
 def _device(settings: TrainSettings) -> torch.device:
@@ -110,8 +115,7 @@ def _claim(work: Path, settings: TrainSettings, examples: Sequence[Example]) -> 
     run["set of answers"] = hashlib.sha256(json.dumps(examples).encode()).hexdigest()
     work.mkdir(exist_ok=True)
     if not (file := work / "run.json").exists():
-        file.with_suffix(".new").write_text(json.dumps(run))
-        file.with_suffix(".new").replace(file)
+        _write_whole(file, lambda new: new.write_text(json.dumps(run)))
     earlier = json.loads(file.read_text())
     for name in run:
         if earlier.get(name) != run[name]:

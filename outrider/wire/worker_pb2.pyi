@@ -1202,7 +1202,7 @@ class RankCommand(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
     LOGIT_ROWS_FIELD_NUMBER: _builtins.int
-    HIDDEN_LAYERS_FIELD_NUMBER: _builtins.int
+    TAPS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1214,7 +1214,7 @@ class RankCommand(_message.Message):
     @_builtins.property
     def logit_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def hidden_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def taps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1223,11 +1223,11 @@ class RankCommand(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         spans: _abc.Iterable[Global___RowSpan] | None = ...,
         logit_rows: _abc.Iterable[_builtins.int] | None = ...,
-        hidden_layers: _abc.Iterable[_builtins.int] | None = ...,
+        taps: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "hidden_layers", b"hidden_layers", "logit_rows", b"logit_rows", "sources", b"sources", "spans", b"spans", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "logit_rows", b"logit_rows", "sources", b"sources", "spans", b"spans", "taps", b"taps", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

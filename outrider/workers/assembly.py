@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from outrider.config import Choices, Lookahead, Role
+from outrider.config import Role
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
@@ -24,6 +24,7 @@ from outrider.models.sharding import Shard, shard_config
 from outrider.models.transformer import EMBEDDING, Transformer
 from outrider.models.weights import Weights
 from outrider.pages import PAGE_SIZE, Window
+from outrider.shapes import Choices, Lookahead
 from outrider.text.vocabulary import Vocabulary
 from outrider.workers.draft import DraftWorker
 from outrider.workers.drafters.eagle import EagleDrafter
@@ -33,7 +34,7 @@ from outrider.workers.drafters.lookahead import LookaheadDrafter
 from outrider.workers.drafters.medusa import MedusaDrafter
 from outrider.workers.drafters.model import ModelDrafter
 from outrider.workers.drafters.ngram import NgramDrafter
-from outrider.workers.drafters.redrafter import RecurrentDrafter
+from outrider.workers.drafters.redrafter import RedrafterDrafter
 from outrider.workers.group import Leader
 from outrider.workers.target import TargetWorker
 
@@ -146,4 +147,4 @@ def _head_drafter(head: Head, config: WorkerConfig, pipeline: LogitsPipeline, pa
         return EagleDrafter(EagleHead(shape, tensors, head.target, build, pages, entries), pipeline)
     if isinstance(shape, MedusaConfig):
         return MedusaDrafter(MedusaHeads(shape, tensors, head.target, build), pipeline, config.medusa_choices)
-    return RecurrentDrafter(RedrafterHead(shape, tensors, head.target, build), pipeline)
+    return RedrafterDrafter(RedrafterHead(shape, tensors, head.target, build), pipeline)

@@ -19,7 +19,7 @@ class DraftWorker:
 
     @property
     def progress(self) -> int:
-        return self.model.layers_computed if self.model else 0
+        return self.model.progress if self.model else 0
 
     def describe(self) -> ResetReply:
         reply = ResetReply(max_len=self._max_len, cache=CACHE_KIND_PACKED)

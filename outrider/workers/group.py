@@ -16,8 +16,8 @@ class Leader:
         self._in_step = True
 
     @property
-    def layers_computed(self) -> int:
-        return self._shard.layers_computed
+    def progress(self) -> int:
+        return self._shard.progress
 
     def abilities(self) -> Abilities:
         """Asked at each reset. Failing that is what has the coordinator replace the whole group."""
@@ -25,21 +25,21 @@ class Leader:
         return self._shard.abilities()
 
     def forward(
-        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], hidden_layers: Sequence[int] = ()
+        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
     ) -> Output:
-        command = RankCommand(tokens=tokens, logit_rows=logit_rows, hidden_layers=hidden_layers)
+        command = RankCommand(tokens=tokens, logit_rows=logit_rows, taps=taps)
         for span in spans:
             masks = [mask.to_bytes((mask.bit_length() + 7) // 8) for mask in span.tree_masks]
             command.spans.add(
                 pages=span.pages, start=span.start, plain=span.plain, tree_masks=masks, stored=span.stored
             )
         with self._together(command):
-            return self._shard.forward(tokens, spans, logit_rows, hidden_layers)
+            return self._shard.forward(tokens, spans, logit_rows, taps)
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         if sources:
             with self._together(RankCommand(sources=sources, destinations=destinations)):
-                self._shard.copy_slots(sources, destinations)
+                self._shard.move(sources, destinations)
 
     @contextmanager
     def _together(self, command: RankCommand) -> Iterator[None]:
@@ -58,10 +58,10 @@ def follow(shard: Model, ranks: Ranks) -> None:
     """Returns only by raising."""
     while True:
         command = RankCommand.FromString(ranks.broadcast())
-        shard.copy_slots(list(command.sources), list(command.destinations))
+        shard.move(list(command.sources), list(command.destinations))
         if command.spans:
             spans = [
                 Span(list(span.pages), span.start, span.plain, [*map(int.from_bytes, span.tree_masks)], span.stored)
                 for span in command.spans
             ]
-            shard.forward(list(command.tokens), spans, list(command.logit_rows), list(command.hidden_layers))
+            shard.forward(list(command.tokens), spans, list(command.logit_rows), list(command.taps))

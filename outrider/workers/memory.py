@@ -25,7 +25,7 @@ class Footprint:
 def pool_pages(
     footprints: Sequence[Footprint], requested_tokens: int | None, useful_tokens: int, gpu_utilization: float = 0.9
 ) -> int:
-    """How many pages each worker gets. All get the same number, so that a drafter can follow every request."""
+    """How many pages each worker gets. It is one number for all, so that a drafter can follow every request."""
     pages = pages_for(requested_tokens or useful_tokens)
     for device in {footprint.device for footprint in footprints}:
         sharing = [footprint for footprint in footprints if footprint.device == device]

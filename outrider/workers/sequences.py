@@ -66,8 +66,8 @@ class SequenceTable:
         sequences = [self._sequences[update.id] for update in updates]
 
         if self._model:
-            self._model.copy_slots(*_moves(sequences, updates))
-            self._model.copy_slots(
+            self._model.move(*_moves(sequences, updates))
+            self._model.move(
                 [page.source * PAGE_SIZE + i for page in call.copies for i in range(PAGE_SIZE)],
                 [page.destination * PAGE_SIZE + i for page in call.copies for i in range(PAGE_SIZE)],
             )

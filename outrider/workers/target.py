@@ -90,7 +90,7 @@ class TargetWorker:
 
     @property
     def progress(self) -> int:
-        return self.model.layers_computed
+        return self.model.progress
 
     def describe(self) -> ResetReply:
         return describe(self.model)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from outrider.cluster import drafting
+from outrider.cluster import proposals
 from outrider.cluster.draft_ahead import DraftAhead
 from outrider.cluster.draft_pool import DraftPool
 from outrider.cluster.draft_settings import DraftSettings
@@ -24,7 +24,7 @@ FIELDS = {"max_tokens": 61, "ignore_eos": True, "temperature": 0.8, "seed": 1, "
 def in_time(monkeypatch):
     """Whatever the load on this machine, the drafter is never found too slow."""
     monkeypatch.setattr(DraftAhead, "learn", lambda *_, **__: None)
-    monkeypatch.setattr(drafting, "_JITTER", 30)
+    monkeypatch.setattr(proposals, "_JITTER", 30)
 
 
 async def test_a_perfect_drafter_is_waited_for_only_once(target, in_time):

@@ -16,7 +16,7 @@ from outrider.cluster.metrics import Metrics
 from outrider.cluster.request import Request
 from outrider.cluster.scheduler import Work
 from outrider.cluster.trees import follow
-from outrider.config import Schedule
+from outrider.shapes import Schedule
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Proposal, ProposeReply, ResetReply, SequenceSettings, Tree, Verdict
 
@@ -67,7 +67,7 @@ class World:
         calls = asyncio.create_task(drafter.run())
         for _ in range(rounds):
             plan = [Work(state, len(state.tokens) - 1, len(state.tokens), True, True) for state in self.states]
-            trees = await self.drafting.propose(plan)
+            trees = await self.drafting.propose(plan, len(plan))
             for order in drafter.orders:
                 await order.done.wait()  # as on shared cores, catching up takes time from the target
             rows = len(plan) + sum(len(tree.tokens) for tree in trees.values())

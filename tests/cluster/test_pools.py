@@ -133,6 +133,12 @@ async def test_a_request_does_not_wait_for_pages_beside_an_idle_target(target):
         )
 
 
+async def test_a_request_that_no_target_has_pages_for_runs_when_one_has(target):
+    async with local_engine(target, data_parallel_size=2, pages=32) as local:
+        three = [local.complete(random_tokens(400, seed), **PINNED) for seed in range(3)]
+        assert [len(each.token_ids) for each in await asyncio.wait_for(asyncio.gather(*three), 60)] == [60] * 3
+
+
 async def test_orders_that_overlap_do_not_put_off_each_others_deadlines(target):
     async with local_engine(target, target, data_parallel_size=3, draft_len_schedule="8:3") as local:
         [drafter], spans = local.engine.coordinator.drafters.members, []

@@ -135,7 +135,7 @@ def test_a_pool_above_two_to_the_31_elements():
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 16), (2, 2, 20)])
-def test_compaction_reads_every_source_before_it_writes(shape):
+def test_a_move_reads_every_source_before_it_writes(shape):
     trials.try_mover(TRITON, attention_spec(*shape))
 
 

@@ -97,3 +97,23 @@ def test_int8_keeps_the_real_1_7b_close_to_float32():
     divergence = mean_kl(expected_logits(name, tokens), logits_of(load(name, int8=True), tokens))
     print(f"mean KL over {len(tokens)} tokens: {divergence:.5f}")
     assert divergence <= 0.002
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_all_layers_in_one_call_give_the_bits_of_one_call_each(target, cpu, int8):
+    model, tokens = load(target, cpu, int8=int8), random_tokens(13)
+    spans = [Span([0], 0, 9), Span([1], 0, 1, [1, 3, 5])]
+    apart = model.forward(tokens, spans, range(13), taps=[0]).logits  # which only Python can supply
+    assert torch.equal(model.forward(tokens, spans, range(13)).logits, apart)
+    with pytest.raises(ValueError, match="page 64"):
+        model.forward([1], [Span([64], 0, 1)], [0])
+
+
+def test_a_move_reads_every_source_before_it_writes(target, kernels):
+    model, tokens = load(target, kernels), random_tokens(33)
+    model.forward(tokens[:32], [Span([0, 1], 0, 32)], [])
+    expected = model.forward(tokens[32:], [Span([0, 1, 2], 32, 1)], [0]).logits
+    model.move(range(32), [*range(16, 32), *range(16)])
+    assert torch.equal(model.forward(tokens[32:], [Span([1, 0, 2], 32, 1)], [0]).logits, expected)
+    with pytest.raises((ValueError, IndexError)):
+        model.move([0], [64 * 16])

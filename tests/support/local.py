@@ -163,8 +163,8 @@ def script(local, prompt_len, text):
     """Make both models want to write `text`, a list of tokens, and then end, whatever came before."""
     for model in filter(None, (host.worker.model for host in local.hosts.values())):
 
-        def forward(tokens, spans, logit_rows, hidden_layers=(), model=model):
-            output = Transformer.forward(model, tokens, spans, logit_rows, hidden_layers)
+        def forward(tokens, spans, logit_rows, taps=(), model=model):
+            output = Transformer.forward(model, tokens, spans, logit_rows, taps)
             positions = RowLayout.of(spans, torch.device("cpu")).positions[logit_rows].tolist()
             logits = output.logits.clone()
             for row, position in enumerate(positions):

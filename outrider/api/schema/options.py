@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, Strict, model_validator
 
 from outrider.api.schema.base import FieldError, JsonObject, Schema, decoded_json, one_error
 from outrider.api.schema.drafts import ExternalDraft, Prediction
-from outrider.config import WIDEST_DRAFT
+from outrider.shapes import WIDEST_DRAFT
 
 MAX_CHOICES = 128
 MAX_BEAM_WIDTH = 64

@@ -15,23 +15,23 @@ class Devices(NamedTuple):
 
 
 def assign_devices(
-    config: EngineConfig, gpus: int, draft_has_weights: bool, reach: Mapping[Role, int] | None = None
+    config: EngineConfig, gpus: int, draft_has_weights: bool, gpus_by_role: Mapping[Role, int] | None = None
 ) -> Devices:
-    """`reach` is how many of the GPUs are on hosts that fit each role's placement.
+    """`gpus_by_role` is how many of the GPUs are on hosts that fit each role's placement.
 
     On a cluster more may yet join, so those that the flags ask for are left to be waited for.
     """
-    reach = reach or {"target": gpus, "draft": gpus}
+    gpus_by_role = gpus_by_role or {"target": gpus, "draft": gpus}
     size, place = config.tensor_parallel_size, config.draft_device if draft_has_weights else "cpu"
     targets, drafters = config.data_parallel_size, config.draft_replicas
-    on_gpus = config.device == "cuda" or (config.device == "auto" and reach["target"] > 0)
+    on_gpus = config.device == "cuda" or (config.device == "auto" and gpus_by_role["target"] > 0)
     cannot_share = {
         "needs a target on a GPU": not on_gpus,
         "needs a target for each of --draft-replicas": drafters > targets,
         "leaves the drafter no placement of its own": config.resources("draft"),
     }
     if place == "auto":
-        has_spare = config.device != "cpu" and min(reach["draft"], gpus - size * targets * on_gpus) >= drafters
+        has_spare = config.device != "cpu" and min(gpus_by_role["draft"], gpus - size * targets * on_gpus) >= drafters
         place = "cuda" if has_spare else "cpu" if any(cannot_share.values()) else "shared"
     for reason, holds in cannot_share.items():
         if place == "shared" and holds:

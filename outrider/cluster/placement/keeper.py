@@ -20,7 +20,8 @@ from outrider.errors import StartupError
 _NAME = "outrider-server"
 _NAMESPACE = "outrider"
 _STEADY_SECONDS = 60  # a server that ends sooner is started again more and more slowly
-_FROZEN_SECONDS = 30
+_FROZEN_SECONDS = 30  # without a pulse, which starts when the server is ready
+_POLL = 0.2  # seconds
 _PR_SET_PDEATHSIG = 1
 
 
@@ -47,7 +48,11 @@ class _Keeper:
         pause = 0.0
         while not self._stopping.wait(pause):
             started = time.monotonic()
-            self._run()
+            try:
+                self._run()
+            except OSError as error:
+                with contextlib.suppress(OSError), self._log.open("a") as output:
+                    print(f"cannot start the server: {error}", file=output)
             pause = 0.5 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause + 0.5, 30)
 
     def _run(self) -> None:
@@ -63,8 +68,12 @@ class _Keeper:
                 env={**program.environment, PULSE_VARIABLE: str(pulse)},
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # so that `ray stop` ends it too
             )
-            while server.poll() is None and not self._stopping.wait(0.2):
-                if pulse.exists() and time.time() - pulse.stat().st_mtime > _FROZEN_SECONDS:
+            silent = 0.0  # counted in our own waits, so that a host that was paused is no evidence
+            while server.poll() is None and not self._stopping.wait(_POLL):
+                if pulse.exists():
+                    pulse.unlink()
+                    silent = _POLL
+                elif silent and (silent := silent + _POLL) > _FROZEN_SECONDS:
                     server.kill()
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -64,12 +64,17 @@ async def reserve(
         await wait_for(trials)
         for claim in trials:
             ray.util.remove_placement_group(claim.group)
-    reach = {role: _gpus(config, [role]) * may_use_gpus for role in counts}
-    devices = assign_devices(config, _gpus(config, counts) * may_use_gpus, draft_has_weights, reach)
+    gpus_by_role = {role: _gpus(config, [role]) * may_use_gpus for role in counts}
+    devices = assign_devices(config, _gpus(config, counts) * may_use_gpus, draft_has_weights, gpus_by_role)
     shares_a_gpu = 0 < devices.draft < 1
-    claims = [_claim(config, "target", index, devices.ranks) for index in range(counts["target"])]
-    claims += [_claim(config, "draft", i, [devices.draft]) for i in range(0 if shares_a_gpu else counts["draft"])]
-    await wait_for(claims)
+    shares: dict[Role, Sequence[float]] = {"target": devices.ranks}
+    if not shares_a_gpu:
+        shares["draft"] = [devices.draft]
+    claims: list[_Claim] = []
+    for is_placed in (True, False):  # a role that can go anywhere must not take the only place of one that cannot
+        roles = [role for role in shares if bool(config.resources(role)) == is_placed]
+        claims += [_claim(config, role, index, shares[role]) for role in roles for index in range(counts[role])]
+        await wait_for(claims)
 
     if shares_a_gpu:
         claims += [claim._replace(role="draft", shares=[devices.draft]) for claim in claims[: counts["draft"]]]

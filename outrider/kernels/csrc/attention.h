@@ -12,14 +12,6 @@ _Static_assert(PAGE == PANEL, "a page of keys is read as a panel");
 #define HALF_MAX 65504.0f
 #define PAGES_AHEAD 4 /* pages are scattered and small, so each has to be asked for long before it is read */
 
-INLINE size_t page_index(const attention_args *a, int kv_head, int page) { return (size_t)kv_head * a->pages + page; }
-INLINE int value_width(const attention_args *a) { return round_up(a->head_dim, PANEL); }
-INLINE uint16_t *key_page(const attention_args *a, int kv_head, int page) {
-    return a->keys + page_index(a, kv_head, page) * a->head_dim * PAGE;
-}
-INLINE uint16_t *value_page(const attention_args *a, int kv_head, int page) {
-    return a->values + page_index(a, kv_head, page) * value_width(a) * PAGE;
-}
 INLINE float *head_of(const attention_args *a, int row, int head) {
     return a->qkv + ((size_t)row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
 }

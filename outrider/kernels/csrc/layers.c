@@ -31,17 +31,17 @@ static void copy_strided(uint16_t *to, int to_stride, const uint16_t *from, int 
 }
 
 static uint16_t *key_at(const attention_args *a, int kv_head, int64_t slot) {
-    return a->keys + ((size_t)kv_head * a->pages + slot / PAGE) * a->head_dim * PAGE + slot % PAGE;
+    return key_page(a, kv_head, slot / PAGE) + slot % PAGE;
 }
 
 static uint16_t *value_at(const attention_args *a, int kv_head, int64_t slot) {
-    return a->values + ((size_t)kv_head * a->pages * PAGE + slot) * round_up(a->head_dim, PANEL);
+    return value_page(a, kv_head, slot / PAGE) + slot % PAGE * value_width(a);
 }
 
 bool move_slots(const attention_args *layers, int count, const int64_t *sources, const int64_t *destinations,
                 int slots) {
     for (const attention_args *a = layers; a < layers + count; a++) {
-        int dim = a->head_dim, width = round_up(dim, PANEL), entry = dim + width;
+        int dim = a->head_dim, width = value_width(a), entry = dim + width;
         uint16_t *held = malloc(((size_t)slots * entry + 1) * sizeof *held);
         if (!held) return false;
         for (int head = 0; head < a->kv_heads; head++) {

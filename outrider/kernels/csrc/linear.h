@@ -14,7 +14,7 @@ typedef struct {
     int groups, tiles;
     char *staged;  /* [tile][group][row of the tile][GROUP], float or int16 */
     float *scales; /* [rows]: the worth of one int16 step */
-    float *along;  /* [rows]: each row's component along the probe */
+    float *along;  /* [rows]: each row's component along the direction */
     float *normed; /* [tiles][groups * GROUP] of scratch */
 } linear_job;
 
@@ -53,7 +53,8 @@ static void stage_tiles(const void *context, int begin, int end) {
             char *staged = job->staged + ((size_t)first * job->groups + r) * bytes;
             if (a->format == INT8) {
                 job->scales[first + r] = stage_int16(staged, height * bytes, x, job->groups);
-                job->along[first + r] = dot(x, a->probe, padded); /* also carries a NaN, which integers would hide */
+                /* This also carries a NaN, which integers would hide. */
+                job->along[first + r] = dot(x, a->direction, padded);
             } else {
                 for (int g = 0; g < job->groups; g++) memcpy(staged + g * height * bytes, x + g * GROUP, bytes);
             }

@@ -47,7 +47,7 @@ static int set_at(PyObject *number, void *set) {
 /* What never changes about a matrix or an attention layer is parsed once, and kept by Python as bytes. */
 static PyObject *py_describe_linear(PyObject *module, PyObject *args) {
     linear_args a = {0};
-    if (!PyArg_ParseTuple(args, "O&O&O&O&iiipO&f", AT(weights), AT(bias), AT(probe), AT(correction), &a.format,
+    if (!PyArg_ParseTuple(args, "O&O&O&O&iiipO&f", AT(weights), AT(bias), AT(direction), AT(correction), &a.format,
                           &a.inputs, &a.outputs, &a.gated, AT(norm), &a.eps))
         return NULL;
     return PyBytes_FromStringAndSize((char *)&a, sizeof a);
@@ -61,17 +61,23 @@ static PyObject *py_describe_attention(PyObject *module, PyObject *args) {
     return PyBytes_FromStringAndSize((char *)&a, sizeof a);
 }
 
-static int description(PyObject *bytes, void *into) {
-    const char *start = PyBytes_AsString(bytes);
-    if (start) memcpy(into, start, PyBytes_Size(bytes));
-    return start != NULL;
+static int described(PyObject *bytes, void *into, Py_ssize_t size) {
+    if (PyBytes_Size(bytes) != size) {
+        PyErr_SetString(PyExc_ValueError, "not a description of this kind of operation");
+        return 0;
+    }
+    memcpy(into, PyBytes_AsString(bytes), size);
+    return 1;
 }
+
+static int linear_at(PyObject *bytes, void *into) { return described(bytes, into, sizeof(linear_args)); }
+static int attention_at(PyObject *bytes, void *into) { return described(bytes, into, sizeof(attention_args)); }
 
 static PyObject *py_pack(PyObject *module, PyObject *args) {
     const instruction_set *set;
     pack_args a;
     if (!PyArg_ParseTuple(args, "O&O&O&iiiiO&O&", set_at, &set, AT(source), AT(packed), &a.source_format, &a.format,
-                          &a.panels, &a.groups, AT(probe), AT(correction)))
+                          &a.panels, &a.groups, AT(direction), AT(correction)))
         return NULL;
     FINISH(set->pack(&a));
 }
@@ -79,7 +85,7 @@ static PyObject *py_pack(PyObject *module, PyObject *args) {
 static PyObject *py_linear(PyObject *module, PyObject *args) {
     const instruction_set *set;
     linear_args a;
-    if (!PyArg_ParseTuple(args, "O&O&O&iO&O&", set_at, &set, description, &a, AT(x), &a.rows, AT(residual), AT(out)))
+    if (!PyArg_ParseTuple(args, "O&O&O&iO&O&", set_at, &set, linear_at, &a, AT(x), &a.rows, AT(residual), AT(out)))
         return NULL;
     FINISH(set->linear(&a));
 }
@@ -87,7 +93,7 @@ static PyObject *py_linear(PyObject *module, PyObject *args) {
 static PyObject *py_attention(PyObject *module, PyObject *args) {
     const instruction_set *set;
     attention_args a;
-    if (!PyArg_ParseTuple(args, "O&O&" LAYOUT "O&O&", set_at, &set, description, &a, LAYOUT_FIELDS(a.layout), AT(qkv),
+    if (!PyArg_ParseTuple(args, "O&O&" LAYOUT "O&O&", set_at, &set, attention_at, &a, LAYOUT_FIELDS(a.layout), AT(qkv),
                           AT(out)))
         return NULL;
     FINISH(set->attention(&a));

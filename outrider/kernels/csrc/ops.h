@@ -32,14 +32,14 @@ typedef struct {
     const char *source; /* [panels * PANEL, groups * GROUP] */
     char *packed;
     int source_format, format, panels, groups;
-    const float *probe; /* INT8 only: a unit vector, [groups * GROUP] */
-    float *correction;  /* INT8 only: [panels * PANEL] zeros, which receive (exact - quantised) * probe */
+    const float *direction; /* INT8 only: a unit vector, [groups * GROUP] */
+    float *correction;      /* INT8 only: [panels * PANEL] zeros, which receive (exact - quantised) * direction */
 } pack_args;
 
 typedef struct {
     const char *weights;
     const float *bias; /* [panels * PANEL], or NULL */
-    const float *probe, *correction; /* as in pack_args */
+    const float *direction, *correction; /* as in pack_args */
     int format, inputs, outputs;
     int gated;         /* each panel is 8 gate columns and their 8 up columns */
     const float *x;    /* [rows, inputs] */
@@ -68,6 +68,14 @@ typedef struct {
     float *qkv; /* [rows, heads + 2 * kv_heads, head_dim]; overwritten */
     float *out; /* [rows, heads, head_dim] */
 } attention_args;
+
+static inline int value_width(const attention_args *a) { return round_up(a->head_dim, PANEL); }
+static inline uint16_t *key_page(const attention_args *a, int kv_head, int page) {
+    return a->keys + ((size_t)kv_head * a->pages + page) * a->head_dim * PAGE;
+}
+static inline uint16_t *value_page(const attention_args *a, int kv_head, int page) {
+    return a->values + ((size_t)kv_head * a->pages + page) * value_width(a) * PAGE;
+}
 
 typedef struct {
     float temperature, top_p;

@@ -4,8 +4,8 @@
 /* Where a column sits in a row of bfloat16 words. */
 INLINE int word_half(int column) { return column % (PANEL / 2) * 2 + column / (PANEL / 2); }
 
-/* Returns the product of the rounding errors with `probe`. */
-static float quantize_group(char *group, int column, const char *source, int source_format, const float *probe) {
+/* Returns the product of the rounding errors with `direction`. */
+static float quantize_group(char *group, int column, const char *source, int source_format, const float *direction) {
     float w[GROUP];
     if (source_format == FLOAT32) memcpy(w, source, sizeof w);
     if (source_format == FLOAT16)
@@ -22,7 +22,7 @@ static float quantize_group(char *group, int column, const char *source, int sou
     for (int i = 0; i < GROUP; i += LANES) {
         vint rounded = round_to_int(load(w + i) / bits_float(scale));
         store(steps + i, (vfloat)rounded);
-        error += (load(w + i) - to_float(rounded) * bits_float(scale)) * load(probe + i);
+        error += (load(w + i) - to_float(rounded) * bits_float(scale)) * load(direction + i);
     }
     int8_t(*pairs)[PANEL][2] = (void *)(group + PANEL * 2);
     for (int i = 0; i < GROUP / 2; i++) {
@@ -43,7 +43,7 @@ static void pack_panels(const void *context, int begin, int end) {
                 int place = a->format == BFLOAT16 ? word_half(column) : column;
                 if (a->format == INT8)
                     a->correction[panel * PANEL + column] +=
-                        quantize_group(group, column, source, a->source_format, a->probe + g * GROUP);
+                        quantize_group(group, column, source, a->source_format, a->direction + g * GROUP);
                 else if (a->format == FLOAT32)
                     for (int i = 0; i < GROUP; i++) ((float *)group)[i * PANEL + place] = ((const float *)source)[i];
                 else

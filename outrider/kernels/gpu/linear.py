@@ -33,14 +33,14 @@ _INVARIANT = _Tile(64, 64, num_warps=4, num_stages=3)
 def _norm(
     x: tl.tensor,
     weight: tl.tensor,
-    probe: tl.tensor,
+    direction: tl.tensor,
     normed: tl.tensor,
     along: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One row: its RMS norm if there is a `weight`, and its component along `probe` if there is one."""
+    """One row: its RMS norm if there is a `weight`, and its component along `direction` if there is one."""
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)
     if weight is not None:
@@ -56,9 +56,9 @@ def _norm(
         if weight is not None:
             values *= scale * tl.load(weight + columns, columns < WIDTH, 0)
             tl.store(normed + row * WIDTH + columns, values, columns < WIDTH)
-        if probe is not None:
-            products += values * tl.load(probe + columns, columns < WIDTH, 0)
-    if probe is not None:
+        if direction is not None:
+            products += values * tl.load(direction + columns, columns < WIDTH, 0)
+    if direction is not None:
         tl.store(along + row, tl.sum(products))
 
 
@@ -122,11 +122,11 @@ class TritonLinear:
         self._norm = None if spec.norm is None else spec.norm.weight.to(device, torch.float32, copy=True)
         self._eps = spec.norm.eps if spec.norm else 0.0
         self._bias = None if spec.bias is None else spec.bias.to(device, dtype, copy=True)
-        self._scales = self._probe = self._correction = None
+        self._scales = self._direction = self._correction = None
         if spec.int8:
             steps, scales, self._correction = quantize_on(device, spec)
             self._weight, self._scales = steps.flatten(1), scales[:, :, 0].T.contiguous()
-            self._probe = spec.probe().to(device)
+            self._direction = spec.direction().to(device)
         else:
             self._weight = spec.weight.to(device, dtype, copy=True).contiguous()
 
@@ -143,10 +143,10 @@ class TritonLinear:
 
     def _normed(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         normed = x if self._norm is None else torch.empty_like(x)
-        along = None if self._probe is None else x.new_empty(len(x), dtype=torch.float32)
+        along = None if self._direction is None else x.new_empty(len(x), dtype=torch.float32)
         if self._norm is not None or along is not None:
             block = min(4096, triton.next_power_of_2(self._inputs))
-            _norm[(len(x),)](x, self._norm, self._probe, normed, along, self._eps, self._inputs, block, num_warps=8)
+            _norm[(len(x),)](x, self._norm, self._direction, normed, along, self._eps, self._inputs, block, num_warps=8)
         return normed, along
 
     def _product(self, x: Tensor, along: Tensor | None, residual: Tensor | None) -> Tensor:

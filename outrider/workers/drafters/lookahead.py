@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-from outrider.config import Lookahead
+from outrider.shapes import Lookahead
 from outrider.wire import bands
 from outrider.wire.worker_pb2 import Tree
 from outrider.workers.drafters.interface import Draft, Drafter

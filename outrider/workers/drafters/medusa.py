@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from outrider.config import Choices
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.models.heads.medusa import MedusaHeads
+from outrider.shapes import Choices
 from outrider.workers.drafters.growth import Step
 from outrider.workers.drafters.interface import Draft, Node
 from outrider.workers.drafters.last_state import LastStateDrafter

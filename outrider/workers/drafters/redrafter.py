@@ -16,7 +16,7 @@ class _States(dict[tuple[int, ...], Tensor]):
     """This round's recurrent states, by the tokens that they have read, from the root's on."""
 
 
-class RecurrentDrafter(LastStateDrafter):
+class RedrafterDrafter(LastStateDrafter):
     def __init__(self, head: RedrafterHead, pipeline: LogitsPipeline) -> None:
         super().__init__(head.config.layers, pipeline)
         self._head = head
