@@ -16,6 +16,8 @@ from tests.support.tiny import save_model
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # its threads wait for each other by spinning, which on busy cores takes minutes
 
 BUILT = importlib.util.find_spec("outrider.kernels._native")
 INSTRUCTION_SETS = importlib.import_module("outrider.kernels._native").instruction_sets() if BUILT else ["portable"]

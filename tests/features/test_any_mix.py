@@ -11,7 +11,7 @@ from tests.support.local import Branching, local_engine
 from tests.support.requests import random_request, result
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 8))])
 async def test_random_features_give_plain_results(roomy, seed):
     rng = random.Random(seed)
     requests = [random_request(rng) for _ in range(30)]

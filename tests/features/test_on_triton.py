@@ -10,7 +10,7 @@ from outrider.kernels.checked import CheckedKernels
 from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket
-from tests.gpu.conftest import DEVICE
+from tests.gpu.conftest import DEVICE, slow_without_gpu
 from tests.support import heads
 from tests.support.local import local_engine, random_tokens
 from tests.support.tiny import save_model
@@ -38,7 +38,7 @@ def one_kernel_at_a_time(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("method", ["model", "eagle3"])
+@pytest.mark.parametrize("method", ["model", pytest.param("eagle3", marks=slow_without_gpu)])
 async def test_speculating_and_guided_it_gives_the_references_tokens(tmp_path, method, monkeypatch, caplog):
     target = save_model(tmp_path / "target", num_key_value_heads=1)
     config, tensors = heads.eagle()
@@ -58,7 +58,7 @@ async def test_speculating_and_guided_it_gives_the_references_tokens(tmp_path, m
             await local.assert_idle(epoch=1)
     assert "failed the check" not in caplog.text
     assert [worker.kernels[:6] for worker in local.engine.status().workers] == ["triton"] * 2
-    assert len({bucket._spec for bucket in filled}) == 2  # both the target's steps and the drafter's were static
+    assert len({id(bucket._spec) for bucket in filled}) == 2  # both the target's steps and the drafter's were static
     for expected, actual in zip(*results, strict=True):
         assert (actual.token_ids, actual.speculation) == (expected.token_ids, expected.speculation)
         assert actual.speculation.accepted if method == "model" else actual.speculation.drafted

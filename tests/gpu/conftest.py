@@ -7,6 +7,7 @@ from outrider.kernels.gpu import TritonKernels
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+slow_without_gpu = needs_gpu if HAS_GPU else pytest.mark.slow
 # The interpreter cannot multiply bfloat16.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs_gpu)]
 

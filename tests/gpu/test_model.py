@@ -16,7 +16,7 @@ from outrider.kernels.steps import Bucket, StaticStep, StepLimits
 from outrider.models.config import ModelConfig
 from outrider.models.transformer import Transformer
 from outrider.models.weights import Weights
-from tests.gpu.conftest import DEVICE, HAS_GPU, needs_gpu
+from tests.gpu.conftest import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
 from tests.support.tiny import VOCAB, save_model
 
 LIMITS = StepLimits(requests=4, rows_per_request=9)
@@ -52,6 +52,7 @@ def test_logits_match_transformers(tmp_path, kind, options):
     torch.testing.assert_close(torch.cat(logits), expected_logits(folder, TOKENS[:18]), atol=tolerance, rtol=0)
 
 
+@slow_without_gpu
 def test_static_steps_give_the_eager_results_at_every_draft_length(small):
     """Buckets are reused with fewer requests and rows than they last held. On a GPU they are graphs."""
     kernels = CheckedKernels(TritonKernels(DEVICE), VOCAB, LIMITS)
@@ -119,7 +120,7 @@ def spoiled(method):
     [
         ("linear",) * 2,
         ("attention",) * 2,
-        ("mover", "compaction"),
+        ("mover", "move"),
         ("process", "logits"),
         ("draw",) * 2,
         ("accept",) * 2,
@@ -137,6 +138,7 @@ def test_a_kernel_that_is_wrong_is_named_and_replaced(small, method, named):
     torch.testing.assert_close(logits.cpu(), expected_logits(small, TOKENS[:3]), atol=0.02, rtol=0)
 
 
+@slow_without_gpu
 @pytest.mark.parametrize("bakes_in", [False, True])
 def test_the_check_of_graphs_notices_one_that_ignores_its_buffers(small, monkeypatch, bakes_in):
     """With a stand-in for the capture, so that the check itself runs anywhere."""
@@ -162,7 +164,7 @@ def test_triton_and_graphs_are_chosen_on_cuda_and_a_step_never_waits(small):
     try:
         model.forward(TOKENS[:20], [Span([0, 1], 0, 20)], [19])
         model.forward(TOKENS[:3], [Span([0, 1], 20, 0, [1, 3, 5])], range(3))
-        model.copy_slots([22], [21])
+        model.move([22], [21])
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -14,8 +14,8 @@ MOST_SHARED = 99 << 10  # bytes: the least that any GPU from sm_80 on allows a b
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("model", ["Llama-3.1-8B", "Qwen3-32B"])
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("model", ["Llama-3.1-8B", pytest.param("Qwen3-32B", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles_and_none_spills_while_decoding(capability, model, tmp_path):
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), model]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -97,6 +97,7 @@ def test_a_stream_outlives_the_last_rank(server, client):
     wait_until(lambda: not alive(group))
 
 
+@pytest.mark.slow
 def test_more_gpus_than_there_are_stop_the_start(target, draft):
     if (gpus := torch.cuda.device_count()) > 4:
         pytest.skip("the tiny model cannot be split among more GPUs than there are")

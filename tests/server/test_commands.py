@@ -14,6 +14,7 @@ from outrider.errors import OutriderError
 from tests.support.server import OUTRIDER
 
 
+@pytest.mark.slow
 def test_generate_with_a_real_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     flags = ["--draft", name, "--draft-len-schedule", "1:3", "--quantization", "int8", "--max-tokens", "40"]
@@ -68,6 +69,7 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(server):
     assert first == third != second
 
 
+@pytest.mark.slow
 def test_llm_in_a_script_that_never_closes_it(target):
     code = f"""
 import json, os, outrider

@@ -19,6 +19,7 @@ from tests.support.server import Server, wait_until
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_predictions_with_no_drafter_even_after_the_target_is_replaced(target):
     fields = {
         "model": target,
@@ -58,6 +59,7 @@ def test_predictions_with_no_drafter_even_after_the_target_is_replaced(target):
         )
 
 
+@pytest.mark.slow
 def test_gpt2_drafted_by_distilgpt2():
     name, prompt = "openai-community/gpt2", "The old lighthouse keeper said that"
     inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
@@ -71,6 +73,7 @@ def test_gpt2_drafted_by_distilgpt2():
     assert 0 < reply.speculation["accepted"] < reply.speculation["drafted"]
 
 
+@pytest.mark.slow
 def test_eagle3_with_a_schema_and_a_schedule_that_reaches_zero(tmp_path):
     config, tensors = heads.eagle()
     sizes = {"hidden_size": 576, "vocab_size": 49152, "num_attention_heads": 36, "num_key_value_heads": 18}

@@ -33,7 +33,10 @@ def test_the_server_connects_and_listens_on_loopback_only(server, sandbox):
     assert list((sandbox / "home").iterdir()) == []
 
 
-@pytest.mark.parametrize(("role", "sent"), [("draft", signal.SIGKILL), ("target", signal.SIGSTOP)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("role", "sent"), [("draft", signal.SIGKILL), ("target", signal.SIGKILL), ("target", signal.SIGSTOP)]
+)
 def test_a_stream_outlives_a_dead_or_frozen_worker(server, role, sent):
     fields = {"max_tokens": 2000, "ignore_eos": True, "seed": 1, "speculation": {"draft_len": 2}}
     victim = psutil.Process(server.worker(role)["pid"])
@@ -62,7 +65,7 @@ def assert_all_gone(family, folder):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("sent", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_no_process_port_or_file_is_left(long_model, tmp_path, sent):
     (tmp_path / "safetensors.py").write_text("raise SystemExit('the current folder is not for imports')")
     with Server(long_model, "--drain-timeout", 0.5, cwd=tmp_path, env={"PYTHONSAFEPATH": "1"}) as server:
@@ -87,6 +90,7 @@ def test_no_process_port_or_file_is_left(long_model, tmp_path, sent):
                 socket.create_connection(address.split(":"))
 
 
+@pytest.mark.slow
 def test_health_is_503_while_loading_and_a_signal_then_is_clean(target):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -119,6 +123,7 @@ def test_an_unknown_model_stops_the_start():
     assert "nobody/nothing is neither a folder nor a model" in refusal("nobody/nothing")
 
 
+@pytest.mark.slow
 def test_too_little_memory_stops_the_start(target):
     assert "not enough memory on the CPU" in refusal(target, "--kv-cache-tokens", 10**12)
 
