@@ -54,12 +54,12 @@ def _check(x: Tensor, rows: int, width: int) -> None:
 
 
 def _into_panels(rows: Tensor, gated: bool) -> Tensor:
-    """Pad a matrix's rows to whole panels. A gated panel is half gate rows, half their up rows."""
+    """[gate and up, or just one; panels; their share of a panel's rows; columns], padded to whole panels."""
     parts: Tensor = rows.unflatten(0, (2 if gated else 1, -1))
     per_panel = _PANEL // len(parts)
     if padding := -parts.shape[1] % per_panel:
         parts = functional.pad(parts, (0, 0, 0, padding))
-    return torch.unflatten(parts, 1, (-1, per_panel)).transpose(0, 1).flatten(0, 2).contiguous()
+    return torch.unflatten(parts, 1, (-1, per_panel))
 
 
 class _Arena:
@@ -86,14 +86,15 @@ class CpuLinear:
         self._norm = _norm_weight(spec.norm, self.inputs)
         self._bias = None
         if spec.bias is not None:
-            self._bias = _into_panels(spec.bias.to(torch.float32, copy=True).view(len(spec.weight), 1), spec.gated)
+            bias = spec.bias.to(torch.float32, copy=True).view(len(spec.weight), 1)
+            self._bias = _into_panels(bias, spec.gated).transpose(0, 1).contiguous()
 
-        source = _into_panels(spec.weight, spec.gated)
+        source = _into_panels(spec.weight, spec.gated).flatten(0, 2).contiguous()
         if padding := -self.inputs % INT8_GROUP:
             source = functional.pad(source, (0, padding))
         stored = _FORMATS[torch.int8 if spec.int8 else source.dtype]
         self._packed = arena.take(round(source.numel() * _bytes_per_weight(source.dtype, spec.int8)))
-        shape = (source.shape[0] // _PANEL, source.shape[1] // INT8_GROUP)
+        shape = (source.shape[0] // _PANEL, source.shape[1] // INT8_GROUP, spec.gated)
         self._direction, self._correction = functional.pad(spec.direction(), (0, padding)), torch.zeros(len(source))
         packed, rank_one = self._packed.data_ptr(), (self._direction.data_ptr(), self._correction.data_ptr())
         _native.pack(self._set, source.data_ptr(), packed, _FORMATS[source.dtype], stored, *shape, *rank_one)

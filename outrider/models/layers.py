@@ -53,7 +53,8 @@ class Builder:
     def linear(self, x: Tensor | int, outputs: dict[str, int], norm: str | None = None, gated: bool = False) -> Linear:
         """Several projections of the same input become one matrix."""
         read, (inputs, exact_for) = self.weights.read, (x, None) if isinstance(x, int) else (x.shape[1], x[0])
-        weight = torch.cat([read(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        parts = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]  # the kernels copy it anyway
         biases = [read(f"{name}.bias", size) for name, size in outputs.items() if f"{name}.bias" in self.weights]
         bias, before = torch.cat(biases) if biases else None, self.norm(norm, inputs) if norm else None
         return self.kernels.linear(LinearSpec(weight, bias, before, gated, self.int8, exact_for))

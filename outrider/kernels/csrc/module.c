@@ -76,8 +76,8 @@ static int attention_at(PyObject *bytes, void *into) { return described(bytes, i
 static PyObject *py_pack(PyObject *module, PyObject *args) {
     const instruction_set *set;
     pack_args a;
-    if (!PyArg_ParseTuple(args, "O&O&O&iiiiO&O&", set_at, &set, AT(source), AT(packed), &a.source_format, &a.format,
-                          &a.panels, &a.groups, AT(direction), AT(correction)))
+    if (!PyArg_ParseTuple(args, "O&O&O&iiiipO&O&", set_at, &set, AT(source), AT(packed), &a.source_format, &a.format,
+                          &a.panels, &a.groups, &a.gated, AT(direction), AT(correction)))
         return NULL;
     FINISH(set->pack(&a));
 }

@@ -29,9 +29,9 @@ static inline size_t group_bytes(int format) {
 }
 
 typedef struct {
-    const char *source; /* [panels * PANEL, groups * GROUP] */
+    const char *source; /* [panels * PANEL, groups * GROUP]; if gated, the gate rows and then the up rows */
     char *packed;
-    int source_format, format, panels, groups;
+    int source_format, format, panels, groups, gated;
     const float *direction; /* INT8 only: a unit vector, [groups * GROUP] */
     float *correction;      /* INT8 only: [panels * PANEL] zeros, which receive (exact - quantised) * direction */
 } pack_args;

@@ -35,10 +35,12 @@ static float quantize_group(char *group, int column, const char *source, int sou
 static void pack_panels(const void *context, int begin, int end) {
     const pack_args *a = context;
     size_t source_bytes = GROUP * (a->source_format == FLOAT32 ? 4 : 2);
+    int share = a->gated ? PANEL / 2 : PANEL;
     for (size_t panel = begin; panel < (size_t)end; panel++)
         for (int g = 0; g < a->groups; g++)
             for (int column = 0; column < PANEL; column++) {
-                const char *source = a->source + ((panel * PANEL + column) * a->groups + g) * source_bytes;
+                size_t row = (column / share * a->panels + panel) * share + column % share;
+                const char *source = a->source + (row * a->groups + g) * source_bytes;
                 char *group = a->packed + (panel * a->groups + g) * group_bytes(a->format);
                 int place = a->format == BFLOAT16 ? word_half(column) : column;
                 if (a->format == INT8)
