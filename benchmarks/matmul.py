@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import timeit
 
 import torch
 
@@ -17,6 +18,11 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 5, 6, 8, 12, 64])
     parser.add_argument("--instruction-set", help="avx512, avx2 or portable; by default the best that runs here")
     args = parser.parse_args()
+
+    torch.set_num_threads(args.threads)
+    memory = torch.ones(OUTPUTS * INPUTS * MATRICES // 4)
+    seconds = min(timeit.repeat(memory.sum, number=1, repeat=10))
+    print(f"merely reading a byte for each weight: {seconds * 1000:.0f} ms, {memory.nbytes / seconds / 1e9:.1f} GB/s")
 
     weight = torch.randn(OUTPUTS, INPUTS).bfloat16()
     print("rows (ms)", *(f"{rows:6}" for rows in args.rows))

@@ -55,6 +55,7 @@ def _earlier_runs(_context: click.Context, _option: click.Parameter, files: Sequ
 @click.option(
     "--compare", type=click.File(), multiple=True, callback=_earlier_runs, help="A run's --json, to plot too."
 )
+@click.option("--plot-only", is_flag=True, help="Time nothing, and plot just the runs of --compare.")
 def bench(
     url: str,
     prompts: Path,
@@ -66,6 +67,7 @@ def bench(
     plot_file: IO[str] | None,
     label: str | None,
     compare: list[dict[str, Any]],
+    plot_only: bool,
     **fields: Any,
 ) -> None:
     """Time the OpenAI-compatible server at URL.
@@ -73,9 +75,13 @@ def bench(
     PROMPTS has a JSON object on each line, with "prompt" and optionally "category" and "request" (more request
     fields). A .txt file has a prompt on each line. A few prompts are built in.
     """
-
     if compare and not plot_file:
         raise click.UsageError("--compare needs --plot")
+    if plot_only:
+        if not (compare and plot_file):
+            raise click.UsageError("--plot-only needs --compare and --plot")
+        plot_file.write(plot(compare))
+        return
 
     async def run() -> None:
         chosen = read_prompts(prompts)[:limit]

@@ -40,6 +40,11 @@ def test_bench_prints_a_table_and_writes_json(server, tmp_path):
     assert {"<a & b>", figures["label"], "writing", f"{figures['decode_tok_s']:.1f}"} < set(texts)
     assert "is not what --json writes" in CliRunner().invoke(main, ["bench", server.url, *flags, __file__]).stderr
 
+    alone = ["bench", "--plot-only", "--plot", tmp_path / "out.svg"]
+    assert "needs --compare" in CliRunner().invoke(main, alone).stderr
+    assert not CliRunner().invoke(main, [*alone, "--compare", tmp_path / "out.json"]).exit_code
+    assert (tmp_path / "out.svg").read_text().count(figures["label"]) == 1
+
 
 def test_bench_says_what_the_server_refused(server):
     result = CliRunner().invoke(main, ["bench", server.url, "--temperature", "-1"])
