@@ -19,7 +19,7 @@ demo: $(READY)
 		--quantization int8 --prompt "Write a Python function that checks whether a number is prime."
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

@@ -23,6 +23,12 @@ BUILT = importlib.util.find_spec("outrider.kernels._native")
 INSTRUCTION_SETS = importlib.import_module("outrider.kernels._native").instruction_sets() if BUILT else ["portable"]
 
 
+def pytest_collection_modifyitems(items):
+    """The folders with long files go first, so that parallel runs end together."""
+    quick = ("cluster", "grammars", "models", "workers")
+    items.sort(key=lambda item: (item.path.parent.name in quick, item.path.parent.name not in ("server", "placement")))
+
+
 def cpu_kernels(instruction_set):
     from outrider.kernels.cpu import CpuKernels
 

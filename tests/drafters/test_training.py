@@ -58,6 +58,7 @@ def test_a_run_that_is_stopped_goes_on_to_the_same_head(lessons, trained, tmp_pa
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
+@pytest.mark.slow
 def test_the_command_answers_only_what_is_missing(lessons, trained, tmp_path):
     whole = lessons["answers"].read_bytes()
     (tmp_path / "answers.jsonl").write_bytes(whole[:-300])

@@ -9,7 +9,11 @@ DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 slow_without_gpu = needs_gpu if HAS_GPU else pytest.mark.slow
 # The interpreter cannot multiply bfloat16.
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs_gpu)]
+DTYPES = [
+    torch.float32,
+    pytest.param(torch.float16, marks=slow_without_gpu),
+    pytest.param(torch.bfloat16, marks=needs_gpu),
+]
 
 
 class AtPrecision(TritonKernels):

@@ -115,6 +115,7 @@ def spoiled(method):
     return kernels
 
 
+@slow_without_gpu
 @pytest.mark.parametrize(
     ("method", "named"),
     [

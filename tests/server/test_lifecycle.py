@@ -65,7 +65,9 @@ def assert_all_gone(family, folder):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
+@pytest.mark.parametrize(
+    "sent", [*(pytest.param(sent, marks=pytest.mark.slow) for sent in (signal.SIGTERM, signal.SIGINT)), signal.SIGKILL]
+)
 def test_no_process_port_or_file_is_left(long_model, tmp_path, sent):
     (tmp_path / "safetensors.py").write_text("raise SystemExit('the current folder is not for imports')")
     with Server(long_model, "--drain-timeout", 0.5, cwd=tmp_path, env={"PYTHONSAFEPATH": "1"}) as server:
@@ -113,7 +115,7 @@ def refusal(*arguments):
     return line
 
 
-@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+@pytest.mark.parametrize("flag", ["--port", pytest.param("--grpc-port", marks=pytest.mark.slow)])
 def test_a_port_in_use_stops_the_start(server, target, flag):
     port = (server.url if flag == "--port" else server.grpc).rsplit(":", 1)[1]
     assert refusal(target, flag, port) == f"Error: cannot listen on 127.0.0.1:{port} ({flag}): Address already in use"
