@@ -68,7 +68,7 @@ async def test_each_output_token_in_turn_as_a_stop(target):
             assert completion.speculation.accepted == completion.speculation.drafted
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4, 5))])
 async def test_random_traffic_in_a_small_pool(target, draft, seed):
     """Shared prefixes, chunked prefill, preemption, cancellation, and chains or trees of changing length."""
     rng = random.Random(seed)

@@ -39,7 +39,7 @@ def nearly(tokens, rng):
     return {"token_ids": [t for token in tokens for t in rng.choices([[token], [], [5, token]], [18, 1, 1])[0]]}
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), 1, 2])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2))])
 async def test_random_features_give_plain_results(pupil, flags, seed):
     rng = random.Random(f"{seed} {sorted(flags)}")
     requests = [random_request(rng) for _ in range(12)]

@@ -38,7 +38,8 @@ def one_kernel_at_a_time(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("method", ["model", pytest.param("eagle3", marks=slow_without_gpu)])
+@slow_without_gpu
+@pytest.mark.parametrize("method", ["model", "eagle3"])
 async def test_speculating_and_guided_it_gives_the_references_tokens(tmp_path, method, monkeypatch, caplog):
     target = save_model(tmp_path / "target", num_key_value_heads=1)
     config, tensors = heads.eagle()

@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import outrider
+from tests.gpu.conftest import slow_without_gpu
 from tests.server.test_lifecycle import is_loopback
 from tests.support.local import random_tokens
 from tests.support.requests import SCHEMA
@@ -28,7 +29,7 @@ PLACEMENTS = {  # GPUs needed, --device, --tensor-parallel-size, --draft-device
 PROMPT, FIELDS = random_tokens(20), {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=PLACEMENTS)
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=slow_without_gpu) for name in PLACEMENTS])
 def placement(request):
     gpus, *placement = PLACEMENTS[request.param]
     if torch.cuda.device_count() < gpus:
