@@ -4,33 +4,24 @@ import asyncio
 import contextlib
 import secrets
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 import torch
-from tqdm import tqdm
 
 from outrider.api.engine import Engine
 from outrider.cluster.link import Deadlines
 from outrider.cluster.placement.joined_ray import joined_ray
 from outrider.cluster.placement.private_ray import private_ray
 from outrider.config import EngineConfig
-from outrider.coordination import GPU_PREFILL_CHUNK, Hosts, coordinate
+from outrider.coordination import Hosts, coordinate
+from outrider.loading import Report, load_workers
 from outrider.model_setup import ModelSetup
 from outrider.wire.transport import Access
-from outrider.workers.memory import pool_pages
 from outrider.workers.process import WorkerProcess
 
-if TYPE_CHECKING:
-    from outrider.cluster.placement.actors import WorkerActors
-
 T = TypeVar("T")
-Report = Callable[[str], object]
-
-_CPU_KV_TOKENS = 32768  # a CPU is too slow to keep a larger pool busy
 
 
 @contextlib.asynccontextmanager
@@ -57,55 +48,7 @@ async def _start_workers(setup: ModelSetup, report: Report) -> Hosts:
         role: [actors.WorkerActors(role, WorkerProcess, setup.worker(role), ranks, access) for ranks in replicas]
         for role, replicas in reserved.items()
     }
-    workers = [worker for pool in pools.values() for worker in pool]
-    await _together(worker.fetch() for worker in workers)
-    pages = await _size_pools(setup, workers)
-    await _load(config, pages, report)
-    if config.has_drafter:
-        return pools
-    lodgers = [actors.Lodger(target, setup.worker("draft")) for target in pools["target"]]  # for predictions
-    await _together(lodger.replace() for lodger in lodgers)
-    return {"target": pools["target"], "draft": lodgers}
-
-
-async def _size_pools(setup: ModelSetup, workers: list["WorkerActors"]) -> dict["WorkerActors", int]:
-    """In pages. A drafter has as many as its share of the targets have together."""
-    config = setup.config
-    scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
-    footprints = [
-        replace(footprint, kv_bytes_per_token=footprint.kv_bytes_per_token * scale[worker.role])
-        for worker in workers
-        for footprint in await worker.footprints()
-    ]
-    longest = config.window.size + 3 * GPU_PREFILL_CHUNK if config.window else setup.worker("target").max_len
-    useful_tokens = min(
-        longest * config.max_num_seqs, 2**31 if footprints[0].gpu_bytes else max(longest, _CPU_KV_TOKENS)
-    )
-    pages = pool_pages(footprints, config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization)
-    return {worker: pages * scale[worker.role] for worker in workers}
-
-
-async def _load(config: EngineConfig, pages: dict["WorkerActors", int], report: Report) -> None:
-    progress = dict.fromkeys(pages, 0.0)
-    style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
-    with tqdm(desc=f"loading {config.model}", total=1, bar_format=style, disable=None) as bar:
-
-        def advance(worker: "WorkerActors", share: float) -> None:
-            progress[worker] = share
-            bar.update(min(progress.values()) - bar.n)
-            report(f"the model is still loading ({min(progress.values()):.0%})")
-
-        await _together(worker.serve(count, partial(advance, worker)) for worker, count in pages.items())
-
-
-async def _together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """The first to fail ends the others."""
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for job in jobs:
-                tasks.create_task(job)
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
+    return await load_workers(setup, pools, report)
 
 
 async def _in_background(function: Callable[[], T]) -> T:

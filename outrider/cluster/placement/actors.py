@@ -97,15 +97,3 @@ class WorkerActors:
 def _own_address(_: object) -> str:
     """Runs in an actor. In a private Ray it is loopback."""
     return str(ray.util.get_node_ip_address())
-
-
-class Lodger:
-    """A worker with no model, which is not worth a process and so lives in another's."""
-
-    endpoint: Endpoint
-
-    def __init__(self, host: WorkerActors, config: object) -> None:
-        self._host, self._config = host, config
-
-    async def replace(self) -> None:
-        self.endpoint = await self._host.lodge(self._config)
