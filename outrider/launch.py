@@ -6,7 +6,7 @@ import secrets
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -14,12 +14,15 @@ from outrider.api.engine import Engine
 from outrider.cluster.link import Deadlines
 from outrider.cluster.placement.joined_ray import joined_ray
 from outrider.cluster.placement.private_ray import private_ray
-from outrider.config import EngineConfig
-from outrider.coordination import Hosts, coordinate
+from outrider.config import EngineConfig, Role
+from outrider.coordination import coordinate
 from outrider.loading import Report, load_workers
 from outrider.model_setup import ModelSetup
 from outrider.wire.transport import Access
 from outrider.workers.process import WorkerProcess
+
+if TYPE_CHECKING:
+    from outrider.cluster.placement.actors import WorkerActors
 
 T = TypeVar("T")
 
@@ -29,26 +32,33 @@ async def launch(config: EngineConfig, report: Report = lambda _: None) -> Async
     """`report` is told what the start is waiting for."""
     setup = await _in_background(lambda: ModelSetup.open(config))
     deadlines = Deadlines(ping=config.worker_timeout, stall=3 * config.worker_timeout)
-    async with (
-        joined_ray(config.ray_address) if config.ray_address else private_ray(),
-        coordinate(setup, await _start_workers(setup, report), deadlines) as engine,
-    ):
-        yield engine
+    async with joined_ray(config.ray_address) if config.ray_address else private_ray():
+        from outrider.cluster.placement.watch import watch_ray  # Ray reads its settings when it is first imported
+
+        pools = await _start_workers(setup, report)
+        async with coordinate(setup, await load_workers(setup, pools, report), deadlines) as engine:
+            workers = [worker for pool in pools.values() for worker in pool]
+            watching = asyncio.create_task(
+                watch_ray(lambda: [w.node_id for w in workers], deadlines.ping, engine.coordinator.set_cluster_fault)
+            )
+            try:
+                yield engine
+            finally:
+                watching.cancel()
 
 
-async def _start_workers(setup: ModelSetup, report: Report) -> Hosts:
-    from outrider.cluster.placement import actors, seats  # Ray reads its settings when it is first imported
+async def _start_workers(setup: ModelSetup, report: Report) -> dict[Role, list["WorkerActors"]]:
+    from outrider.cluster.placement import actors, seats
 
     config = setup.config
     may_use_gpus = bool(config.ray_address) or torch.backends.cuda.is_built()
     reserved = await seats.reserve(config, setup.draft is not None, may_use_gpus, report)
     report("the workers are starting")
     access = Access(secrets.token_hex(32), config.worker_tls)
-    pools = {
+    return {
         role: [actors.WorkerActors(role, WorkerProcess, setup.worker(role), ranks, access) for ranks in replicas]
         for role, replicas in reserved.items()
     }
-    return await load_workers(setup, pools, report)
 
 
 async def _in_background(function: Callable[[], T]) -> T:

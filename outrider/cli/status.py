@@ -52,6 +52,7 @@ def _describe(found: dict[str, Any]) -> str:
             f"requests     {found['running']} running, {found['waiting']} waiting{', draining' * found['draining']}",
             f"speculation  {speculation}",
             f"draft-ahead  {'on' if ahead['enabled'] else 'off'}{hits}",
+            *(f"degraded     {problem}" for problem in found.get("problems", ())),
             "",
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
         ]

@@ -48,6 +48,7 @@ class Coordinator:
         self._vocabulary = vocabulary
         self._ids = itertools.count(1)
         self._stopping = False
+        self._cluster_fault: str | None = None
 
     def submit(self, request: Request) -> Family:
         if self._stopping:
@@ -99,12 +100,27 @@ class Coordinator:
         log.warning("speculation is switched %s", "on" if enabled else "off")
         self.drafters.enabled = enabled
 
+    def set_cluster_fault(self, fault: str | None) -> None:
+        """What is wrong with whatever restarts the workers, if anything is."""
+        if fault != self._cluster_fault:
+            log.warning("%s", f"{fault}, so workers may not be restarted" if fault else "the cluster has recovered")
+        self._cluster_fault = fault
+
+    @property
+    def problems(self) -> list[str]:
+        """Why the server is degraded. Anyone may read them, so the details are only in the log."""
+        links = [worker.link for worker in self._workers()]
+        down = [f"{link.name} is down: {link.failure}" for link in links if not link.ready]
+        return [self._cluster_fault, *down] if self._cluster_fault else down
+
     @property
     def trouble(self) -> str | None:
         """Why a request should go to another server."""
         if self._stopping:
             return "the server is stopping"
-        return None if any(replica.link.ready for replica in self.replicas) else "the target worker is not answering"
+        if any(replica.link.ready for replica in self.replicas):
+            return None
+        return f"the target worker is not answering ({'; '.join(self.problems)})"
 
     def status(self) -> StatusResponse:
         schedulers, metrics = [replica.scheduler for replica in self.replicas], self.metrics
@@ -123,6 +139,7 @@ class Coordinator:
                 hit_rate=metrics.ahead_hits / rounds if rounds else None,
             ),
             draining=self._stopping,
+            problems=self.problems,
         )
 
     def _workers(self) -> list[_Worker]:
@@ -150,7 +167,8 @@ class Coordinator:
             changed.clear()
             if self._failed_restarts:
                 self._fail_all("the target worker is down")
-        raise OutriderError(f"giving up: the target worker failed to restart {_RESTART_ATTEMPTS} times")
+        cause = f", and {self._cluster_fault}" if self._cluster_fault else ""
+        raise OutriderError(f"giving up: the target worker failed to restart {_RESTART_ATTEMPTS} times{cause}")
 
     def _fail_all(self, reason: str) -> None:
         for scheduler in (replica.scheduler for replica in self.replicas):

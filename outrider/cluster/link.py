@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 Reply = TypeVar("Reply")
 
 _FAILURES_UNTIL_REPLACED = 4  # more than one bad request can cause in a target, so a reset will not cure it
+_CAUSES = {
+    grpc.StatusCode.UNAVAILABLE: "it has died or cannot be reached",
+    grpc.StatusCode.DEADLINE_EXCEEDED: "it did not answer in time",
+}
 
 
 class WorkerError(Exception):
@@ -59,6 +63,7 @@ class WorkerLink:
         self.epoch = 0
         self.info = wire.ResetReply()
         self.ready = False
+        self.failure = "it is not connected"  # why it is not ready, in words that quote no request and no address
         self._host = host
         self._call_started: float | None = None
         self._failures = 0  # of calls, in a row
@@ -93,10 +98,11 @@ class WorkerLink:
         self._check(request.call)
         return await self._work(self._drafter.Propose(request, timeout=self._deadlines.call, metadata=self._secret))
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, details: str = "") -> None:
+        """The details go only to the log."""
         if self.ready:
-            log.warning("%s failed: %s", self.name, reason)
-            self.ready = False
+            log.warning("%s failed: %s%s", self.name, reason, details and f": {details}")
+            self.ready, self.failure = False, reason
             self._failed.set()
             self._announce()
 
@@ -142,6 +148,7 @@ class WorkerLink:
         except Exception as error:
             log.error("cannot restart %s: %s", self.name, first_line(error))
             self.failed_restarts += 1
+            self.failure = "it could not be restarted"
         self._announce()
 
     def _announce(self) -> None:
@@ -167,7 +174,7 @@ class WorkerLink:
             return await call
         except grpc.aio.AioRpcError as error:
             reason = f"{error.code().name}: {error.details()}"
-            self.fail(reason)
+            self.fail(_CAUSES.get(error.code(), "a call failed"), reason)
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise

@@ -1035,6 +1035,7 @@ class StatusResponse(_message.Message):
     SPECULATION_ENABLED_FIELD_NUMBER: _builtins.int
     DRAFT_AHEAD_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_model_len: _builtins.int
     running: _builtins.int
@@ -1052,6 +1053,10 @@ class StatusResponse(_message.Message):
 
     @_builtins.property
     def draft_ahead(self) -> Global___DraftAhead: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What is wrong: a sentence for each worker that is down, and one if Ray has failed. Empty while all is well."""
+
     def __init__(
         self,
         *,
@@ -1065,10 +1070,11 @@ class StatusResponse(_message.Message):
         speculation_enabled: _builtins.bool = ...,
         draft_ahead: Global___DraftAhead | None = ...,
         draining: _builtins.bool = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_ahead", b"draft_ahead", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ahead", b"draft_ahead", "draining", b"draining", "max_model_len", b"max_model_len", "model", b"model", "preemptions", b"preemptions", "running", b"running", "speculation", b"speculation", "speculation_enabled", b"speculation_enabled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ahead", b"draft_ahead", "draining", b"draining", "max_model_len", b"max_model_len", "model", b"model", "preemptions", b"preemptions", "problems", b"problems", "running", b"running", "speculation", b"speculation", "speculation_enabled", b"speculation_enabled", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

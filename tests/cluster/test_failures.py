@@ -53,6 +53,18 @@ async def test_a_faulty_drafter_costs_speed_only_and_rejoins(target, fault):
         await local.assert_idle()
 
 
+async def test_status_says_why_a_worker_is_down_and_quotes_no_error(target):
+    async with local_engine(target, target, deadlines=Deadlines(retry=30)) as local:
+        assert local.engine.status().problems == []
+        intercept(local.hosts["draft"], "propose", lambda *_: crash())
+        await local.complete(PROMPT, **PINNED)
+        assert local.engine.status().problems == ["draft worker 0 is down: a call failed"]
+        local.hosts["target"].server.stop()
+        coordinator = local.engine.coordinator
+        await until(lambda: coordinator.trouble)
+        assert "target worker 0 is down: it has died or cannot be reached" in coordinator.trouble
+
+
 async def test_streams_outlive_a_failed_target_call(target):
     async with local_engine(target, target) as local:
         expected = await local.complete(PROMPT, **PINNED)

@@ -10,8 +10,10 @@ import httpx
 import openai
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import outrider
+from outrider.cli import main
 from outrider.cluster.placement.janitor import MARKER
 from tests.server.test_http import chat
 from tests.support.server import OUTRIDER, Server, alive, wait_until
@@ -90,6 +92,33 @@ def test_no_process_port_or_file_is_left(long_model, tmp_path, sent):
         for address in (server.url.removeprefix("http://"), server.grpc):
             with pytest.raises(ConnectionRefusedError):
                 socket.create_connection(address.split(":"))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("raylet", "Ray's raylet was killed by signal 9"),
+        pytest.param("gcs_server", "Ray's GCS was killed by signal 9", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_of_ray_is_named(target, name, cause):
+    with Server(target, "--worker-timeout", 3) as server:
+        family = server.wait_ready().family()
+        folder, named = ray_folder(family), {process.name(): process for process in family}
+        assert server.http.get("/health").json() == {"status": "ok"}
+
+        named["gcs_server"].suspend()  # as when a joined cluster's head is cut off
+        problems = wait_until(lambda: server.http.get("/health").json().get("problems"))
+        assert problems == ["Ray's GCS, on the head node, is not answering"]
+        named["gcs_server"].resume()
+        wait_until(lambda: server.http.get("/health").json() == {"status": "ok"})
+
+        named[name].kill()
+        wait_until(lambda: cause in server.http.get("/health").text)
+        assert server.status()["problems"][0] == cause
+        assert f"degraded     {cause}" in CliRunner().invoke(main, ["status", "--address", server.grpc]).stdout
+        assert cause in server.log
+    assert_all_gone(family, folder)
 
 
 @pytest.mark.slow

@@ -32,7 +32,8 @@ def operator_routes(slot: EngineSlot, guard: Guard) -> APIRouter:
     async def health() -> Json:
         if trouble := slot.get().coordinator.trouble:
             raise UnavailableError(trouble)
-        return {"status": "ok" if all(w.state == "ready" for w in slot.get().status().workers) else "degraded"}
+        problems = slot.get().coordinator.problems
+        return {"status": "degraded", "problems": problems} if problems else {"status": "ok"}
 
     @routes.get("/status")
     async def status() -> Json:

@@ -9,10 +9,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from outrider.cluster.placement.seats import Seat
+from outrider.cluster.placement.watch import ray_fault
 from outrider.errors import StartupError, first_line
 from outrider.wire.transport import Access, Endpoint
 
 _START_SECONDS = 120  # until an actor first answers
+_GCS_SECONDS = 10
 _STALL_SECONDS = 600  # that loading may go without progress
 
 
@@ -20,6 +22,7 @@ class WorkerActors:
     """One worker's processes, a rank each, which have the methods of `workers.process.WorkerProcess`."""
 
     endpoint: Endpoint
+    node_id: str  # Ray's, of the host that they are on
 
     def __init__(self, role: str, process: type, config: object, seats: Sequence[Seat], access: Access) -> None:
         self.role = role
@@ -29,7 +32,7 @@ class WorkerActors:
 
     async def fetch(self) -> None:
         """Wait for the processes, and for their host to have the checkpoint."""
-        host, *_ = await self._results([actor.__ray_call__.remote(_own_address) for actor in self._actors])
+        (host, self.node_id), *_ = await self._results([actor.__ray_call__.remote(_locate) for actor in self._actors])
         self._access = replace(self._access, host=host)
         await self._results([actor.fetch.remote() for actor in self._actors], None)  # the hub has its own time-outs
 
@@ -60,8 +63,8 @@ class WorkerActors:
         return endpoint
 
     async def replace(self) -> None:
-        if not any(node["Alive"] for node in await asyncio.to_thread(ray.nodes)):
-            raise StartupError("Ray has died")
+        if fault := await asyncio.to_thread(ray_fault, (), _GCS_SECONDS):
+            raise StartupError(fault)
         await asyncio.to_thread(self._respawn)  # these calls block, and the other workers are still serving
         await self.fetch()
         await self.serve(self._pages)
@@ -94,6 +97,6 @@ class WorkerActors:
             raise StartupError(f"the {self.role} worker died while starting: {cause}") from None
 
 
-def _own_address(_: object) -> str:
-    """Runs in an actor. In a private Ray it is loopback."""
-    return str(ray.util.get_node_ip_address())
+def _locate(_: object) -> tuple[str, str]:
+    """Runs in an actor, and gives its address and its node's id. In a private Ray the address is loopback."""
+    return str(ray.util.get_node_ip_address()), ray.get_runtime_context().get_node_id()
