@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from outrider.errors import first_line
+from outrider.errors import StartupError, first_line
 from outrider.kernels import trials
 from outrider.kernels.interface import (
     Attention,
@@ -27,7 +27,11 @@ from outrider.kernels.interface import (
 )
 from outrider.kernels.layout import Span
 from outrider.kernels.reference import ReferenceKernels
-from outrider.kernels.steps import Bucket, StaticStep, StepLimits
+from outrider.kernels.steps import Bucket, CaptureContext, StaticStep, StepLimits
+
+# Before this, a capture that fails leaves torch's allocators believing that it is still under way, and a later
+# allocation can crash the process (https://github.com/pytorch/pytorch/pull/180395).
+_SURVIVES_FAILED_CAPTURE = (2, 13)
 
 
 class CheckedKernels(ReferenceKernels):
@@ -83,12 +87,12 @@ class CheckedKernels(ReferenceKernels):
             return spec.eagerly
         step = StaticStep(spec, self._limits, self.device)
         if self.device.type == "cuda":
-            pool = torch.cuda.graph_pool_handle()
-            self._graphs = all(self._capture(spec, bucket, pool) for bucket in step.buckets.values())
+            context = CaptureContext.on(self.device)
+            self._graphs = all(self._capture(spec, bucket, context) for bucket in step.buckets.values())
             self._rename()
         return spec.eagerly if "graphs" in self._failed else step
 
-    def _capture(self, spec: StepSpec, bucket: Bucket, pool: object) -> bool:
+    def _capture(self, spec: StepSpec, bucket: Bucket, context: CaptureContext) -> bool:
         """Captured empty and replayed with real spans, so that any value that was baked in shows."""
 
         def replays_truly() -> None:
@@ -102,7 +106,7 @@ class CheckedKernels(ReferenceKernels):
                 trials.compare(replayed[tap], output[:rows])
 
         bucket.compute()
-        stages: list[Callable[[], None]] = [partial(bucket.capture, pool), replays_truly]
+        stages: list[Callable[[], None]] = [partial(_capture_or_stop, bucket, context), replays_truly]
         for stage, trial in enumerate(stages):
             self._try("graphs", (id(bucket), stage), trial)
             if not spec.agree("graphs" not in self._failed):  # ranks that went different ways would wait for ever
@@ -118,7 +122,7 @@ class CheckedKernels(ReferenceKernels):
             self._tried.add((kernel, key))
             try:
                 trial()
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, StartupError):
                 raise
             except Exception as error:  # compilers and drivers raise whatever they like
                 self._fail(kernel, first_line(error))
@@ -134,3 +138,16 @@ class CheckedKernels(ReferenceKernels):
     def _rename(self) -> None:
         on_torch = ", ".join(kernel for kernel in self._failed if kernel != "graphs")
         self.name = self._fast.name + "+graphs" * self._graphs + f" (reference: {on_torch})" * bool(on_torch)
+
+
+def _capture_or_stop(bucket: Bucket, context: CaptureContext) -> None:
+    """A failure ends the start if this process could not safely go on without graphs."""
+    try:
+        bucket.capture(context)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) or torch.__version__ >= _SURVIVES_FAILED_CAPTURE:
+            raise
+        raise StartupError(
+            f"capturing a CUDA graph failed ({first_line(error)}), which torch {torch.__version__} cannot recover "
+            "from: start with --enforce-eager, or install torch 2.13 or later"
+        ) from error

@@ -7,7 +7,7 @@ and no other row reads them.
 import bisect
 import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,21 @@ class StepLimits(NamedTuple):
     requests: int
     rows_per_request: int
     plain_rows: int = 0  # a span with more is a prefill
+
+
+class CaptureContext(NamedTuple):
+    """What the graphs of one model share, and those of two models must not.
+
+    cuBLAS has a workspace for each stream, and destroying a graph frees that of the stream on which it was captured,
+    even if other graphs still use it (https://github.com/pytorch/pytorch/issues/193402).
+    """
+
+    pool: Any
+    stream: torch.cuda.Stream
+
+    @classmethod
+    def on(cls, device: torch.device) -> "CaptureContext":
+        return cls(torch.cuda.graph_pool_handle(), torch.cuda.Stream(device))
 
 
 class Bucket:
@@ -54,11 +69,11 @@ class Bucket:
         self.layout.page_tables[: len(spans), : tables.shape[1]] = tables
         self.x[: len(x)] = x
 
-    def capture(self, pool: object) -> None:
+    def capture(self, context: CaptureContext) -> None:
         """`compute` must have run before, so that nothing is left to compile."""
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may go on using the device.
-        capturing = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        capturing = torch.cuda.graph(graph, context.pool, context.stream, capture_error_mode="thread_local")
         gc.disable()  # freeing an old graph would spoil the capture
         try:
             with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # a failure would leave its own stream set

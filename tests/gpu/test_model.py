@@ -1,17 +1,23 @@
 """Whole models on the Triton back end: logits, static steps and graphs, and the checks at start."""
 
+import gc
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from outrider.errors import StartupError
 from outrider.kernels import select_kernels
 from outrider.kernels.checked import CheckedKernels
 from outrider.kernels.gpu import TritonKernels
+from outrider.kernels.interface import StepSpec
 from outrider.kernels.layout import Span
+from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket, StaticStep, StepLimits
 from outrider.models.config import ModelConfig
 from outrider.models.transformer import Transformer
@@ -19,6 +25,7 @@ from outrider.models.weights import Weights
 from tests.gpu.conftest import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
 from tests.support.tiny import VOCAB, save_model
 
+ROOT = Path(__file__).parents[2]
 LIMITS = StepLimits(requests=4, rows_per_request=9)
 TOKENS = torch.randint(2, VOCAB, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -144,7 +151,7 @@ def test_a_kernel_that_is_wrong_is_named_and_replaced(small, method, named):
 def test_the_check_of_graphs_notices_one_that_ignores_its_buffers(small, monkeypatch, bakes_in):
     """With a stand-in for the capture, so that the check itself runs anywhere."""
 
-    def capture(bucket, pool):
+    def capture(bucket, context):
         outputs = bucket.compute()
         bucket.run = (lambda: outputs) if bakes_in else bucket.compute
 
@@ -170,22 +177,66 @@ def test_triton_and_graphs_are_chosen_on_cuda_and_a_step_never_waits(small):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@needs_gpu
-def test_a_capture_that_really_fails_leaves_a_model_that_works(small, monkeypatch):
+@pytest.mark.parametrize(("version", "falls_back"), [("2.11.0+cu130", False), ("2.12.1", False), ("2.13.0+cpu", True)])
+def test_a_failed_capture_ends_the_start_unless_torch_can_recover(monkeypatch, version, falls_back):
+    """With a stand-in for the capture, so that the decision is tested anywhere."""
+
+    def capture(bucket, context):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    kernels = CheckedKernels(ReferenceKernels(DEVICE), VOCAB, None)
+    spec = StepSpec(lambda x, layout, taps: {0: x}, width=4, dtype=torch.float32, pages=2, max_len=16)
+    bucket = StaticStep(spec, LIMITS, DEVICE).buckets[1, 1]
+    monkeypatch.setattr(Bucket, "capture", capture)
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    if falls_back:
+        assert not kernels._capture(spec, bucket, None)
+        assert "CUDA graphs failed" in kernels.warnings[0]
+    else:
+        with pytest.raises(StartupError, match=r"not permitted.*--enforce-eager"):
+            kernels._capture(spec, bucket, None)
+
+
+def load_with_a_capture_that_fails(folder):
     compute = Bucket.compute
-    monkeypatch.setattr(Bucket, "compute", lambda bucket: (bucket.x.sum().item(), compute(bucket))[1])
+    Bucket.compute = lambda bucket: (bucket.x.sum().item(), compute(bucket))[1]  # a capture may not wait
     kernels = select_kernels(DEVICE, 1, VOCAB, graphs=LIMITS)
-    logits = load(small, kernels).forward(TOKENS[:3], [Span([0], 0, 0, [1, 3, 7])], range(3)).logits
-    assert (kernels.name, "CUDA graphs failed" in kernels.warnings[0]) == ("triton", True)
+    try:
+        model = load(folder, kernels)
+    except StartupError as error:
+        print(error, flush=True)
+        os._exit(0)  # as a worker is killed: torch's destructors may crash now
+    logits = model.forward(TOKENS[:3], [Span([0], 0, 0, [1, 3, 7])], range(3)).logits
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    torch.testing.assert_close(logits.cpu(), expected_logits(folder, TOKENS[:3]), atol=0.02, rtol=0)
+    print(kernels.name, *kernels.warnings)
+
+
+@needs_gpu
+def test_a_capture_that_really_fails_leaves_a_model_that_works_or_a_clear_refusal(small):
+    """In a process of its own, because it can spoil CUDA for whatever runs next."""
+    script = f"from {__name__} import load_with_a_capture_that_fails as main; main({small!r})"
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert ("triton CUDA graphs failed" if torch.__version__ >= (2, 13) else "start with --enforce-eager") in output
+
+
+@needs_gpu
+def test_a_models_graphs_outlive_another_models(small, monkeypatch):
+    streams, capture = set(), Bucket.capture
+    monkeypatch.setattr(Bucket, "capture", lambda bucket, on: streams.add(on.stream.cuda_stream) or capture(bucket, on))
+    models = [load(small, select_kernels(DEVICE, 1, VOCAB, graphs=LIMITS)) for _ in range(2)]
+    assert ([model.kernels.name for model in models], len(streams)) == (["triton+graphs"] * 2, 2)
+    del models[0]
+    gc.collect()
+    torch.cuda.empty_cache()
+    logits = models[0].forward(TOKENS[:3], [Span([0], 0, 0, [1, 3, 7])], range(3)).logits
     torch.testing.assert_close(logits.cpu(), expected_logits(small, TOKENS[:3]), atol=0.02, rtol=0)
 
 
 def test_these_tests_and_the_benchmarks_import_no_server_library():
-    root = Path(__file__).parents[2]
-    files = [*root.glob("tests/gpu/*.py"), *root.glob("benchmarks/gpu_*.py"), root / "tests/conftest.py"]
-    modules = [".".join(file.relative_to(root).with_suffix("").parts) for file in files]
+    files = [*ROOT.glob("tests/gpu/*.py"), *ROOT.glob("benchmarks/gpu_*.py"), ROOT / "tests/conftest.py"]
+    modules = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
     script = f"import sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); import {', '.join(modules)}"
     subprocess.run(
-        [sys.executable, "-c", script, "ray", "xgrammar", "pydantic", "fastapi", "grpc"], cwd=root, check=True
+        [sys.executable, "-c", script, "ray", "xgrammar", "pydantic", "fastapi", "grpc"], cwd=ROOT, check=True
     )
