@@ -6,8 +6,10 @@ import os
 import pytest
 import torch
 
+from tests.support.interpreter import use_interpreter
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    use_interpreter()
 
 import transformers
 
