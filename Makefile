@@ -3,7 +3,7 @@ BIN := .venv/bin
 # With BIN given, that environment is used as it is.
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 
-.PHONY: install demo test test-slow test-cluster test-gpu bench-gpu lint format protos
+.PHONY: install demo test test-slow test-cluster test-gpu bench-gpu gpu-check gpu-wheels lint format protos
 
 install: $(READY)
 
@@ -35,6 +35,16 @@ test-gpu: $(READY)
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu_kernels
 	$(BIN)/python -m benchmarks.gpu_round
+
+# These two install nothing, so that they work on a host with no network. See docs/gpu.md.
+CHECK_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+RESULTS := build/gpu-check
+
+gpu-check:
+	$(CHECK_PYTHON) -m benchmarks.gpu_check --results "$(RESULTS)" $(STEPS)
+
+gpu-wheels:
+	$(CHECK_PYTHON) -m benchmarks.gpu_check.wheels
 
 lint: $(READY)
 	$(BIN)/ruff check

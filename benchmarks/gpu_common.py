@@ -14,9 +14,9 @@ from transformers import AutoConfig
 
 from outrider.kernels import transfer
 
-_LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
-_LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
-_TOY = dict(zip(_LLAMA_8B, (32, 64, 1, 64, 2, 1), strict=True))
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+_TOY = dict(zip(LLAMA_8B, (32, 64, 1, 64, 2, 1), strict=True))
 
 
 class Bench:
@@ -30,7 +30,7 @@ class Bench:
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         self.dtype = torch.bfloat16 if on_gpu else torch.float32
         self.config: Any = AutoConfig.for_model(
-            "llama", max_position_embeddings=16384, **_TOY if self.toy else _LLAMA_8B
+            "llama", max_position_embeddings=16384, **_TOY if self.toy else LLAMA_8B
         )
         print(torch.cuda.get_device_name() if on_gpu else "the interpreter: these times mean nothing")
 

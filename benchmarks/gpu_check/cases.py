@@ -1,0 +1,237 @@
+"""One batch of requests through an engine: what it measures, and what must be true of its output."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jsonschema
+
+from benchmarks.gpu_check.profiles import PythonProfile
+from benchmarks.gpu_check.results import Results
+from benchmarks.gpu_check.synthetic import ACCEPTANCE, SCHEMA, Synthetic
+from benchmarks.gpu_check.workers import SubprocessWorker
+from outrider.api.engine import Engine
+from outrider.api.schema.options import Options
+from outrider.api.schema.prompts import Text
+from outrider.results import Completion
+
+DRAFT_LEN = 4
+
+_GRAPH_ROWS = 512  # a pass with more has no graph
+_PROFILED_ROUNDS = 8
+_seeds = itertools.count()  # no prompt is used twice, so none is found in the prefix cache
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    draft_len: int | None  # None leaves it to the engine: to its schedule if it has one
+    guided: bool = False
+    sampled: bool = False
+
+    def options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9} if self.sampled else {"temperature": 0}
+        if self.guided:
+            options["structured_outputs"] = {"json": SCHEMA}
+        if self.draft_len is not None:
+            options["speculation"] = {"draft_len": self.draft_len}
+        return options
+
+
+@dataclass(frozen=True)
+class Harness:
+    """An engine, and where its results go."""
+
+    engine: Engine
+    workers: Sequence[SubprocessWorker]
+    synthetic: Synthetic
+    results: Results
+    on_gpu: bool
+
+    def name(self, case: Case) -> str:
+        drafts = {0: "no drafts", None: "adaptive drafts"}.get(case.draft_len, f"drafts of {case.draft_len}")
+        if (scheduled := self._scheduled(case)) is not None:
+            drafts = f"drafts of {scheduled} by the schedule"
+        return ", ".join([f"batch {case.batch}", drafts, *["guided"] * case.guided, *["top-p"] * case.sampled])
+
+    def drop_schedule(self) -> None:
+        """From now on the engine chooses lengths itself. Starting another for that would take a minute."""
+        object.__setattr__(self.engine.coordinator.drafters.settings, "schedule", None)
+
+    async def measure(self, case: Case) -> None:
+        """The figures cover the rounds from the last request's first token until a request ends."""
+        before, started = self._restarts(), time.monotonic()
+        await self._run(self._prompts(case)[0], case.options(), contextlib.nullcontext(), rounds=2)
+        warm_up = time.monotonic() - started
+
+        (prompts, expected), window = self._prompts(case), dict[str, float]()
+        started = time.monotonic()
+        completions = await self._run(prompts, case.options(), self._counting(window))
+        overall = sum(len(completion.token_ids) for completion in completions) / (time.monotonic() - started)
+        self.results.add(
+            "case",
+            name=self.name(case),
+            window=window,
+            overall=overall,
+            warm_up=warm_up,
+            acceptance=None if case.draft_len == 0 else ACCEPTANCE,
+            peak_gpu_bytes=sum(worker.counters().peak_gpu_bytes for worker in self.workers),
+        )
+        self._check_output(case, completions, expected)
+        self._check_drafts(case, completions, expected, window)
+        self._check_graphs(case, window)
+        restarts = self._restarts() - before
+        self.results.check(self.name(case), "no worker is reset or restarted", not restarts, f"{restarts} times")
+
+    async def profile(self, case: Case, kind: str) -> None:
+        await self._run(self._prompts(case)[0], case.options(), self._profiling(case, kind), _PROFILED_ROUNDS)
+
+    async def compare_with_plain(self, case: Case) -> None:
+        """So hot that the draw often leaves the count, and with log probabilities, which show every layer's bits."""
+        prompts, _ = self._prompts(case)
+        hot = {"temperature": 2, "seed": 1, "logprobs": 2, "ignore_eos": True}
+        plain = await self._run(prompts, replace(case, draft_len=0).options() | hot, contextlib.nullcontext())
+        is_promised = "reference" not in self.engine.status().workers[0].kernels
+        for count in (case.batch, 1):
+            drafted = await self._run(prompts[:count], case.options() | hot, contextlib.nullcontext())
+            name, pairs = self.name(replace(case, batch=count)), list(zip(drafted, plain, strict=False))
+            accepted = sum(completion.speculation.accepted for completion in drafted)
+            self.results.check(name, "sampled drafts are accepted", accepted > 0, f"{accepted} tokens")
+            for field, what in {"token_ids": "tokens", "logprobs": "log probabilities, bit for bit,"}.items():
+                differing = sum(getattr(ours, field) != getattr(theirs, field) for ours, theirs in pairs)
+                holds = not differing if is_promised else None
+                self.results.check(name, f"the {what} are those of plain decoding", holds, f"{differing} differ")
+
+    def _prompts(self, case: Case) -> tuple[list[str], list[list[int]]]:
+        """And the output of each."""
+        prompts = [self.synthetic.prompt(next(_seeds)) for _ in range(case.batch)]
+        outputs = [self.synthetic.guided_output if case.guided else output for _, output in prompts]
+        return [text for text, _ in prompts], outputs
+
+    async def _run(
+        self,
+        prompts: Sequence[str],
+        fields: dict[str, Any],
+        window: AbstractContextManager[object],
+        rounds: int | None = None,
+    ) -> list[Completion]:
+        """`window` is open while all are decoding. With `rounds`, they are cancelled after so many of those."""
+        options = Options.parse(fields | {"max_tokens": self.synthetic.sizes.output_tokens})
+        streams: list[list[Any]] = [[] for _ in prompts]
+        unstarted, is_over, opened = len(prompts), False, contextlib.ExitStack()
+
+        async def read(prompt: str, stream: list[Any]) -> None:
+            nonlocal unstarted, is_over
+            generation, is_last = await self.engine.generate(Text(prompt=prompt), options), False
+            try:
+                async for response in generation:
+                    stream.append(response)
+                    if len(stream) == 1:
+                        unstarted -= 1
+                        if is_last := not unstarted:
+                            opened.enter_context(window)
+                    if is_last and rounds and len(stream) > rounds:
+                        is_over = True
+                    if is_over:
+                        break
+                opened.close()
+            finally:
+                generation.cancel()
+
+        with opened:
+            async with asyncio.TaskGroup() as tasks:
+                for prompt, stream in zip(prompts, streams, strict=True):
+                    tasks.create_task(read(prompt, stream))
+        return [] if rounds else [Completion.collect(stream) for stream in streams]
+
+    @contextlib.contextmanager
+    def _counting(self, increase: dict[str, float]) -> Iterator[None]:
+        before = self._counts()
+        yield
+        increase.update({name: count - before[name] for name, count in self._counts().items()})
+
+    def _counts(self) -> dict[str, float]:
+        counts = {f"{worker.role}_replays": float(worker.counters().graph_replays) for worker in self.workers}
+        metrics, stats = self.engine.coordinator.metrics, self.engine.status().speculation
+        for sample in (sample for metric in metrics.registry.collect() for sample in metric.samples):
+            if sample.name == "outrider:round_phase_seconds_sum":
+                counts[sample.labels["phase"]] = sample.value
+            elif sample.name == "outrider:round_phase_seconds_count" and sample.labels["phase"] == "commit":
+                counts["rounds"] = sample.value
+            elif sample.name == "outrider:generation_tokens_total":
+                counts["tokens"] = sample.value
+        counts |= {"drafts": stats.rounds, "accepted": stats.accepted}
+        return counts | {"seconds": time.monotonic(), "coordinator_cpu": time.process_time()}
+
+    @contextlib.contextmanager
+    def _profiling(self, case: Case, kind: str) -> Iterator[None]:
+        for worker in self.workers:
+            worker.start_profile(kind)
+        own, first_round = PythonProfile(), self._counts()["rounds"]
+        if kind == "python":  # the coordinator runs nothing else
+            own.profiler.enable()
+        try:
+            yield
+        finally:
+            tables = own.finish()
+            profiles = {f"{worker.role} worker": worker.finish_profile() for worker in self.workers}
+        if kind == "python":
+            profiles["coordinator"] = int(self._counts()["rounds"] - first_round), tables
+        for process, (rounds, tables) in profiles.items():
+            self.results.add("profile", name=self.name(case), process=process, rounds=rounds, tables=tables)
+            empty = [title for title, rows in tables.items() if not rows and (self.on_gpu or title != "device")]
+            claim = f"the {kind} profile of the {process} has events"
+            self.results.check(self.name(case), claim, not empty, f"empty tables: {empty}")
+
+    def _check_output(self, case: Case, completions: Sequence[Completion], expected: Sequence[list[int]]) -> None:
+        name = self.name(case)
+        wrong = [(c.token_ids, known) for c, known in zip(completions, expected, strict=True) if c.token_ids != known]
+        found = "{} differ, such as {} for {}".format(len(wrong), *wrong[0]) if wrong else ""
+        self.results.check(name, "the tokens are those that the target was built to give", not wrong, found)
+        if case.guided:
+            invalid = [text for text in {completion.text for completion in completions} if not _fits_schema(text)]
+            self.results.check(name, "the output fits the schema", not invalid, invalid[:1])
+
+    def _check_drafts(
+        self, case: Case, completions: Sequence[Completion], expected: Sequence[list[int]], window: dict[str, float]
+    ) -> None:
+        name, scheduled = self.name(case), self._scheduled(case)
+        accepted = sum(completion.speculation.accepted for completion in completions)
+        if case.draft_len:  # a grammar's forced tokens and the last draft's end can shift a few
+            due = sum(self.synthetic.accepted(output, case.draft_len) for output in expected)
+            claim = "drafts are accepted at the synthetic rate"
+            self.results.check(name, claim, abs(accepted - due) <= 0.15 * due, f"{accepted} tokens, for {due}")
+        elif scheduled:
+            self.results.check(name, "drafts are accepted", accepted > 0, f"{accepted} tokens")
+        elif scheduled == 0:
+            found = "{drafts:.0f} drafts in {rounds:.0f} rounds".format(**window)
+            self.results.check(name, "nothing is drafted", window["rounds"] > 0 and not window["drafts"], found)
+
+    def _check_graphs(self, case: Case, window: dict[str, float]) -> None:
+        if case.draft_len is not None and case.batch * (1 + case.draft_len) <= _GRAPH_ROWS:
+            for role in ["target", "draft"] if case.draft_len else ["target"]:
+                replays = window.get(f"{role}_replays", 0)
+                holds = replays >= max(1, window["rounds"] / 2) if self.on_gpu else None
+                found = f"{replays:.0f} replays in {window['rounds']:.0f} rounds"
+                self.results.check(self.name(case), f"the {role} worker replays CUDA graphs", holds, found)
+
+    def _scheduled(self, case: Case) -> int | None:
+        schedule = self.engine.coordinator.drafters.settings.schedule
+        return schedule(case.batch) if schedule and case.draft_len is None else None
+
+    def _restarts(self) -> int:
+        return sum(worker.restarts + (worker.state != "ready") for worker in self.engine.status().workers)
+
+
+def _fits_schema(text: str) -> bool:
+    try:
+        jsonschema.validate(json.loads(text), SCHEMA)
+    except (ValueError, jsonschema.ValidationError):
+        return False
+    return True

@@ -1,0 +1,75 @@
+"""Profiles of a stretch of rounds, as tables for the report."""
+
+import cProfile
+import pstats
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
+
+Row = tuple[str, int, float, float]  # a name, its calls, its own seconds, and its seconds with what it calls
+Tables = dict[str, list[Row]]
+
+_ROWS = 20
+
+
+class Profile(Protocol):
+    """It starts when it is made. All of it happens on one thread, which is all that the profilers see."""
+
+    def run(self, work: Callable[[], object]) -> object: ...
+
+    def finish(self) -> Tables: ...
+
+
+class PythonProfile:
+    """By function. It slows Python down, so its times are for comparing with each other."""
+
+    def __init__(self) -> None:
+        self.profiler = cProfile.Profile()
+
+    def run(self, work: Callable[[], object]) -> object:
+        return self.profiler.runcall(work)
+
+    def finish(self) -> Tables:
+        self.profiler.disable()
+        stats: Any = pstats.Stats(self.profiler) if self.profiler.getstats() else pstats.Stats()
+        rows = [
+            (f"{'/'.join(Path(file).parts[-2:])}:{line} {name}" if line else name, calls, own, total)
+            for (file, line, name), (_, calls, own, total, _) in stats.stats.items()
+        ]
+        return {"host, Python functions": _largest(rows)}
+
+
+class TorchProfile:
+    """The kernels and copies on the GPU, and the operators and CUDA calls that start them."""
+
+    def __init__(self) -> None:
+        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if torch.cuda.is_available() else [])]
+        self._profiler = torch.profiler.profile(activities=activities)
+        self._profiler.start()
+
+    def run(self, work: Callable[[], object]) -> object:
+        return work()
+
+    def finish(self) -> Tables:
+        self._profiler.stop()
+        host, device = [], []
+        for event in self._profiler.key_averages():  # in microseconds
+            if event.device_type == DeviceType.CPU:
+                host.append((event.key, event.count, event.self_cpu_time_total / 1e6, event.cpu_time_total / 1e6))
+            else:
+                device.append((event.key, event.count, event.device_time_total / 1e6, event.device_time_total / 1e6))
+        return {"device": _largest(device), "host, torch operators and CUDA calls": _largest(host)}
+
+
+PROFILES: dict[str, Callable[[], Profile]] = {"python": PythonProfile, "torch": TorchProfile}
+
+
+def _largest(rows: Iterable[Row]) -> list[Row]:
+    """After a row for their sum."""
+    ordered = sorted(rows, key=lambda row: -row[2])
+    seconds = sum(row[2] for row in ordered)
+    return [("all", sum(row[1] for row in ordered), seconds, seconds), *ordered[:_ROWS]] if ordered else []

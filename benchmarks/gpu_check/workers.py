@@ -1,0 +1,189 @@
+"""Workers in plain subprocesses, for a host without Ray. The product starts its workers only through Ray.
+
+Each runs a `WorkerProcess`, and takes its orders over a pipe. Tokens go over gRPC, as ever.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import queue
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.gpu_check.profiles import PROFILES, Profile, Tables
+from benchmarks.hosts import access
+from outrider.errors import OutriderError, first_line
+from outrider.wire.transport import Endpoint
+from outrider.workers.assembly import WorkerConfig
+from outrider.workers.draft import DraftWorker
+from outrider.workers.memory import Footprint
+from outrider.workers.process import WorkerProcess
+from outrider.workers.target import TargetWorker
+
+
+class Counters(NamedTuple):
+    graph_replays: int
+    peak_gpu_bytes: int
+
+
+class SubprocessWorker:
+    """A `LoadableWorker` of one rank."""
+
+    endpoint: Endpoint
+
+    def __init__(self, config: WorkerConfig, gpu: bool) -> None:
+        self.role: str = config.role
+        self._config, self._gpu, self._access = config, gpu, access()
+        self._one_order = threading.Lock()
+        self._spawn()
+
+    async def fetch(self) -> None:
+        await asyncio.to_thread(self._order, "start", self._config, self._gpu)
+
+    async def footprints(self) -> Sequence[Footprint]:
+        return [await asyncio.to_thread(self._order, "delegate", "footprint")]
+
+    async def serve(self, pages: int, on_progress: Callable[[float], object] = lambda _: None) -> None:
+        self._pages = pages
+        self.endpoint = await asyncio.to_thread(self._order, "delegate", "serve", pages, 0, "", self._access)
+        on_progress(1.0)
+
+    async def lodge(self, config: WorkerConfig) -> Endpoint:
+        endpoint: Endpoint = await asyncio.to_thread(self._order, "delegate", "lodge", config, self._access)
+        return endpoint
+
+    async def replace(self) -> None:
+        self.kill()
+        self._spawn()
+        await self.fetch()
+        await self.serve(self._pages)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    # These three block the event loop on purpose: no round starts meanwhile.
+
+    def counters(self) -> Counters:
+        return Counters(*self._order("counters"))
+
+    def start_profile(self, kind: str) -> None:
+        self._order("start_profile", kind)
+
+    def finish_profile(self) -> tuple[int, Tables]:
+        """How many calls it covers, and its tables."""
+        calls, tables = self._order("finish_profile")
+        return calls, tables
+
+    def _spawn(self) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+
+    def _order(self, method: str, *arguments: object) -> Any:
+        with self._one_order:
+            try:
+                self._pipe.send((method, arguments))
+                failure, result = self._pipe.recv()
+            except (EOFError, OSError):
+                raise OutriderError(f"the {self.role} worker died with status {self._process.wait()}") from None
+        if failure:
+            raise OutriderError(f"the {self.role} worker failed: {failure}")
+        return result
+
+
+class _Child:
+    """Orders run on the main thread. During a profile so do the worker's calls, so that the profiler sees them."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[object]]] = queue.SimpleQueue()
+        self._profile: Profile | None = None
+        self._profiled_calls = self._graph_replays = 0
+        self._unprofiled_call = threading.Lock()
+
+    def run(self) -> None:
+        _wrap(TargetWorker, "verify", self._call)
+        _wrap(DraftWorker, "propose", self._call)
+        _wrap(torch.cuda.CUDAGraph, "replay", self._replay)
+        threading.Thread(target=self._take_orders, daemon=True).start()
+        while True:
+            job, future = self._jobs.get()
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)
+
+    def start(self, config: WorkerConfig, gpu: bool) -> None:
+        self._process = WorkerProcess(config, gpu, 1)
+        self._process.fetch()
+
+    def delegate(self, method: str, *arguments: object) -> object:
+        return getattr(self._process, method)(*arguments)
+
+    def counters(self) -> tuple[int, int]:
+        return self._graph_replays, torch.cuda.max_memory_reserved()
+
+    def start_profile(self, kind: str) -> None:
+        with self._unprofiled_call:  # a call that is under way would be seen only in part
+            self._profile, self._profiled_calls = PROFILES[kind](), 0
+
+    def finish_profile(self) -> tuple[int, Tables]:
+        profile, self._profile = self._profile, None
+        assert profile
+        return self._profiled_calls, profile.finish()
+
+    def _call(self, work: Callable[[], object]) -> object:
+        with self._unprofiled_call:
+            if not self._profile:
+                return work()
+        return self._on_main_thread(partial(self._profiled, work))
+
+    def _profiled(self, work: Callable[[], object]) -> object:
+        self._profiled_calls += 1
+        return self._profile.run(work) if self._profile else work()
+
+    def _replay(self, replay: Callable[[], object]) -> object:
+        self._graph_replays += 1
+        return replay()
+
+    def _on_main_thread(self, job: Callable[[], object]) -> object:
+        future: Future[object] = Future()
+        self._jobs.put((job, future))
+        return future.result()
+
+    def _take_orders(self) -> None:
+        try:
+            while True:
+                method, arguments = self._pipe.recv()
+                try:
+                    reply = None, self._on_main_thread(partial(getattr(self, method), *arguments))
+                except Exception as error:
+                    traceback.print_exc()
+                    self._pipe.send((f"{type(error).__name__}: {first_line(error)}", None))
+                else:
+                    self._pipe.send(reply)
+        except EOFError:  # the parent has gone
+            pass
+        except Exception:
+            traceback.print_exc()
+        os._exit(1)
+
+
+def _wrap(owner: type, name: str, around: Callable[[Callable[[], object]], object]) -> None:
+    method = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: around(partial(method, *arguments)))
+
+
+if __name__ == "__main__":
+    _Child(Connection(int(sys.argv[1]))).run()
