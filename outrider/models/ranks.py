@@ -18,6 +18,13 @@ class Membership(NamedTuple):
     meeting_file: str  # the ranks are on one host, so they find each other without opening a port to the network
 
 
+def _lasting_path(file: str) -> str:
+    """A path that still opens the file once its name is gone. NCCL's monitor polls the store for as long as it runs."""
+    if not os.path.isdir("/proc/self/fd"):  # then this is not Linux, and there is no NCCL
+        return file
+    return f"/proc/self/fd/{os.open(file, os.O_RDWR | os.O_CREAT, 0o600)}"
+
+
 class Ranks:
     """Tensors go by NCCL on GPUs and by gloo on CPUs. Commands always go by gloo, so that no GPU waits for one."""
 
@@ -29,12 +36,12 @@ class Ranks:
             os.environ.setdefault(variable, "lo")
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
-            backend, f"file://{file}", rank=self.rank, world_size=self.size, timeout=_PATIENCE
+            backend, f"file://{_lasting_path(file)}", rank=self.rank, world_size=self.size, timeout=_PATIENCE
         )
         self._control = distributed.new_group(backend="gloo", timeout=_IDLE)
         self.pids = [int(pid) for pid in self.gather(torch.tensor([os.getpid()], device=device))]  # NCCL connects now
         self.agree(True)
-        if self.rank == 0:
+        if self.rank == 0:  # all have it open, and so nothing is left behind, however they end
             Path(file).unlink(missing_ok=True)
 
     def sum(self, x: Tensor) -> Tensor:

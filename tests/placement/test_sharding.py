@@ -1,5 +1,7 @@
 """Several ranks give one rank's logits. They are plain processes here: on GPUs if there are enough, or else on CPUs."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.multiprocessing
@@ -39,6 +41,11 @@ def rank_main(rank, size, folders, scratch):
     if device.type == "cuda":
         torch.cuda.set_device(device)
     ranks = Ranks(Membership(rank, size, f"{scratch}/meeting"), device, ordered=True)
+    store = torch.distributed.distributed_c10d._get_default_store()  # what NCCL's monitor polls
+    store.set(f"rank {rank}", "here")
+    ranks.agree(True)
+    assert store.check([f"rank {other}" for other in range(size)])
+    assert not Path(scratch, "meeting").exists()
     kernels = select_kernels(device, 1, VOCAB, graphs=StepLimits(2, 9))
     if rank == 1:
         kernels.warnings.append("it fell back")
