@@ -26,10 +26,14 @@ PLACEMENTS = {  # GPUs needed, --device, --tensor-parallel-size, --draft-device
     "two ranks, one shared": (2, "cuda", 2, "shared"),
     "two ranks and a drafter": (3, "cuda", 2, "cuda"),
 }
+CHEAPEST = "two CPU ranks"
 PROMPT, FIELDS = random_tokens(20), {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=slow_without_gpu) for name in PLACEMENTS])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[] if name == CHEAPEST else slow_without_gpu) for name in PLACEMENTS],
+)
 def placement(request):
     gpus, *placement = PLACEMENTS[request.param]
     if torch.cuda.device_count() < gpus:
@@ -74,6 +78,7 @@ def test_greedy_tokens_are_those_of_transformers(client, target):
     assert 0 < completion.speculation.accepted < completion.speculation.drafted
 
 
+@slow_without_gpu
 def test_a_guided_batch_gives_the_same_tokens_at_every_draft_length(client):
     def generate(length):
         fields = {"structured_outputs": {"json": SCHEMA}, "temperature": 0.5, "seed": 4, "max_tokens": 300}
@@ -87,6 +92,7 @@ def test_a_guided_batch_gives_the_same_tokens_at_every_draft_length(client):
     assert all(completion.speculation.accepted for completion in drafted[1:])
 
 
+@slow_without_gpu
 def test_a_stream_outlives_the_last_rank(server, client):
     fields = FIELDS | {"max_tokens": 400}
     worker, expected, stream = server.worker("target"), client.generate("a", **fields), client.stream("a", **fields)
@@ -104,6 +110,6 @@ def test_more_gpus_than_there_are_stop_the_start(target, draft):
         pytest.skip("the tiny model cannot be split among more GPUs than there are")
     flags = ["--device", "cuda", "--tensor-parallel-size", "4", "--draft", draft, "--draft-device", "cuda"]
     done = subprocess.run([*OUTRIDER, "generate", target, "--prompt", "a", *flags], capture_output=True, text=True)
-    [line] = done.stderr.splitlines()
-    assert done.returncode == 1
+    *phases, line = done.stderr.splitlines()
+    assert (done.returncode, done.stdout, phases[-1].startswith("placing the workers")) == (1, "", True)
     assert f"needs 5 GPUs, but there {f'are {gpus}' if gpus else 'is none'}" in line
