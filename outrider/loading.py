@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tqdm import tqdm
 
@@ -16,9 +16,11 @@ from outrider.wire.transport import Endpoint
 from outrider.workers.assembly import WorkerConfig
 from outrider.workers.memory import Footprint, pool_pages
 
+T = TypeVar("T")
 Report = Callable[[str], object]
 
 _CPU_KV_TOKENS = 32768  # a CPU is too slow to keep a larger pool busy
+_ALL_LAYERS = 0.98  # of a checkpoint's tensors: a few, such as the output head, may be read later or never
 
 
 class LoadableWorker(WorkerHost, Protocol):
@@ -56,9 +58,12 @@ async def load_workers(
 ) -> Hosts:
     """The result is for `coordinate`. Without a draft method, `pools` needs no drafters."""
     workers = [worker for pool in pools.values() for worker in pool]
+    report("starting the worker processes" + (", which download their models" if setup.config.ray_address else ""))
     await _together(worker.fetch() for worker in workers)
-    pages = await _size_pools(setup, workers)
-    await _load(setup.config, pages, report)
+    report("measuring free memory, and compiling the first kernels of any GPU")
+    footprints = dict(zip(workers, await _together(worker.footprints() for worker in workers), strict=True))
+    on_gpu = any(rank.gpu_bytes for ranks in footprints.values() for rank in ranks)
+    await _load(setup.config, _size_pools(setup, footprints), on_gpu, report)
     if setup.config.has_drafter:
         return pools
     lodgers = [Lodger(target, setup.worker("draft")) for target in pools["target"]]  # for predictions
@@ -66,14 +71,14 @@ async def load_workers(
     return {"target": pools["target"], "draft": lodgers}
 
 
-async def _size_pools(setup: ModelSetup, workers: list[LoadableWorker]) -> dict[LoadableWorker, int]:
+def _size_pools(setup: ModelSetup, workers: Mapping[LoadableWorker, Sequence[Footprint]]) -> dict[LoadableWorker, int]:
     """In pages. A drafter has as many as its share of the targets have together."""
     config = setup.config
     scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
     footprints = [
         replace(footprint, kv_bytes_per_token=footprint.kv_bytes_per_token * scale[worker.role])
-        for worker in workers
-        for footprint in await worker.footprints()
+        for worker, ranks in workers.items()
+        for footprint in ranks
     ]
     longest = config.window.size + 3 * GPU_PREFILL_CHUNK if config.window else setup.worker("target").max_len
     useful_tokens = min(
@@ -83,24 +88,34 @@ async def _size_pools(setup: ModelSetup, workers: list[LoadableWorker]) -> dict[
     return {worker: pages * scale[worker.role] for worker in workers}
 
 
-async def _load(config: EngineConfig, pages: dict[LoadableWorker, int], report: Report) -> None:
+async def _load(config: EngineConfig, pages: dict[LoadableWorker, int], on_gpu: bool, report: Report) -> None:
     progress = dict.fromkeys(pages, 0.0)
+    report(_loading_phase(config, on_gpu, 0))
     style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(desc=f"loading {config.model}", total=1, bar_format=style, disable=None) as bar:
 
         def advance(worker: LoadableWorker, share: float) -> None:
             progress[worker] = share
             bar.update(min(progress.values()) - bar.n)
-            report(f"the model is still loading ({min(progress.values()):.0%})")
+            report(_loading_phase(config, on_gpu, min(progress.values())))
 
         await _together(worker.serve(count, partial(advance, worker)) for worker, count in pages.items())
 
 
-async def _together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
+def _loading_phase(config: EngineConfig, on_gpu: bool, share: float) -> str:
+    """A GPU compiles each layer's kernels as it loads the layer, and captures its graphs after the last."""
+    if not on_gpu:
+        return f"loading the weights ({share:.0%})"
+    if share < _ALL_LAYERS or config.enforce_eager:
+        return f"loading the weights and compiling GPU kernels ({share:.0%})"
+    return "capturing CUDA graphs, and compiling their kernels"
+
+
+async def _together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """The first to fail ends the others."""
     try:
         async with asyncio.TaskGroup() as tasks:
-            for job in jobs:
-                tasks.create_task(job)
+            started = [tasks.create_task(job) for job in jobs]
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
+    return [task.result() for task in started]

@@ -20,8 +20,11 @@ from outrider.version import __version__
     context_settings={"show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="outrider")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """A speculative-decoding LLM server: the same tokens, sooner."""
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    if context.invoked_subcommand != "serve":  # which has --log-level
+        logging.getLogger("outrider.start").setLevel(logging.INFO)

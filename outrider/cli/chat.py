@@ -10,6 +10,7 @@ import click
 from outrider.cli.connection import client_options, connect
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.sampling import describe, sampling_options, split_fields
+from outrider.cluster.start_log import StartLog
 from outrider.errors import InvalidRequestError, OutriderError
 
 if TYPE_CHECKING:
@@ -28,16 +29,20 @@ def chat(system: str | None, **flags: Any) -> None:
 
     Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.
     """
-    import outrider
-
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # which gives `input` editing and history
     fields, where = split_fields(flags), {name: flags.pop(name) for name in ("address", "api_key", "tls", "tls_ca")}
     try:
-        with outrider.LLM(**flags) if flags["model"] else connect(**where) as engine:
+        with _start(flags) if flags["model"] else connect(**where) as engine:
             _converse(engine, [{"role": "system", "content": system}] if system else [], fields)
     except OutriderError as error:
         raise click.ClickException(str(error)) from error
+
+
+def _start(flags: dict[str, Any]) -> "LLM":
+    with StartLog("importing transformers"):
+        from outrider.llm import LLM
+    return LLM(**flags)
 
 
 def _converse(engine: "LLM | Client", opening: list[dict[str, str]], fields: dict[str, Any]) -> None:

@@ -5,20 +5,24 @@ import ctypes
 import gc
 import logging
 import os
+import socket
 import tempfile
 import threading
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 
+from outrider.errors import StartupError
 from outrider.kernels import select_kernels
 from outrider.kernels.interface import Kernels
 from outrider.models.interface import Model
 from outrider.models.ranks import Membership, Ranks
 from outrider.wire.transport import Access, Endpoint
 from outrider.workers.assembly import WorkerConfig, build_worker, load_model
+from outrider.workers.cuda import cuda_obstacle
 from outrider.workers.draft import DraftWorker
 from outrider.workers.files import with_local_files
 from outrider.workers.group import follow
@@ -42,16 +46,25 @@ class WorkerProcess:
     @cached_property
     def _kernels(self) -> Kernels:
         config = self._config
+        if self._device.type == "cuda" and (obstacle := cuda_obstacle()):
+            raise StartupError(f"the GPU of {socket.gethostname()} cannot be used: {obstacle}")
+        _make_current(self._device)
         return select_kernels(self._device, self._threads, len(config.vocabulary), config.deterministic, config.graphs)
+
+    def see_gpus(self, gpus: Sequence[str], own: int) -> None:
+        """For a rank, before it uses CUDA. NCCL checks for peer access only between GPUs that it can see."""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self._device = torch.device("cuda", own)
 
     def fetch(self) -> None:
         self._config = with_local_files(self._config)
 
     def footprint(self) -> Footprint:
-        config, gpu = self._config, self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
+        config, kernels = self._config, self._kernels
+        gpu = self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
         return Footprint(
             device=hardware_name(self._device),
-            weight_bytes=config.weight_bytes(self._kernels),
+            weight_bytes=config.weight_bytes(kernels),
             free_bytes=free_memory(self._device),
             kv_bytes_per_token=config.kv_bytes_per_token,
             gpu_bytes=gpu.total_memory if gpu else 0,
@@ -66,6 +79,7 @@ class WorkerProcess:
         config, ranks, endpoint = self._config, None, None
         # Beside native kernels, torch's own threads would only spin on their cores.
         torch.set_num_threads(self._threads if self._kernels.name == "reference" or config.is_generic else 1)
+        _make_current(self._device)
         if config.ranks > 1:
             ordered = config.deterministic or self._device.type == "cpu"
             ranks = Ranks(Membership(rank, config.ranks, meeting_file), self._device, ordered)
@@ -100,9 +114,16 @@ class WorkerProcess:
         self._progress = progress
 
 
+def _make_current(device: torch.device) -> None:
+    """Triton, NCCL and graphs use the current GPU, which each thread has to set. Rank 0's is the default."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def _follow_or_exit(shard: Model, ranks: Ranks) -> None:
     """Closing its connections is how a rank that fails keeps the others from waiting for it."""
     try:
+        _make_current(shard.kernels.device)
         follow(shard, ranks)
     except Exception:
         log.exception("rank %d failed", ranks.rank)

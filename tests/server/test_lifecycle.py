@@ -1,6 +1,7 @@
 import contextlib
 import ipaddress
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,12 @@ from tests.support.server import OUTRIDER, Server, alive, wait_until
 
 def is_loopback(text):
     return ipaddress.ip_address(text.removeprefix("::ffff:")).is_loopback
+
+
+def test_the_log_names_each_phase_of_the_start(server):
+    phases = ["importing the front", "importing torch", "reading", "starting Ray", "placing the workers"]
+    phases += ["starting the worker processes", "measuring free memory", r"loading the weights \(0%\)", "connecting"]
+    assert re.search(".*".join(f" INFO {phase}" for phase in phases) + ".*\nServing", server.log, re.DOTALL)
 
 
 def test_the_server_connects_and_listens_on_loopback_only(server, sandbox):
@@ -140,7 +147,8 @@ def refusal(*arguments):
         command, capture_output=True, text=True, timeout=200, env=os.environ | {"HF_HUB_OFFLINE": "1"}
     )
     assert done.returncode == 1
-    [line] = done.stderr.splitlines()
+    *phases, line = done.stderr.splitlines()
+    assert all(" INFO " in phase for phase in phases)
     return line
 
 

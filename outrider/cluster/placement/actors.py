@@ -1,19 +1,24 @@
 """Running workers in their seats. Ray starts and ends them; no token travels through it."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from outrider.cluster.placement.ray_logs import ProcessError
 from outrider.cluster.placement.seats import Seat
 from outrider.cluster.placement.watch import ray_fault
-from outrider.errors import StartupError, first_line
+from outrider.errors import OutriderError, StartupError, first_line
 from outrider.wire.transport import Access, Endpoint
 
-_START_SECONDS = 120  # until an actor first answers
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 600  # for an actor's answer, which may wait for imports on a busy host or for GPU kernels to compile
+_RESTART_SECONDS = 120  # likewise, once those are cached and requests are waiting
 _GCS_SECONDS = 10
 _STALL_SECONDS = 600  # that loading may go without progress
 
@@ -28,13 +33,16 @@ class WorkerActors:
         self.role = role
         self._class: Any = ray.remote(process)
         self._config, self._seats, self._access = config, seats, access
+        self._patience = _START_SECONDS
         self._spawn()
 
     async def fetch(self) -> None:
         """Wait for the processes, and for their host to have the checkpoint."""
-        (host, self.node_id), *_ = await self._results([actor.__ray_call__.remote(_locate) for actor in self._actors])
-        self._access = replace(self._access, host=host)
-        await self._results([actor.fetch.remote() for actor in self._actors], None)  # the hub has its own time-outs
+        places = await self._results([actor.__ray_call__.remote(_locate) for actor in self._actors])
+        self._access, self.node_id = replace(self._access, host=places[0].address), places[0].node_id
+        if len(gpus := [gpu for place in places for gpu in place.gpus]) > 1:
+            await self._results([actor.see_gpus.remote(gpus, rank) for rank, actor in enumerate(self._actors)])
+        await self._results([actor.fetch.remote() for actor in self._actors], timed=False)  # the hub has time-outs
 
     async def footprints(self) -> list[Any]:
         return await self._results([actor.footprint.remote() for actor in self._actors])
@@ -53,7 +61,7 @@ class WorkerActors:
                 progress, moved = now, loop.time()
                 on_progress(progress)
             elif loop.time() - moved > _STALL_SECONDS:
-                raise StartupError(f"the {self.role} worker has stalled while loading")
+                raise ProcessError(f"the {self.role} worker has stalled while loading")
             await asyncio.sleep(0.1)
         [self.endpoint] = await self._results(serving[:1])
         on_progress(1.0)
@@ -65,6 +73,7 @@ class WorkerActors:
     async def replace(self) -> None:
         if fault := await asyncio.to_thread(ray_fault, (), _GCS_SECONDS):
             raise StartupError(fault)
+        self._patience = _RESTART_SECONDS
         await asyncio.to_thread(self._respawn)  # these calls block, and the other workers are still serving
         await self.fetch()
         await self.serve(self._pages)
@@ -84,19 +93,34 @@ class WorkerActors:
             for share, strategy, sharers in self._seats
         ]
 
-    async def _results(self, references: Sequence[Any], seconds: float | None = _START_SECONDS) -> list[Any]:
+    async def _results(self, references: Sequence[Any], timed: bool = True) -> list[Any]:
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(self._patience if timed else None):
                 return [await reference for reference in references]
         except TimeoutError:
-            raise StartupError(f"the {self.role} worker did not answer within {seconds} s") from None
+            raise ProcessError(f"the {self.role} worker did not answer within {self._patience} s") from None
         except RayTaskError as error:
+            if not isinstance(error.cause, OutriderError):  # nothing else keeps the traceback
+                log.error("the %s worker failed:\n%s", self.role, error.traceback_str.strip())
             raise StartupError(f"cannot load the {self.role} model: {first_line(error.cause)}") from None
         except RayError as error:
-            cause = str(error).strip().splitlines()[-1]
-            raise StartupError(f"the {self.role} worker died while starting: {cause}") from None
+            raise ProcessError(f"the {self.role} worker died while starting: {_cause_of_death(error)}") from None
 
 
-def _locate(_: object) -> tuple[str, str]:
-    """Runs in an actor, and gives its address and its node's id. In a private Ray the address is loopback."""
-    return str(ray.util.get_node_ip_address()), ray.get_runtime_context().get_node_id()
+def _cause_of_death(error: RayError) -> str:
+    text = str(error).strip()
+    if "connection error code 2" in text:  # Ray then spends a paragraph on guesses
+        return "it crashed or was killed, perhaps for lack of memory"
+    return text.splitlines()[-1]
+
+
+class _Place(NamedTuple):
+    address: str  # loopback, in a private Ray
+    node_id: str
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+
+
+def _locate(_: object) -> _Place:
+    """Runs in an actor."""
+    gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+    return _Place(str(ray.util.get_node_ip_address()), ray.get_runtime_context().get_node_id(), gpus)

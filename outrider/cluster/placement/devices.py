@@ -1,10 +1,13 @@
 """Which worker gets which GPUs."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from outrider.config import EngineConfig, Role
 from outrider.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 
 class Devices(NamedTuple):
@@ -12,6 +15,20 @@ class Devices(NamedTuple):
 
     ranks: tuple[float, ...]
     draft: float
+
+
+def can_use_gpus(config: EngineConfig, draft_has_weights: bool, obstacle: Callable[[], str | None]) -> bool:
+    """Where there are GPUs. An obstacle is an error if a flag asks for one, and a warning if the choice is ours."""
+    flags = {"--device": config.device, "--draft-device": config.draft_device if draft_has_weights else "cpu"}
+    asking = [f"{flag} {place}" for flag, place in flags.items() if place in ("cuda", "shared")]
+    if config.device == "cpu" and not asking:
+        return False
+    if not (reason := obstacle()):
+        return True
+    if asking:
+        raise StartupError(f"{asking[0]} cannot be met: {reason}")
+    log.warning("running on the CPU, although this machine has a GPU: %s (--device cpu hides this warning)", reason)
+    return False
 
 
 def assign_devices(
@@ -41,7 +58,7 @@ def assign_devices(
     needs["--draft-device cuda"] = drafters * (place == "cuda")
     if (needed := sum(needs.values())) > gpus and not config.ray_address:
         flags = " with ".join(flag for flag, count in needs.items() if count)
-        usable = f"there are {gpus}" if gpus else "there is none that this build of torch can use"
+        usable = f"there are {gpus}" if gpus else "there is none"
         raise StartupError(f"{flags} needs {needed} GPU{'s' * (needed > 1)}, but {usable}")
     first = 0.5 if place == "shared" else float(on_gpus)
     return Devices((first, *[float(on_gpus)] * (size - 1)), {"cpu": 0, "shared": 0.5, "cuda": 1}[place])

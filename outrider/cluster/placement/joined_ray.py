@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from outrider.cluster.placement.ray_logs import ProcessError, silence_ray
 from outrider.errors import StartupError, first_line
 
 
@@ -16,6 +17,7 @@ def join(address: str) -> None:
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # it would take SIGTERM for a crash
     import ray
 
+    silence_ray()
     try:
         ray.init(
             address=address,
@@ -34,6 +36,9 @@ async def joined_ray(address: str) -> AsyncIterator[None]:
     try:
         await asyncio.to_thread(join, address)
         yield
+    except ProcessError as error:
+        logs = sys.modules["ray"]._private.worker.global_worker.node.get_logs_dir_path()
+        raise StartupError(f"{error}; see worker-*.err and raylet.out in {logs} on its host") from error
     finally:
         if ray := sys.modules.get("ray"):
             await asyncio.to_thread(ray.shutdown)

@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import site
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,9 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from outrider.cluster.placement import janitor
-from outrider.errors import StartupError, first_line
+from outrider.cluster.placement.ray_agents import agents_not_awaited
+from outrider.cluster.placement.ray_logs import ProcessError, keep_logs, silence_ray
+from outrider.errors import OutriderError, RequestError, StartupError, first_line
 
 _LONGEST_TEMP_PATH = 16  # Ray adds some 70 characters, and a Unix socket's path may have 103
 
@@ -38,7 +41,7 @@ def _auth_token() -> str:
     return secrets.token_hex(32)
 
 
-def _start(folder: Path) -> None:
+def _start(folder: Path, port_holder: socket.socket) -> None:
     # Unless its home has this file, Ray asks the metadata addresses of three clouds where it is running,
     # even with usage statistics off.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -56,6 +59,10 @@ def _start(folder: Path) -> None:
         "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM for a crash
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill workers for what other programs use
         "RAY_worker_niceness": "0",  # at the default of 15, any other program would starve them
+        "RAY_ENABLE_AUTO_CONNECT": "0",  # or a call that comes after the shutdown would start a plain Ray
+        "RAY_gcs_server_port_wait_time_s": "120",  # these three allow a busy machine only 30 to 60 s
+        "RAY_agent_register_timeout_ms": "600000",
+        "RAY_worker_register_timeout_seconds": "600",
         "no_proxy": "127.0.0.1,localhost",
     }
     with _environment(settings):
@@ -63,18 +70,20 @@ def _start(folder: Path) -> None:
 
         if ray.is_initialized() or ray._private.ray_constants.ENABLE_RAY_CLUSTER:
             raise StartupError("Outrider starts a private Ray, and cannot in a process that already uses Ray")
-        ray.init(
-            address="local",
-            num_cpus=0,  # workers reserve none, and Ray would start an idle process for each
-            # Otherwise workers would import from the current folder first, whatever happens to be in it.
-            job_config=ray.job_config.JobConfig(_client_job=True),
-            include_dashboard=False,
-            object_store_memory=80 << 20,  # near the minimum: nothing travels this way
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=str(folder),
-        )
+        silence_ray()
+        with agents_not_awaited(port_holder):
+            ray.init(
+                address="local",
+                num_cpus=0,  # workers reserve none, and Ray would start an idle process for each
+                # Otherwise workers would import from the current folder first, whatever happens to be in it.
+                job_config=ray.job_config.JobConfig(_client_job=True),
+                include_dashboard=False,
+                object_store_memory=80 << 20,  # near the minimum: nothing travels this way
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(folder),
+            )
 
 
 def _stop(cleaner: subprocess.Popen[bytes]) -> None:
@@ -93,12 +102,18 @@ async def private_ray() -> AsyncIterator[None]:
     cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)  # noqa: ASYNC220
     loop = asyncio.get_running_loop()
     # Linux kills Ray's processes when the thread that started them ends, so they get one that lasts.
-    with ThreadPoolExecutor(1, "private-ray") as thread:
+    with ThreadPoolExecutor(1, "private-ray") as thread, socket.socket() as port_holder:
         try:
             try:
-                await loop.run_in_executor(thread, _start, Path(folder))
+                await loop.run_in_executor(thread, _start, Path(folder), port_holder)
             except Exception as error:
-                raise StartupError(f"cannot start Ray: {first_line(error)}") from error
+                raise ProcessError(f"cannot start Ray: {first_line(error)}") from error
             yield
+        except ProcessError as error:
+            raise StartupError(keep_logs(Path(folder), error)) from error
+        except OutriderError as error:
+            if isinstance(error, StartupError | RequestError):  # these name their own causes
+                raise
+            raise OutriderError(keep_logs(Path(folder), error)) from error
         finally:
             await loop.run_in_executor(thread, _stop, cleaner)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from outrider.cluster.placement.devices import assign_devices
+from outrider.cluster.placement.devices import assign_devices, can_use_gpus
 from outrider.config import EngineConfig, Role
 from outrider.errors import StartupError
 
@@ -43,9 +43,15 @@ class _Claim(NamedTuple):
 
 
 async def reserve(
-    config: EngineConfig, draft_has_weights: bool, may_use_gpus: bool, report: Callable[[str], object]
+    config: EngineConfig,
+    draft_has_weights: bool,
+    gpu_obstacle: Callable[[], str | None],
+    report: Callable[[str], object],
 ) -> dict[Role, list[list[Seat]]]:
-    """For each replica of each role, the seats of its ranks, which are on one host."""
+    """For each replica of each role, the seats of its ranks, which are on one host.
+
+    `gpu_obstacle` says why the GPUs that Ray has found cannot be used, if they cannot.
+    """
     deadline = time.monotonic() + config.placement_timeout
     counts: dict[Role, int] = {"target": config.data_parallel_size, "draft": config.draft_replicas * config.has_drafter}
 
@@ -64,6 +70,8 @@ async def reserve(
         await wait_for(trials)
         for claim in trials:
             ray.util.remove_placement_group(claim.group)
+    has_gpus = _gpus(config, counts) > 0
+    may_use_gpus = has_gpus and await asyncio.to_thread(can_use_gpus, config, draft_has_weights, gpu_obstacle)
     gpus_by_role = {role: _gpus(config, [role]) * may_use_gpus for role in counts}
     devices = assign_devices(config, _gpus(config, counts) * may_use_gpus, draft_has_weights, gpus_by_role)
     shares_a_gpu = 0 < devices.draft < 1
