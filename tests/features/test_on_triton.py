@@ -38,14 +38,21 @@ def one_kernel_at_a_time(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@slow_without_gpu
-@pytest.mark.parametrize("method", ["model", "eagle3"])
-async def test_speculating_and_guided_it_gives_the_references_tokens(tmp_path, method, monkeypatch, caplog):
-    target = save_model(tmp_path / "target", num_key_value_heads=1)
+@pytest.mark.parametrize(
+    ("method", "layers", "max_tokens"),
+    [("model", 1, 4), *(pytest.param(method, 2, 8, marks=slow_without_gpu) for method in ("model", "eagle3"))],
+)
+async def test_speculating_and_guided_it_gives_the_references_tokens(
+    tmp_path, method, layers, max_tokens, monkeypatch, caplog
+):
+    shape = {"num_key_value_heads": 1, "num_hidden_layers": layers}
+    target = save_model(tmp_path / "target", **shape)
     config, tensors = heads.eagle()
     draft = heads.save_head(tmp_path / "head", config | {"eagle_aux_hidden_state_layer_ids": [0, 1, 1]}, tensors)
     if method == "model":
-        draft = save_model(tmp_path / "draft", noise=0.01, num_key_value_heads=1)
+        draft = save_model(tmp_path / "draft", noise=0.01, **shape)
+    if layers == 1:  # the interpreter takes longer over the checks at start than over these requests
+        monkeypatch.setattr(CheckedKernels, "_try", lambda kernels, kernel, key, trial: kernels._for(kernel))
     filled, fill = [], Bucket.fill
     monkeypatch.setattr(Bucket, "fill", lambda bucket, *rest: filled.append(bucket) or fill(bucket, *rest))
 
@@ -54,7 +61,7 @@ async def test_speculating_and_guided_it_gives_the_references_tokens(tmp_path, m
         async with local_engine(
             target, draft, kernels=kernels, max_num_seqs=2, draft_width=2, max_draft_nodes=4
         ) as local:
-            fields = {"max_tokens": 8, "speculation": {"draft_len": 2}}
+            fields = {"max_tokens": max_tokens, "speculation": {"draft_len": 2}}
             results.append(await asyncio.gather(*(local.complete(random_tokens(5), **fields, **r) for r in REQUESTS)))
             await local.assert_idle(epoch=1)
     assert "failed the check" not in caplog.text
