@@ -34,13 +34,14 @@ class Case:
     draft_len: int | None  # None leaves it to the engine: to its schedule if it has one
     guided: bool = False
     sampled: bool = False
+    draft_width: int = 1  # where the length is given
 
     def options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9} if self.sampled else {"temperature": 0}
         if self.guided:
             options["structured_outputs"] = {"json": SCHEMA}
         if self.draft_len is not None:
-            options["speculation"] = {"draft_len": self.draft_len}
+            options["speculation"] = {"draft_len": self.draft_len, "draft_width": self.draft_width}
         return options
 
 
@@ -58,7 +59,8 @@ class Harness:
         drafts = {0: "no drafts", None: "adaptive drafts"}.get(case.draft_len, f"drafts of {case.draft_len}")
         if (scheduled := self._scheduled(case)) is not None:
             drafts = f"drafts of {scheduled} by the schedule"
-        return ", ".join([f"batch {case.batch}", drafts, *["guided"] * case.guided, *["top-p"] * case.sampled])
+        traits = {"guided": case.guided, "top-p": case.sampled, "trees": case.draft_width > 1}
+        return ", ".join([f"batch {case.batch}", drafts, *(trait for trait, has_it in traits.items() if has_it)])
 
     def drop_schedule(self) -> None:
         """From now on the engine chooses lengths itself. Starting another for that would take a minute."""
@@ -93,14 +95,14 @@ class Harness:
         await self._run(self._prompts(case)[0], case.options(), self._profiling(case, kind), _PROFILED_ROUNDS)
 
     async def compare_with_plain(self, case: Case) -> None:
-        """So hot that the draw often leaves the count, and with log probabilities, which show every layer's bits."""
+        """At a temperature that often draws other tokens. Log probabilities show smaller changes than tokens do."""
         prompts, _ = self._prompts(case)
         hot = {"temperature": 2, "seed": 1, "logprobs": 2, "ignore_eos": True}
         plain = await self._run(prompts, replace(case, draft_len=0).options() | hot, contextlib.nullcontext())
         is_promised = "reference" not in self.engine.status().workers[0].kernels
-        for count in (case.batch, 1):
-            drafted = await self._run(prompts[:count], case.options() | hot, contextlib.nullcontext())
-            name, pairs = self.name(replace(case, batch=count)), list(zip(drafted, plain, strict=False))
+        for variant in (case, replace(case, batch=1), replace(case, draft_width=3)):
+            drafted = await self._run(prompts[: variant.batch], variant.options() | hot, contextlib.nullcontext())
+            name, pairs = self.name(variant), list(zip(drafted, plain, strict=False))
             accepted = sum(completion.speculation.accepted for completion in drafted)
             self.results.check(name, "sampled drafts are accepted", accepted > 0, f"{accepted} tokens")
             for field, what in {"token_ids": "tokens", "logprobs": "log probabilities, bit for bit,"}.items():
@@ -181,9 +183,10 @@ class Harness:
         finally:
             tables = own.finish()
             profiles = {f"{worker.role} worker": worker.finish_profile() for worker in self.workers}
+        rounds = self._counts()["rounds"] - first_round
         if kind == "python":
-            profiles["coordinator"] = int(self._counts()["rounds"] - first_round), tables
-        for process, (rounds, tables) in profiles.items():
+            profiles["coordinator"] = tables
+        for process, tables in profiles.items():
             self.results.add("profile", name=self.name(case), process=process, rounds=rounds, tables=tables)
             empty = [title for title, rows in tables.items() if not rows and (self.on_gpu or title != "device")]
             claim = f"the {kind} profile of the {process} has events"

@@ -48,7 +48,7 @@ class TorchProfile:
 
     def __init__(self) -> None:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if torch.cuda.is_available() else [])]
-        self._profiler = torch.profiler.profile(activities=activities)
+        self._profiler = torch.profiler.profile(activities=activities, acc_events=True)
         self._profiler.start()
 
     def run(self, work: Callable[[], object]) -> object:

@@ -79,10 +79,9 @@ class SubprocessWorker:
     def start_profile(self, kind: str) -> None:
         self._order("start_profile", kind)
 
-    def finish_profile(self) -> tuple[int, Tables]:
-        """How many calls it covers, and its tables."""
-        calls, tables = self._order("finish_profile")
-        return calls, tables
+    def finish_profile(self) -> Tables:
+        tables: Tables = self._order("finish_profile")
+        return tables
 
     def _spawn(self) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
@@ -109,7 +108,7 @@ class _Child:
         self._pipe = pipe
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[object]]] = queue.SimpleQueue()
         self._profile: Profile | None = None
-        self._profiled_calls = self._graph_replays = 0
+        self._graph_replays = 0
         self._unprofiled_call = threading.Lock()
 
     def run(self) -> None:
@@ -136,12 +135,12 @@ class _Child:
 
     def start_profile(self, kind: str) -> None:
         with self._unprofiled_call:  # a call that is under way would be seen only in part
-            self._profile, self._profiled_calls = PROFILES[kind](), 0
+            self._profile = PROFILES[kind]()
 
-    def finish_profile(self) -> tuple[int, Tables]:
+    def finish_profile(self) -> Tables:
         profile, self._profile = self._profile, None
         assert profile
-        return self._profiled_calls, profile.finish()
+        return profile.finish()
 
     def _call(self, work: Callable[[], object]) -> object:
         with self._unprofiled_call:
@@ -150,7 +149,6 @@ class _Child:
         return self._on_main_thread(partial(self._profiled, work))
 
     def _profiled(self, work: Callable[[], object]) -> object:
-        self._profiled_calls += 1
         return self._profile.run(work) if self._profile else work()
 
     def _replay(self, replay: Callable[[], object]) -> object:
