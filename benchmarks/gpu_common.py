@@ -1,11 +1,13 @@
 """What the GPU benchmarks share: a model shape, random weights and a stopwatch."""
 
 import argparse
+import contextlib
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,7 +34,21 @@ class Bench:
         self.config: Any = AutoConfig.for_model(
             "llama", max_position_embeddings=16384, **_TOY if self.toy else LLAMA_8B
         )
+        self._failed: list[str] = []
         print(torch.cuda.get_device_name() if on_gpu else "the interpreter: these times mean nothing")
+
+    @contextlib.contextmanager
+    def case(self, name: str) -> Iterator[None]:
+        """One that fails is reported, and the others go on."""
+        try:
+            yield
+        except Exception:
+            print(f"{name} failed:", traceback.format_exc(), sep="\n")
+            self._failed.append(name)
+
+    def finish(self) -> None:
+        if self._failed:
+            sys.exit(f"these cases failed: {'; '.join(self._failed)}")
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)

@@ -101,8 +101,10 @@ def main() -> None:
     print(f"{'':40}{'triton':>10}{'determ.':>10}{'torch':>10}{'roofline':>10}")
     for cases in (linear_cases, attention_cases, logits_cases):
         for name, size, prepare in cases(bench):
-            seconds = [*(bench.device_time(prepare(kernels)) for kernels in back_ends), size / bandwidth]
-            print(f"{name:40}", *(f"{1e6 * value:10.1f}" for value in seconds), sep="")
+            with bench.case(name):
+                seconds = [*(bench.device_time(prepare(kernels)) for kernels in back_ends), size / bandwidth]
+                print(f"{name:40}", *(f"{1e6 * value:10.1f}" for value in seconds), sep="")
+    bench.finish()
 
 
 if __name__ == "__main__":

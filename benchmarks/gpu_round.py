@@ -38,7 +38,7 @@ def time_outrider(
     config = ModelConfig.from_transformers(bench.config)
     model = Transformer(config, RandomWeights(bench), kernels, pages=most * each, max_len=context + 9, int8=int8)
     if kernels.warnings:
-        raise SystemExit("\n".join(kernels.warnings))
+        raise RuntimeError("\n".join(kernels.warnings))
     tables = [range(request * each, (request + 1) * each) for request in range(most)]
     for table in tables:
         model.forward([1] * context, [Span(table, 0, context)], [])
@@ -77,9 +77,11 @@ def main() -> None:
     print(f"milliseconds, after a context of {context}, for (requests, draft length)")
     print(f"{'':14}", *(f"{shape!s:>10}" for shape in rounds), sep="")
     for name, timer in (timers | {"transformers": partial(time_transformers, bench, rounds, context)}).items():
-        print(f"{name:14}", *(f"{1000 * seconds:10.2f}" for seconds in timer()), sep="")
+        with bench.case(name):
+            print(f"{name:14}", *(f"{1000 * seconds:10.2f}" for seconds in timer()), sep="")
         gc.collect()
         torch.cuda.empty_cache()
+    bench.finish()
 
 
 if __name__ == "__main__":
