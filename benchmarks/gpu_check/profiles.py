@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 Row = tuple[str, int, float, float]  # a name, its calls, its own seconds, and its seconds with what it calls
@@ -58,7 +57,7 @@ class TorchProfile:
         self._profiler.stop()
         host, device = [], []
         for event in self._profiler.key_averages():  # in microseconds
-            if event.device_type == DeviceType.CPU:
+            if event.device_type.name == "CPU":
                 host.append((event.key, event.count, event.self_cpu_time_total / 1e6, event.cpu_time_total / 1e6))
             else:
                 device.append((event.key, event.count, event.device_time_total / 1e6, event.device_time_total / 1e6))

@@ -31,7 +31,7 @@ from outrider.kernels.steps import Bucket, CaptureContext, StaticStep, StepLimit
 
 # Before this, a capture that fails leaves torch's allocators believing that it is still under way, and a later
 # allocation can crash the process (https://github.com/pytorch/pytorch/pull/180395).
-_SURVIVES_FAILED_CAPTURE = (2, 13)
+_SURVIVES_FAILED_CAPTURE = "2.13"  # torch.__version__ compares as a version
 
 
 class CheckedKernels(ReferenceKernels):

@@ -217,7 +217,7 @@ def test_a_capture_that_really_fails_leaves_a_model_that_works_or_a_clear_refusa
     """In a process of its own, because it can spoil CUDA for whatever runs next."""
     script = f"from {__name__} import load_with_a_capture_that_fails as main; main({small!r})"
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
-    assert ("triton CUDA graphs failed" if torch.__version__ >= (2, 13) else "start with --enforce-eager") in output
+    assert ("triton CUDA graphs failed" if torch.__version__ >= "2.13" else "start with --enforce-eager") in output
 
 
 @needs_gpu
