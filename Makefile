@@ -3,12 +3,12 @@ BIN := .venv/bin
 # With BIN given, that environment is used as it is.
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 
-.PHONY: install demo test test-slow test-cluster test-gpu bench-gpu gpu-check gpu-wheels lint format protos
+.PHONY: install demo test test-slow test-cluster test-gpu bench-gpu gpu-check gpu-wheels lint check-pins format protos
 
 install: $(READY)
 
 .venv/.ready: pyproject.toml setup.py constraints.txt $(wildcard outrider/kernels/csrc/*)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "Python 3.11 to 3.14 is needed: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f outrider/kernels/*.so
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
@@ -52,6 +52,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
+
+check-pins: $(READY)
+	$(BIN)/python scripts/check_pins.py
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only
