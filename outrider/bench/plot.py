@@ -1,12 +1,14 @@
 """Runs' decode speeds as an SVG bar chart, by category."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
 _COLOURS = ("#16785a", "#7fc4ac", "#8a8f98", "#c4c7cc", "#d9860b", "#7a68e0")
 _WIDTH, _LEFT, _LONGEST_BAR = 720, 150, 520
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # not even when escaped
 _BAR, _GAP, _LEGEND_LINE = 15, 12, 18
 
 
@@ -41,4 +43,5 @@ def _bar(x: float, y: float, length: float, colour: str) -> str:
 
 
 def _text(x: float, y: float, content: str, style: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y}" {style}>{escape(content)}</text>'
+    shown = escape(_NOT_XML.sub("\N{REPLACEMENT CHARACTER}", content))
+    return f'<text x="{x:.0f}" y="{y}" {style}>{shown}</text>'

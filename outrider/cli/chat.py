@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,14 @@ from outrider.cli.connection import client_options, connect
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.sampling import describe, sampling_options, split_fields
 from outrider.cluster.start_log import StartLog
-from outrider.errors import InvalidRequestError, OutriderError
+from outrider.errors import OutriderError, RequestError
 
 if TYPE_CHECKING:
     from outrider.client import Client
     from outrider.llm import LLM
     from outrider.results import Chunk
+
+_HELP = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."
 
 
 @click.command()
@@ -47,7 +50,7 @@ def _start(flags: dict[str, Any]) -> "LLM":
 
 def _converse(engine: "LLM | Client", opening: list[dict[str, str]], fields: dict[str, Any]) -> None:
     messages = list(opening)
-    click.echo(f"Talking to {engine.status()['model']}. /clear starts afresh; /exit leaves.", err=True)
+    click.echo(f"Talking to {engine.status()['model']}. {_HELP}", err=True)
     while True:
         try:
             line = input("\n> ").strip()
@@ -57,12 +60,15 @@ def _converse(engine: "LLM | Client", opening: list[dict[str, str]], fields: dic
             return None
         if line == "/clear":
             messages = list(opening)
+        elif re.fullmatch(r"/(\w*|\?)", line):  # a path, or a sentence that starts with one, is for the model
+            click.echo(_HELP if line in ("/help", "/?") else f"{line} is not a command. {_HELP}", err=True)
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
                 with contextlib.closing(engine.stream(messages=asked, **fields)) as chunks:
-                    messages = [*asked, {"role": "assistant", "content": _show(chunks)}]
-            except InvalidRequestError as error:
+                    if answer := _show(chunks):
+                        messages = [*asked, {"role": "assistant", "content": answer}]
+            except RequestError as error:  # the conversation is kept, to be tried again
                 click.echo(f"Error: {error}", err=True)
 
 

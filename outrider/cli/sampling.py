@@ -34,6 +34,8 @@ def describe(last: "Chunk") -> str:
     usage, timings, stats = last.usage, last.timings, last.speculation
     assert usage and timings and stats
     computed = usage.prompt_tokens - usage.cached_tokens
+    if not usage.completion_tokens and last.stop_reason == "timeout":
+        return f"timed out before the first token, after {timings.queue:.1f} s in the queue"
     lines = [f"prefill     {computed} tokens, {computed / timings.prefill:.1f} tokens/s"]
     if timings.decode:
         speed = (usage.completion_tokens - 1) / timings.decode
