@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+INTERNAL_ERROR = "the server failed, through no fault of the request; its log has the cause"
+
 
 class OutriderError(Exception):
     pass

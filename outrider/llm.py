@@ -113,7 +113,8 @@ class LLM:
 
     async def _batch(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
         engine, parsed = self._engine.result(), [parse_request(request) for request in requests]
-        room = asyncio.Semaphore(self._config.max_num_seqs * self._config.data_parallel_size)  # or the queue overflows
+        sequences = max((options.sequences for _, options in parsed), default=1)
+        room = asyncio.Semaphore(engine.coordinator.concurrency(sequences))  # or the queue overflows
 
         async def complete(index: int) -> Completion:
             async with room:

@@ -5,11 +5,12 @@ import json
 from collections.abc import Sequence
 from typing import Any, cast
 
+import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from outrider.api.schema.prompts import Chat, Message, ToolCall
 from outrider.api.tools import LLAMA3, TAGGED
-from outrider.errors import InvalidRequestError, first_line
+from outrider.errors import InvalidRequestError, RequestError, first_line
 
 Json = dict[str, Any]
 
@@ -66,6 +67,11 @@ class ChatTemplate:
                 return prompt, messages[-1]["content"]
             prompt = self._apply(messages, add_generation_prompt=chat.add_generation_prompt is not False, **settings)
             return prompt, _beyond(self._apply(messages, **settings), prompt)
+        except jinja2.TemplateSyntaxError as error:
+            advice = "start the server with --chat-template"
+            raise RequestError(f"the model's chat template is broken ({first_line(error)}); {advice}") from error
+        except MemoryError:
+            raise
         except Exception as error:  # a template is a program, and refuses a conversation in any way it likes
             raise InvalidRequestError(f"messages: the chat template says: {first_line(error)}", "messages") from error
 

@@ -1,20 +1,24 @@
 """What every front end talks to."""
 
-import asyncio
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from outrider.api.constraints import answer_of
+from outrider.api import limits
+from outrider.api.background import Background
+from outrider.api.constraints import Answer, answer_of
 from outrider.api.generation import Generation
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Text
 from outrider.api.served_model import ServedModel
 from outrider.api.tools import ToolCallParser
 from outrider.cluster.coordinator import Coordinator
+from outrider.cluster.request import Request
 from outrider.errors import UnavailableError
-from outrider.grammars.compiler import GrammarCompiler
+from outrider.grammars.compiler import GrammarCompiler, grammar_source
 from outrider.results import Completion
 from outrider.wire.inference_pb2 import StatusResponse
+from outrider.wire.worker_pb2 import Grammar
 
 
 @dataclass(frozen=True)
@@ -22,21 +26,43 @@ class Engine:
     model: ServedModel
     coordinator: Coordinator
     grammars: GrammarCompiler
+    background: Background = field(default_factory=Background)
 
     async def generate(
-        self, source: Chat | Text, options: Options, default_max_tokens: int | None = None, request_id: str = "-"
+        self,
+        source: Chat | Text,
+        options: Options,
+        default_max_tokens: int | None = None,
+        request_id: str = "-",
+        size: int = 0,
     ) -> Generation:
+        return (await self.generate_each([source], options, default_max_tokens, request_id, size))[0]
+
+    async def generate_each(
+        self,
+        sources: Sequence[Chat | Text],
+        options: Options,
+        default_max_tokens: int | None,
+        request_id: str,
+        size: int,
+    ) -> list[Generation]:
+        """One request: a conversation, or any number of prompts. `size` is as `Background` takes it.
+
+        The cheapest reasons to refuse it come first, and none of its prompts starts unless all can.
+        """
+        limits.check_sequences(len(sources), options)
+        with self.coordinator.reserve():
+            answer, source, requests = await self.background.run(
+                size, self._prepare, sources, options, default_max_tokens
+            )
+            grammar = await self.grammars.compile(source, answer.param) if source else None
+            await self._complete_settings(requests, grammar)
+            families = self.coordinator.submit_all([replace(request, id=request_id) for request in requests])
+        functions = sources[0].callable_tools if isinstance(sources[0], Chat) else []
         style = self.model.template.tool_format
-        # Neither a long prompt nor a large grammar may hold up the round loop.
-        answer = await asyncio.to_thread(answer_of, source, options, style)
-        request = await asyncio.to_thread(self.model.request, source, options, answer, default_max_tokens)
-        if answer.structure is not None:
-            request.settings.grammar.CopyFrom(await self.grammars.compile(answer.structure, answer.param))
-        functions = source.callable_tools if isinstance(source, Chat) else []
         parser = partial(ToolCallParser, style, functions, answer.kind) if functions else None
-        return Generation(
-            self.coordinator.submit(replace(request, id=request_id)), self.coordinator, self.model, parser
-        )
+        pacer = self.background.pacer()
+        return [Generation(family, self.coordinator, self.model, parser, self.background, pacer) for family in families]
 
     async def complete(self, source: Chat | Text, options: Options) -> Completion:
         generation = await self.generate(source, options)
@@ -49,6 +75,22 @@ class Engine:
         status = self.coordinator.status()
         status.model, status.max_model_len = self.model.name, self.model.max_model_len
         return status
+
+    def _prepare(
+        self, sources: Sequence[Chat | Text], options: Options, default_max_tokens: int | None
+    ) -> tuple[Answer, bytes | None, list[Request]]:
+        """Runs in a thread. The bytes are the grammar's source."""
+        answer = answer_of(sources[0], options, self.model.template.tool_format)
+        source = None if answer.structure is None else grammar_source(answer.structure, answer.param)
+        return answer, source, self.model.requests(sources, options, answer, default_max_tokens)
+
+    async def _complete_settings(self, requests: Sequence[Request], grammar: Grammar | None) -> None:
+        if grammar:
+            limits.check_settings(len(requests), requests[0].settings.ByteSize() + len(grammar.compiled))
+            pacer = self.background.pacer()
+            for request in requests:
+                request.settings.grammar.CopyFrom(grammar)
+                await pacer.step()
 
 
 @dataclass

@@ -1,71 +1,128 @@
-"""One request under way, as the stream of public messages that every front end reads."""
+"""One request under way, as the stream of updates that every front end reads."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from outrider.api.background import Background, Pacer
 from outrider.api.served_model import ServedModel
 from outrider.api.tools import Part, ToolCallParser
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.decoder import DecoderState, FinishReason
 from outrider.cluster.family import Family
+from outrider.cluster.output_text import Text
 from outrider.text.alignment import Alignment
 from outrider.wire import inference_pb2 as wire
 from outrider.wire.worker_pb2 import Reading
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_BYTES_PER_TOKEN = 32  # as `Background` measures a job
+
+
+class Logprob(NamedTuple):
+    token_id: int
+    token: bytes
+    logprob: float | None  # None for the first token of a prompt
+    top: Sequence["Logprob"] = ()
+
+    @property
+    def text(self) -> str:
+        return self.token.decode(errors="replace")
+
+
+class Update(NamedTuple):
+    """What is new in one choice. What a token can have much of stays compact, for a front end to write in slices."""
+
+    response: wire.GenerateResponse  # without the three below
+    logprobs: Sequence[Reading] = ()
+    prompt_logprobs: Sequence[Reading] | None = None  # from the second token on
+    origins: Sequence[tuple[str, Text]] = ()
 
 
 class Generation:
     """Whoever starts one must `cancel` it when they stop reading."""
 
     def __init__(
-        self, family: Family, coordinator: Coordinator, model: ServedModel, parser: Callable[[], ToolCallParser] | None
+        self,
+        family: Family,
+        coordinator: Coordinator,
+        model: ServedModel,
+        parser: Callable[[], ToolCallParser] | None,
+        background: Background,
+        pacer: Pacer,
     ) -> None:
+        self.pacer = pacer  # for all that is done on the event loop to deliver the request
         self._family = family
         self._coordinator = coordinator
         self._model = model
+        self._background = background
         self._parsers: dict[int, ToolCallParser] | None = defaultdict(parser) if parser else None
 
     def cancel(self) -> None:
         self._coordinator.end(self._family, FinishReason.CANCELLED)
 
-    async def __aiter__(self) -> AsyncIterator[wire.GenerateResponse]:
-        """Each choice's last response has a summary, unless the request was cancelled."""
-        family, started = self._family, set[int]()
+    async def finished(self) -> None:
+        """Read after this, the updates are few and large."""
+        await self._family.wait_finished()
+
+    async def updates(self) -> AsyncIterator[Update]:
+        """Each choice's last one has a summary, unless the request was cancelled."""
+        family, request, started = self._family, self._family.request, set[int]()
         async for index, token_ids, (reasoning, text), origins, logprobs, last in family.deltas():
             state = family.choices[index]
             if state.finish_reason is FinishReason.CANCELLED:
                 return
             parts = [Part(text)] if self._parsers is None else self._parsers[index].feed(text, last)
             responses = [wire.GenerateResponse(index=index, text=part.content, tool_calls=part.calls) for part in parts]
-            response = responses[0]
-            response.reasoning = reasoning
-            response.token_ids.extend(token_ids)
-            for origin, part in origins:
-                response.token_origins.add(origin=origin, text=part.content, reasoning=part.reasoning)
-            if family.request.settings.HasField("logprobs"):
-                response.logprobs.extend(map(self._logprob, logprobs))
-            if family.request.prompt_logprobs is not None and index not in started:
-                first = self._token(family.request.prompt[0], None)
-                response.prompt_logprobs.extend([first, *map(self._logprob, family.prompt_logprobs)])
+            responses[0].reasoning = reasoning
+            responses[0].token_ids.extend(token_ids)
             if last:
                 responses[-1].summary.CopyFrom(self._summary(index, state))
-                if family.request.settings.external_draft.tokens:
-                    await asyncio.to_thread(_score_prediction, state, responses[-1].summary.usage)
+                if request.settings.external_draft.tokens:
+                    size = _BYTES_PER_TOKEN * (len(request.settings.external_draft.tokens) + state.output_len)
+                    await self._background.run(size, _score_prediction, state, responses[-1].summary.usage)
+            scores_prompt = request.prompt_logprobs is not None and index not in started
             started.add(index)
-            for response in responses:
-                yield response
+            yield Update(
+                responses[0],
+                logprobs if request.settings.HasField("logprobs") else (),
+                family.prompt_logprobs if scores_prompt else None,
+                origins,
+            )
+            for response in responses[1:]:
+                yield Update(response)
+            await self.pacer.step()
 
-    def _token(self, token: int, logprob: float | None) -> wire.TokenLogprob:
-        bounded = None if logprob is None else max(logprob, _LOWEST_LOGPROB)
-        return wire.TokenLogprob(token_id=token, token=self._model.vocabulary.pieces[token], logprob=bounded)
+    async def __aiter__(self) -> AsyncIterator[wire.GenerateResponse]:
+        """The updates as public messages."""
+        async for update in self.updates():
+            for piece in self.details(update):
+                update.response.MergeFrom(piece)
+                await self.pacer.step()
+            yield update.response
 
-    def _logprob(self, reading: Reading) -> wire.TokenLogprob:
-        entry = self._token(reading.token, reading.logprob)
-        entry.top.extend(map(self._token, reading.top_tokens, reading.top_logprobs))
-        return entry
+    def details(self, update: Update) -> Iterator[wire.GenerateResponse]:
+        """Small messages which, merged into the update's response, complete it."""
+        for origin, part in update.origins:
+            piece = wire.TokenOrigin(origin=origin, text=part.content, reasoning=part.reasoning)
+            yield wire.GenerateResponse(token_origins=[piece])
+        for entry in self.logprobs(update.logprobs):
+            yield wire.GenerateResponse(logprobs=[_message(entry)])
+        for entry in self.prompt_logprobs(update.prompt_logprobs):
+            yield wire.GenerateResponse(prompt_logprobs=[_message(entry)])
+
+    def logprobs(self, readings: Sequence[Reading], alternatives: bool = True) -> Iterator[Logprob]:
+        pieces = self._model.vocabulary.pieces
+        for reading in readings:
+            best = zip(reading.top_tokens, reading.top_logprobs, strict=True) if alternatives else ()
+            top = [Logprob(token, pieces[token], max(logprob, _LOWEST_LOGPROB)) for token, logprob in best]
+            yield Logprob(reading.token, pieces[reading.token], max(reading.logprob, _LOWEST_LOGPROB), top)
+
+    def prompt_logprobs(self, readings: Sequence[Reading] | None, alternatives: bool = True) -> Iterator[Logprob]:
+        if readings is not None:
+            first = self._family.request.prompt[0]
+            yield Logprob(first, self._model.vocabulary.pieces[first], None)
+            yield from self.logprobs(readings, alternatives)
 
     def _summary(self, index: int, state: DecoderState) -> wire.Summary:
         family = self._family
@@ -92,6 +149,12 @@ class Generation:
             timings=wire.Timings(**family.timings._asdict()),
             system_fingerprint=self._model.fingerprint,
         )
+
+
+def _message(entry: Logprob) -> wire.TokenLogprob:
+    return wire.TokenLogprob(
+        token_id=entry.token_id, token=entry.token, logprob=entry.logprob, top=map(_message, entry.top)
+    )
 
 
 def _score_prediction(state: DecoderState, usage: wire.Usage) -> None:

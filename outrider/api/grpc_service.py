@@ -1,59 +1,95 @@
 """The public gRPC service, with standard health checking and reflection."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from outrider.api.body_size import BodySize, measure_message
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard, log_call, request_id
-from outrider.api.listening import MAX_REQUEST_BYTES, listening_socket
+from outrider.api.listening import MAX_REQUEST_BYTES, Listener, listening_socket
 from outrider.api.messages import parse_request
-from outrider.errors import RequestError, StartupError
+from outrider.errors import INTERNAL_ERROR, InvalidRequestError, RequestError, StartupError
 from outrider.wire import inference_pb2 as wire
-from outrider.wire import inference_pb2_grpc
 from outrider.wire.transport import STATUS_CODES, host_and_port, server_options
+
+log = logging.getLogger(__name__)
 
 _SERVICE = wire.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH_INTERVAL = 0.1  # seconds
+_FOREVER = 1e7  # seconds, which a later stop cuts short
 
 Context = grpc.aio.ServicerContext[Any, Any]
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 
-class InferenceService(inference_pb2_grpc.InferenceServicer):
+class InferenceService:
     def __init__(self, slot: EngineSlot, guard: Guard) -> None:
         self._slot, self._guard = slot, guard
 
-    async def Generate(self, request: wire.GenerateRequest, context: Context) -> AsyncIterator[wire.GenerateResponse]:
+    def handler(self) -> grpc.GenericRpcHandler:
+        """The methods whose messages can be large take and give bytes, which gRPC would convert on the event loop."""
+        unary = grpc.unary_unary_rpc_method_handler
+        switch = wire.SpeculationSwitch
+        methods: dict[str, Any] = {
+            "Generate": grpc.unary_stream_rpc_method_handler(self.Generate),
+            "Tokenize": unary(self.Tokenize),
+            "Detokenize": unary(self.Detokenize),
+            "Status": unary(self.Status, wire.StatusRequest.FromString, wire.StatusResponse.SerializeToString),
+            "SetSpeculation": unary(self.SetSpeculation, switch.FromString, switch.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(_SERVICE, methods)
+
+    async def Generate(self, request: bytes, context: Context) -> AsyncIterator[bytes]:
         async with self._guarded("Generate", context) as call_id:
-            source, options = await asyncio.to_thread(parse_request, request)
-            generation = await self._slot.get().generate(source, options, request_id=call_id)
+            engine = self._slot.get()
+            engine.coordinator.check_room()
+            async with self._received(request, wire.GenerateRequest, parse_request) as ((source, options), size):
+                generation = await engine.generate(source, options, request_id=call_id, size=size)
             context.add_done_callback(lambda _: generation.cancel())  # type: ignore[arg-type]
             await context.send_initial_metadata([("x-request-id", call_id)])  # no sooner: it rules out a client's retry
-            async for response in generation:
-                yield response
+            async for update in generation.updates():
+                message = bytearray(update.response.SerializeToString())
+                for piece in generation.details(update):
+                    message += piece.SerializeToString()  # which is how protobuf merges
+                    await generation.pacer.step()
+                yield bytes(message)
 
     async def Status(self, request: wire.StatusRequest, context: Context) -> wire.StatusResponse:
         async with self._guarded("Status", context):
             return self._slot.get().status()
 
-    async def Tokenize(self, request: wire.TokenizeRequest, context: Context) -> wire.TokenizeResponse:
-        async with self._guarded("Tokenize", context):
-            model = self._slot.get().model
-            return wire.TokenizeResponse(
-                tokens=await asyncio.to_thread(lambda: model.tokenize(parse_request(request)[0]))
-            )
+    async def Tokenize(self, request: bytes, context: Context) -> bytes:
+        def answer(message: wire.TokenizeRequest) -> bytes:
+            tokens = self._slot.get().model.tokenize(parse_request(message)[0])
+            return wire.TokenizeResponse(tokens=tokens).SerializeToString()
 
-    async def Detokenize(self, request: wire.DetokenizeRequest, context: Context) -> wire.DetokenizeResponse:
-        async with self._guarded("Detokenize", context):
-            text = await asyncio.to_thread(self._slot.get().model.detokenize, list(request.tokens))
-            return wire.DetokenizeResponse(prompt=text)
+        async with (
+            self._guarded("Tokenize", context),
+            self._received(request, wire.TokenizeRequest, answer) as (reply, _),
+        ):
+            return reply
+
+    async def Detokenize(self, request: bytes, context: Context) -> bytes:
+        def answer(message: wire.DetokenizeRequest) -> bytes:
+            text = self._slot.get().model.detokenize(list(message.tokens))
+            return wire.DetokenizeResponse(prompt=text).SerializeToString()
+
+        async with (
+            self._guarded("Detokenize", context),
+            self._received(request, wire.DetokenizeRequest, answer) as (reply, _),
+        ):
+            return reply
 
     async def SetSpeculation(self, request: wire.SpeculationSwitch, context: Context) -> wire.SpeculationSwitch:
         async with self._guarded("SetSpeculation", context):
@@ -61,6 +97,25 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             self._guard.check_operator(peer.rpartition(":")[0].strip("[]"))
             self._slot.get().coordinator.set_speculation(request.enabled)
             return request
+
+    @asynccontextmanager
+    async def _received(self, data: bytes, kind: type[M], parse: Callable[[M], T]) -> AsyncIterator[tuple[T, int]]:
+        """Yields the parsed request and its size, which counts against the server's memory until the block is left."""
+        engine = self._slot.get()
+        size = BodySize(engine.model.max_model_len)
+
+        def decode() -> T:
+            try:
+                return parse(kind.FromString(data))
+            except DecodeError as error:
+                raise InvalidRequestError(f"the request is not a valid protobuf message: {error}") from None
+
+        with engine.background.holding() as hold:
+            hold(len(data))
+            await engine.background.run(len(data), measure_message, memoryview(data), kind.DESCRIPTOR, size)
+            size.check()
+            hold(size.parsed_bytes)
+            yield await engine.background.run(size.parsed_bytes, decode), size.parsed_bytes
 
     @asynccontextmanager
     async def _guarded(self, method: str, context: Context) -> AsyncIterator[str]:
@@ -77,8 +132,9 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
             outcome = code.name
             await context.abort(code, details)
         except Exception:
-            outcome = "UNKNOWN"
-            raise
+            log.exception("%s failed", call_id)
+            outcome = "INTERNAL"
+            await context.abort(grpc.StatusCode.INTERNAL, INTERNAL_ERROR)
         finally:
             if method != "Status" or outcome == "UNAUTHENTICATED":
                 log_call(call_id, f"gRPC {method}", outcome, started)
@@ -95,13 +151,13 @@ async def _report_health(slot: EngineSlot, servicer: Any) -> None:
 
 
 @asynccontextmanager
-async def serving_grpc(slot: EngineSlot, guard: Guard, host: str, port: int) -> AsyncIterator[int]:
-    """Yields the port, which the system picks if it is 0."""
+async def serving_grpc(slot: EngineSlot, guard: Guard, host: str, port: int) -> AsyncIterator[Listener]:
+    """The system picks the port if it is 0."""
     with listening_socket(host, port, "--grpc-port") as probe:  # gRPC would not say why it cannot bind
         host = probe.getsockname()[0]
     server = grpc.aio.server(options=server_options(MAX_REQUEST_BYTES))
     health_servicer = health.aio.HealthServicer()
-    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(slot, guard), server)
+    server.add_generic_rpc_handlers([InferenceService(slot, guard).handler()])
     health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
     reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -114,8 +170,13 @@ async def serving_grpc(slot: EngineSlot, guard: Guard, host: str, port: int) -> 
         raise StartupError(f"cannot listen on {host_and_port(host, port)} (--grpc-port)") from error
     reporter = asyncio.create_task(_report_health(slot, health_servicer))
     await server.start()
+
+    async def drain() -> None:
+        await health_servicer.enter_graceful_shutdown()
+        await asyncio.shield(server.stop(grace=_FOREVER))
+
     try:
-        yield port
+        yield Listener(host, port, drain)
     finally:
         reporter.cancel()
         await server.stop(grace=1)

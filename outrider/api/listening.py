@@ -2,11 +2,19 @@
 
 import os
 import socket
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from outrider.errors import StartupError
 from outrider.wire.transport import host_and_port
 
 MAX_REQUEST_BYTES = 16 << 20
+
+
+class Listener(NamedTuple):
+    host: str
+    port: int
+    drain: Callable[[], Awaitable[None]]  # returns when clients have taken all their replies
 
 
 def listening_socket(host: str, port: int, flag: str) -> socket.socket:

@@ -1,12 +1,13 @@
 """What the front ends know about the model, and how they turn a request's fields into tokens and settings."""
 
 import secrets
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from outrider.api import limits, tokenizing
 from outrider.api.chat_template import ChatTemplate
 from outrider.api.constraints import Answer, reasoning_of
 from outrider.api.schema.options import Options, ReasoningConfig, SamplingDefaults
@@ -17,7 +18,6 @@ from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Distribution, ExternalDraft, Sampling, SequenceSettings, TokenSequence
 
 _GREEDY_BELOW = 1e-5
-_MOST_CHARACTERS_PER_TOKEN = 128
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,15 @@ class ServedModel:
         return Chat(messages=[Message(role="user", content=text)]) if self.template.source else Text(prompt=text)
 
     def tokenize(self, source: Chat | Text) -> list[int]:
-        return self._prompt(source)[0]
+        return self._prompt(source, must_fit=False)[0]
 
     def detokenize(self, tokens: list[int], param: str = "tokens") -> str:
         self._check_ids(tokens, param)
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return tokenizing.decode(self.tokenizer, tokens)
 
-    def request(self, source: Chat | Text, options: Options, answer: Answer, default_max_tokens: int | None) -> Request:
+    def requests(
+        self, sources: Sequence[Chat | Text], options: Options, answer: Answer, default_max_tokens: int | None
+    ) -> list[Request]:
         """Everything that could go wrong in a worker is refused here. The grammar is still to be added."""
         self.check_name(options.model)
         self._check_ids(options.stop_token_ids, "stop_token_ids")
@@ -57,43 +59,59 @@ class ServedModel:
             param = "speculation.draft_len"
             raise InvalidRequestError(f"{param}: the server's --max-draft-len is {self.max_draft_len}", param)
 
-        prompt, turn = self._prompt(source)
-        room = self.max_model_len - len(prompt)
-        if not prompt:
-            raise InvalidRequestError(f"{_param(source)}: is empty", _param(source))
-        if room < (options.max_tokens != 0):
-            raise self._too_long(_param(source), f"the prompt has {len(prompt)} and leaves none for output")
-        if options.max_tokens and options.max_tokens > room:
-            raise self._too_long("max_tokens", f"{len(prompt)} of prompt and {options.max_tokens} of output are more")
-        default_max_tokens = min(room, max(default_max_tokens or room, options.min_tokens))
-
         # A grammar ends with an end of sequence, and nothing can follow that.
         eos = frozenset() if options.ignore_eos and not answer.structure else self.vocabulary.eos
-        settings = SequenceSettings(
-            prompt_len=len(prompt),
+        shared = SequenceSettings(
             sampling=self._sampling(options, eos),
             logprobs=options.top_n,
             report_forced=options.return_token_origins,
             external_draft=self._external_draft(options),
-            reasoning=reasoning_of(source, options, self.reasoning, turn, answer, self.template.tool_format.trigger),
         )
+        limits.check_settings(len(sources), shared.ByteSize())
         beams = BeamSettings(tuple(options.beam_width or [options.n]), options.length_penalty, options.early_stopping)
-        return Request(
-            prompt=tuple(prompt),
-            max_tokens=default_max_tokens if options.max_tokens is None else options.max_tokens,
-            settings=settings,
+        common = Request(
+            prompt=(),
+            max_tokens=0,
+            settings=shared,
             n=options.n,
             beams=beams if options.use_beam_search else None,
             eos_token_ids=eos,
             stop_token_ids=frozenset(options.stop_token_ids),
             stop=tuple(options.stop),
-            split_reasoning=isinstance(source, Chat),
+            split_reasoning=isinstance(sources[0], Chat),
             prompt_logprobs=options.prompt_top_n,
             timeout=min(filter(None, [options.timeout, self.request_timeout]), default=None),
             max_draft_len=0 if options.use_beam_search else options.speculation.max_draft_len,
             draft_len=options.speculation.draft_len,
             draft_width=options.speculation.draft_width,
         )
+
+        requests, trigger = {}, self.template.tool_format.trigger
+        # The longest is the likeliest to be refused, and then the others need not be tokenised.
+        for index, source in sorted(enumerate(sources), key=lambda each: -_length(each[1])):
+            prompt, turn = self._prompt(source, must_fit=True)
+            max_tokens = self._max_tokens(source, len(prompt), options, default_max_tokens)
+            limits.check_prompt(len(sources), len(prompt), options)
+            max_tokens = limits.max_tokens_within_logprobs(len(sources), len(prompt), options, max_tokens)
+            reasoning = reasoning_of(source, options, self.reasoning, turn, answer, trigger)
+            settings = SequenceSettings(prompt_len=len(prompt), reasoning=reasoning)
+            settings.MergeFrom(shared)
+            settings.sampling.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+            requests[index] = replace(common, prompt=tuple(prompt), max_tokens=max_tokens, settings=settings)
+        return [requests[index] for index in range(len(sources))]
+
+    def _max_tokens(self, source: Chat | Text, length: int, options: Options, default: int | None) -> int:
+        """After a prompt of `length` tokens."""
+        room = self.max_model_len - length
+        if not length:
+            raise InvalidRequestError(f"{_param(source)}: is empty", _param(source))
+        if room < 0 or (room == 0 and options.max_tokens != 0):
+            raise self._too_long(_param(source), f"the prompt has {length} and leaves none for output")
+        if options.max_tokens is None:
+            return min(room, max(default or room, options.min_tokens))
+        if options.max_tokens > room:
+            raise self._too_long("max_tokens", f"{length} of prompt and {options.max_tokens} of output are more")
+        return options.max_tokens
 
     def _sampling(self, options: Options, eos: Collection[int]) -> Sampling:
         def setting(name: str, neutral: float) -> Any:
@@ -104,13 +122,12 @@ class ServedModel:
         spellings = {space + word.lstrip(" ") for word in options.bad_words for space in ("", " ")} | {
             *options.bad_words
         }
-        bad_words = [self._encode(word, "bad_words", add_special_tokens=False) for word in sorted(spellings)]
+        bad_words = [self._encode(word, "bad_words") for word in sorted(spellings)]
         return Sampling(
             temperature=temperature if temperature >= _GREEDY_BELOW else 0,
             top_p=max(setting("top_p", 1.0), 1e-9),
             top_k=min(max(setting("top_k", 0), 0), len(self.vocabulary)),
             min_p=setting("min_p", 0.0),
-            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
             logit_bias=options.logit_bias,
             repetition_penalty=None if repetition_penalty == 1 else repetition_penalty,
             presence_penalty=options.presence_penalty,
@@ -122,7 +139,7 @@ class ServedModel:
 
     def _external_draft(self, options: Options) -> ExternalDraft | None:
         if options.prediction:
-            tokens = self._encode(options.prediction.content, "prediction.content", add_special_tokens=False)
+            tokens = self._encode(options.prediction.content, "prediction.content")
             draft = ExternalDraft(tokens=tokens)
         elif given := options.external_draft:
             self._check_ids(given.token_ids, "external_draft.token_ids")
@@ -141,24 +158,20 @@ class ServedModel:
             )
         return draft
 
-    def _prompt(self, source: Chat | Text) -> tuple[list[int], str]:
+    def _prompt(self, source: Chat | Text, must_fit: bool) -> tuple[list[int], str]:
         """The tokens, and the text that the model is to go on from."""
         if isinstance(source, Chat):
+            tokenizing.check_characters(_length(source), "messages", self.max_model_len)  # before it is copied
             text, turn = self.template.render(source)
-            return self._encode(text, "messages", add_special_tokens=False), turn
+            return self._encode(text, "messages", must_fit=must_fit), turn
         if isinstance(source.prompt, str):
-            return self._encode(source.prompt, "prompt", source.add_special_tokens), source.prompt
+            return self._encode(source.prompt, "prompt", source.add_special_tokens, must_fit), source.prompt
         self._check_ids(source.prompt, "prompt")
-        return source.prompt, self.vocabulary.spell(source.prompt).decode(errors="replace")
+        fits = len(source.prompt) <= self.max_model_len
+        return source.prompt, self.vocabulary.spell(source.prompt).decode(errors="replace") if fits else ""
 
-    def _encode(self, text: str, param: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * max(self.max_model_len, 8192):
-            raise self._too_long(param, f"it has {len(text)} characters")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequestError(f"{param}: has a lone surrogate, which is not valid Unicode", param) from None
-        tokens = list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    def _encode(self, text: str, param: str, add_special_tokens: bool = False, must_fit: bool = True) -> list[int]:
+        tokens = tokenizing.encode(self.tokenizer, text, param, add_special_tokens, self.max_model_len, must_fit)
         self._check_ids(tokens, param)
         return tokens
 
@@ -169,8 +182,14 @@ class ServedModel:
                 raise InvalidRequestError(f"{param}: {token} is outside the vocabulary of {size}", param)
 
     def _too_long(self, param: str, detail: str) -> InvalidRequestError:
-        message = f"{param}: the maximum context length is {self.max_model_len} tokens, but {detail}"
-        return InvalidRequestError(message, param, "context_length_exceeded")
+        return tokenizing.too_long(param, self.max_model_len, detail)
+
+
+def _length(source: Chat | Text) -> int:
+    """In characters, or in token ids."""
+    if isinstance(source, Chat):
+        return sum(len(message.content or "") for message in source.messages)
+    return len(source.prompt)
 
 
 def _param(source: Chat | Text) -> str:

@@ -5,12 +5,14 @@ import contextlib
 import gc
 import logging
 import ssl
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
+from outrider.api.background import SWITCH_INTERVAL
 from outrider.cli.common import SECONDS
 from outrider.cli.connection import api_key_option
 from outrider.cli.detach import hand_over, keep_pulsing
@@ -80,25 +82,29 @@ async def _serve(config: EngineConfig, front: _Front, stopping: Stopping) -> Non
 
     slot, guard = EngineSlot(), Guard(front.api_key, front.ssl_certfile, front.ssl_keyfile or front.ssl_certfile)
     async with (
-        serving_http(slot, guard, front.host, front.port) as (bound, port),
-        serving_grpc(slot, guard, front.host, front.grpc_port) as grpc_port,
+        serving_http(slot, guard, front.host, front.port) as http,
+        serving_grpc(slot, guard, front.host, front.grpc_port) as grpc,
         launch(config, slot.report) as slot.engine,
     ):
-        if not front.api_key and not is_loopback(bound):
+        if not front.api_key and not is_loopback(http.host):
             log.warning("anyone who can reach %s can use this server, because it has no --api-key", front.host)
-        url = f"http{'s' * bool(guard.certificate)}://{host_and_port(front.host, port)}"
+        url = f"http{'s' * bool(guard.certificate)}://{host_and_port(front.host, http.port)}"
         click.echo(
-            f"Serving {slot.get().model.name} at {url} and gRPC {host_and_port(front.host, grpc_port)}", err=True
+            f"Serving {slot.get().model.name} at {url} and gRPC {host_and_port(front.host, grpc.port)}", err=True
         )
         # Finished requests are cycles, which wait for a full collection. With all that is loaded set aside, those are
         # quick and frequent.
         gc.freeze()
         gc.collect()
+        sys.setswitchinterval(SWITCH_INTERVAL)
         keep_pulsing()
         await stopping.gently()
         log.warning("finishing the requests under way, for up to %g s", front.drain_timeout)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(slot.get().coordinator.drain(), front.drain_timeout)
+            async with asyncio.timeout(front.drain_timeout):
+                await slot.get().coordinator.drain()
+                await http.drain()
+                await grpc.drain()
 
 
 def _check_tls(front: _Front) -> None:

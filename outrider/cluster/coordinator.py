@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from outrider.cluster import routing
@@ -47,22 +49,48 @@ class Coordinator:
         self._max_waiting = max_waiting
         self._vocabulary = vocabulary
         self._ids = itertools.count(1)
-        self._stopping = False
+        self._reserved = 0  # places of requests that are being prepared
+        self._stopping = self._stopped = False
         self._cluster_fault: str | None = None
 
-    def submit(self, request: Request) -> Family:
+    def check_room(self) -> None:
+        """Refuse a new request, if one would be refused now."""
         if self._stopping:
             raise UnavailableError("the server is stopping")
-        if self._failed_restarts:
-            raise UnavailableError("the target worker is down")
-        if (waiting := -sum(replica.scheduler.vacancies for replica in self.replicas)) >= self._max_waiting:
+        self._check_targets()
+        waiting = self._reserved - sum(replica.scheduler.vacancies for replica in self.replicas)
+        if waiting >= self._max_waiting:
             raise OverloadedError(f"the queue is full: {waiting} requests are waiting")
-        family = (BeamSearch if request.beams else Family)(request, self._vocabulary, self._ids, self.metrics)
-        routing.route(family.members[0], self.replicas).enqueue(family.members[0])
-        if request.timeout:
-            loop = asyncio.get_running_loop()
-            family.timer = loop.call_later(request.timeout, self.end, family, FinishReason.TIMED_OUT)
-        return family
+
+    @contextmanager
+    def reserve(self) -> Iterator[None]:
+        """Admit a request, and keep its place in the queue while it is tokenised. Submit it before leaving."""
+        self.check_room()
+        self._reserved += 1
+        try:
+            yield
+        finally:
+            self._reserved -= 1
+
+    def submit(self, request: Request) -> Family:
+        return self.submit_all([request])[0]
+
+    def submit_all(self, requests: Sequence[Request]) -> list[Family]:
+        """The prompts of one call. Only as many are queued as could run at once, and one more as each finishes, so
+        that a long list neither fills the queue nor keeps other calls behind all of it."""
+        self._check_targets()
+        families = [
+            (BeamSearch if request.beams else Family)(request, self._vocabulary, self._ids, self.metrics)
+            for request in requests
+        ]
+        unqueued = iter(families)
+        for _ in range(self.concurrency(requests[0].sequences)):
+            self._enqueue_next(unqueued)
+        return families
+
+    def concurrency(self, sequences: int) -> int:
+        """How many prompts, of so many sequences each, fill the targets' batches."""
+        return max(1, sum(replica.scheduler.max_num_seqs for replica in self.replicas) // sequences)
 
     def end(self, family: Family, reason: FinishReason) -> None:
         """Does nothing to a request that has finished."""
@@ -85,7 +113,7 @@ class Coordinator:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
-            self._stopping = True
+            self._stopping = self._stopped = True
             self._fail_all("the server is stopping")
             for worker in self._workers():
                 await worker.link.close()
@@ -93,7 +121,7 @@ class Coordinator:
     async def drain(self) -> None:
         """Take no more requests, and return when those that were taken have finished."""
         self._stopping = True
-        while any(replica.scheduler.load for replica in self.replicas):  # noqa: ASYNC110
+        while self._reserved or any(replica.scheduler.load for replica in self.replicas):  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL)
 
     def set_speculation(self, enabled: bool) -> None:
@@ -141,6 +169,25 @@ class Coordinator:
             draining=self._stopping,
             problems=self.problems,
         )
+
+    def _check_targets(self) -> None:
+        if self._stopped:
+            raise UnavailableError("the server is stopping")
+        if self._failed_restarts:
+            raise UnavailableError("the target worker is down")
+
+    def _enqueue_next(self, families: Iterator[Family]) -> None:
+        for family in (family for family in families if not family.finished):
+            try:
+                self._check_targets()
+            except UnavailableError as error:
+                family.fail(error)
+                continue
+            family.on_finish = partial(self._enqueue_next, families)
+            routing.route(family.members[0], self.replicas).enqueue(family.members[0])
+            if (seconds := family.time_left) is not None:
+                family.timer = asyncio.get_running_loop().call_later(seconds, self.end, family, FinishReason.TIMED_OUT)
+            return
 
     def _workers(self) -> list[_Worker]:
         return [

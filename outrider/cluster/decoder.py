@@ -2,6 +2,7 @@
 
 import copy
 import enum
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from outrider.cluster.output_text import OutputText, Text
@@ -53,7 +54,8 @@ class DecoderState:
         child.id, child.choice, child.parked = next(self.family.ids), choice, False
         child.tokens, child.texts, child.logprobs = list(self.tokens), list(self.texts), list(self.logprobs)
         child.origins = list(self.origins)
-        child.text, child.stats = copy.copy(self.text), copy.deepcopy(self.stats)
+        child.text = copy.copy(self.text)
+        child.stats = replace(self.stats, accepted_per_position=list(self.stats.accepted_per_position))
         return child
 
     def commit(self, tree: Tree, verdict: Verdict) -> None:

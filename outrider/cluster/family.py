@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from outrider.cluster.decoder import DecoderState, FinishReason
@@ -13,6 +13,7 @@ from outrider.errors import InvalidRequestError, RequestError
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Reading, Readout, Tree, Verdict
 
+_DELTA_TOKENS = 512  # the most in one delta, which is worked on without a pause
 _REPORTED_REASONS = {
     FinishReason.LENGTH: "length",
     FinishReason.TIMED_OUT: "length",
@@ -57,14 +58,20 @@ class Family:
         self.cached_tokens = 0
         self.error: RequestError | None = None
         self.timer: asyncio.TimerHandle | None = None
+        self.on_finish: Callable[[], object] | None = None
         self._changed = asyncio.Event()
-        self._reported = False
+        self._finished = asyncio.Event()
         self._arrived = time.monotonic()
         self._admitted = self._first_token = self._last_token = 0.0
 
     @property
     def finished(self) -> bool:
         return all(state.finished for state in self.members)
+
+    @property
+    def time_left(self) -> float | None:
+        """Until its time-out, if it has one."""
+        return self.request.timeout and self._arrived + self.request.timeout - time.monotonic()
 
     @property
     def timings(self) -> Timings:
@@ -123,6 +130,9 @@ class Family:
             self.error = error
             self.end(FinishReason.ERROR)
 
+    async def wait_finished(self) -> None:
+        await self._finished.wait()
+
     async def deltas(self) -> AsyncIterator[Delta]:
         """The output as it is committed. A slow reader gets larger deltas; nothing queues up for it."""
         sent: dict[int, int] = {}
@@ -133,17 +143,24 @@ class Family:
             for index, state in enumerate(self.choices):
                 if self.error:
                     raise self.error
-                start, last = sent.get(index, 0), state.finished
-                if index in closed or (start == state.output_len and not last):
+                start = sent.get(index, 0)
+                if index in closed or (start == state.output_len and not state.finished):
                     continue
-                sent[index] = state.output_len
-                texts = [*state.texts[start:], *([state.text.flush()] if last else [])]
-                closed |= {index} if last else set()
-                token_ids = state.tokens[len(self.request.prompt) + start :]
-                origins = [*zip(state.origins[start:], texts, strict=False)]
-                if origins and last:
-                    origins[-1] = origins[-1][0], _joined(texts[-2:])
-                yield Delta(index, token_ids, _joined(texts), origins, state.logprobs[start:], last)
+                end = sent[index] = min(state.output_len, start + _DELTA_TOKENS)
+                if end < state.output_len:
+                    self._changed.set()
+                delta = self._delta(index, state, start, end)
+                closed |= {index} if delta.last else set()
+                yield delta
+
+    def _delta(self, index: int, state: DecoderState, start: int, end: int) -> Delta:
+        last, prompt_len = state.finished and end == state.output_len, len(self.request.prompt)
+        texts = [*state.texts[start:end], *([state.text.flush()] if last else [])]
+        origins = [*zip(state.origins[start:end], texts, strict=False)]
+        if origins and last:
+            origins[-1] = origins[-1][0], _joined(texts[-2:])
+        token_ids = state.tokens[prompt_len + start : prompt_len + end]
+        return Delta(index, token_ids, _joined(texts), origins, state.logprobs[start:end], last)
 
     def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
         forks = [Fork(state, sibling) for sibling in self._fork_siblings()]
@@ -172,11 +189,13 @@ class Family:
 
     def _notify(self) -> None:
         self._changed.set()
-        if not self._reported and self.finished:
-            self._reported = True
+        if not self._finished.is_set() and self.finished:
+            self._finished.set()
             self._report()
             if self.timer:
                 self.timer.cancel()
+            if self.on_finish:
+                asyncio.get_running_loop().call_soon(self.on_finish)  # not in the midst of a commit
 
     def _report(self) -> None:
         metrics, (queue, prefill, decode) = self.metrics, self.timings

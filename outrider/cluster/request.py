@@ -30,3 +30,8 @@ class Request:
     max_draft_len: int | None = None  # caps the draft length
     draft_len: int | None = None  # fixes it
     draft_width: int | None = None
+
+    @property
+    def sequences(self) -> int:
+        """The most that it has at once."""
+        return max(self.beams.widths) if self.beams else self.n

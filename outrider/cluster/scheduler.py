@@ -4,7 +4,7 @@ One rule covers prefill, decoding and recovery: a request's computed tokens catc
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from outrider.cluster.decoder import DecoderState
@@ -14,6 +14,7 @@ from outrider.cluster.trees import subtree
 from outrider.wire.worker_pb2 import Tree
 
 CRASHES_UNTIL_ALONE = 2
+_ADMISSION_BYTES = 256 << 10  # of tokens and settings, after which a round admits no more sequences
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Scheduler:
         self._lacking_pages: DecoderState | None = None
         self._limits = limits
         self._on_leave = on_leave
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self._limits.max_num_seqs
 
     @property
     def load(self) -> int:
@@ -83,9 +88,9 @@ class Scheduler:
         self._make_way_for_beams()
         suspects = [state for state in self.running if len(state.crashes) >= CRASHES_UNTIL_ALONE]
         plan: list[Work] = []
-        budget = self._limits.prefill_chunk
+        budget, admissions = self._limits.prefill_chunk, self._admissions()
         candidates = iter(suspects[:1] or [state for state in self.running if not state.parked])
-        while state := next(candidates, None) or (self._admit() if budget and not suspects else None):
+        while state := next(candidates, None) or (next(admissions, None) if budget and not suspects else None):
             if len(state.crashes) >= CRASHES_UNTIL_ALONE and not suspects:
                 return self.plan()  # just admitted; it runs alone, so that another crash is surely its own
             start, known = self.cache.computed(state), len(state.tokens)
@@ -150,6 +155,13 @@ class Scheduler:
         for state in [state for state in self.running if state.parked]:
             if any(beam in self.waiting for beam in state.family.members):
                 self._leave(state)
+
+    def _admissions(self) -> Iterator[DecoderState]:
+        """A sequence costs both sides time by its size, even if the prefix cache leaves it no prefill to do."""
+        admitted_bytes = 0
+        while admitted_bytes < _ADMISSION_BYTES and (state := self._admit()):
+            admitted_bytes += 4 * len(state.tokens) + state.request.settings.ByteSize()
+            yield state
 
     def _admit(self) -> DecoderState | None:
         """In order of arrival, and only with pages for the whole prompt, so that no prefill is wasted."""

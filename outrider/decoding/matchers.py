@@ -1,5 +1,6 @@
 """Matchers for grammars that were compiled elsewhere."""
 
+import lzma
 from collections import OrderedDict
 
 import xgrammar
@@ -20,7 +21,8 @@ class Matchers:
         if grammar.key not in self._grammars:
             while sum(cached.memory_size_bytes for cached in self._grammars.values()) > _CACHE_BYTES:
                 self._grammars.popitem(last=False)
-            compiled = xgrammar.CompiledGrammar.deserialize_json(grammar.compiled.decode(), self._tokenizer)
+            serialized = lzma.decompress(grammar.compiled).decode()
+            compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, self._tokenizer)
             self._grammars[grammar.key] = compiled
         self._grammars.move_to_end(grammar.key)
         return xgrammar.GrammarMatcher(self._grammars[grammar.key])

@@ -157,7 +157,7 @@ class LogitsPipeline:
     def _allowed(self, history: History, path: Sequence[int]) -> Mask | Failure | None:
         """None allows every token."""
         if history.lost:
-            return Failure("the grammar cannot be followed: it refused a token that it had allowed", "invalid_grammar")
+            return Failure("the grammar cannot be followed: it refused a token that it had allowed")
         allowed = None
         # A node that the guide refuses is never accepted, and what follows its end is never committed.
         if history.guide and history.walk_to(path) and not history.guide.ended:

@@ -1,10 +1,12 @@
 """From a structural format to a compiled grammar. This may be slow or crash, so it runs in `process.py`."""
 
 import json
+import lzma
 import random
 import re
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from outrider.grammars.schema import GrammarError, Rewriter
 from outrider.grammars.tokenizer import tokenizer_info
 from outrider.text.vocabulary import Vocabulary
 
-MAX_COMPILED_BYTES = 32 << 20  # a worker loads it between two rounds
+MAX_COMPILED_BYTES = 32 << 20  # before compression; a worker takes over a second to load that much
 MAX_WHITESPACE = 16  # in a run, so that a model cannot stall in it
 _MASK_SECONDS = 0.05
 _ASCII = Vocabulary([*(bytes([byte]) for byte in range(128)), b""], frozenset({128}), frozenset({128}))
@@ -23,8 +25,20 @@ _ASCII = Vocabulary([*(bytes([byte]) for byte in range(128)), b""], frozenset({1
 _LAX_CHARACTER, _STRING_CHARACTER = r"[^\"\\\r\n]", r"[^\0-\x1f\"\\]"
 
 
+@contextmanager
+def _blaming_the_grammar() -> Iterator[None]:
+    """Around a call of xgrammar, which refuses its input with exceptions of many kinds."""
+    try:
+        yield
+    except (MemoryError, RecursionError):
+        raise
+    except Exception as error:
+        raise GrammarError(explain(error)) from None
+
+
 def _grammar(structure: Any) -> xgrammar.Grammar:
-    return xgrammar.Grammar.from_structural_tag(json.dumps({"type": "structural_tag", "format": structure}))
+    with _blaming_the_grammar():
+        return xgrammar.Grammar.from_structural_tag(json.dumps({"type": "structural_tag", "format": structure}))
 
 
 def _walk(grammar: xgrammar.CompiledGrammar, size: int, seed: int, steps: int) -> Iterator[int]:
@@ -52,15 +66,17 @@ class Builder:
         )
 
     def build(self, structure: Any) -> bytes:
+        """The compiled grammar, compressed: its masks repeat, so that tens of megabytes become a fraction of one."""
         grammar = _grammar(self._enforceable(structure))
-        if '"json_schema"' in json.dumps(structure) and _LAX_CHARACTER in (text := str(grammar)):
-            grammar = xgrammar.Grammar.from_ebnf(text.replace(_LAX_CHARACTER, _STRING_CHARACTER))
-        compiled = self._compiler.compile_grammar(grammar)
+        with _blaming_the_grammar():
+            if '"json_schema"' in json.dumps(structure) and _LAX_CHARACTER in (text := str(grammar)):
+                grammar = xgrammar.Grammar.from_ebnf(text.replace(_LAX_CHARACTER, _STRING_CHARACTER))
+            compiled = self._compiler.compile_grammar(grammar)
         self._rehearse(compiled)
         serialized = compiled.serialize_json().encode()
         if len(serialized) > MAX_COMPILED_BYTES:
             raise GrammarError(f"the grammar is too large: it compiles to over {MAX_COMPILED_BYTES >> 20} MiB")
-        return bytes(serialized)
+        return lzma.compress(serialized, preset=2)
 
     def _enforceable(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -88,9 +104,10 @@ class Builder:
         try:
             grammar = _grammar({"type": "json_schema", "json_schema": {"type": "string", "pattern": pattern}})
             expected = re.compile(meant)
-        except (RuntimeError, re.error) as error:
+        except (GrammarError, re.error, OverflowError) as error:
             raise GrammarError(f"the 'pattern' {meant!r} cannot be used: {explain(error)}") from None
-        compiled = self._ascii_compiler.compile_grammar(grammar)
+        with _blaming_the_grammar():
+            compiled = self._ascii_compiler.compile_grammar(grammar)
         for seed in range(40):
             tokens = list(_walk(compiled, len(_ASCII), seed, steps=400))
             try:
@@ -103,4 +120,4 @@ class Builder:
 
 def explain(error: Exception) -> str:
     """Without the time and the source line with which xgrammar starts its messages."""
-    return " ".join(re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error)).split())[:500]
+    return " ".join(re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error)).split())[:500] or "xgrammar cannot compile it"

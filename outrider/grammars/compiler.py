@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import enum
 import hashlib
 import json
+import logging
 import os
 import pickle
 import signal
@@ -12,18 +14,48 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
 
+import psutil
+
 from outrider.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Grammar
 
-HEADER = struct.Struct("<?I")  # whether a job succeeded, and the length of what follows
+log = logging.getLogger(__name__)
+
+HEADER = struct.Struct("<BI")  # an `Outcome`, and the length of what follows
 MAX_SOURCE_BYTES = 1 << 20
 
 _PROCESSES = 2  # so that one slow grammar holds up no other
 _MAX_PENDING = 64
 _CACHE_BYTES = 128 << 20
 _CACHE_ENTRIES = 1024
-_START_SECONDS = 120
+_POLL = 1.0  # seconds
+_IDLE_POLLS = 10  # in a row without any processor time, after which a process is stuck
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)  # that an input can cause
+
+
+class Outcome(enum.IntEnum):
+    DONE = 0
+    REFUSED = 1  # the grammar is at fault
+    FAILED = 2  # we are
+
+
+class _ProcessLostError(Exception):
+    """It died or stopped, and nothing yet shows that the grammar is to blame."""
+
+    def __init__(self, cause: str, crashed: bool = False) -> None:
+        super().__init__(cause)
+        self.crashed = crashed
+
+
+def grammar_source(structure: object, param: str) -> bytes:
+    """`structure` is an xgrammar structural format. Errors name `param`."""
+    source = bytearray()
+    for piece in json.JSONEncoder().iterencode(structure):
+        source += piece.encode()
+        if len(source) > MAX_SOURCE_BYTES:
+            raise InvalidRequestError(f"{param}: is too large: the limit is {MAX_SOURCE_BYTES >> 20} MiB", param)
+    return bytes(source)
 
 
 class GrammarCompiler:
@@ -38,11 +70,8 @@ class GrammarCompiler:
         self._pending: dict[str, asyncio.Task[bytes | str]] = {}
         self._cache: OrderedDict[str, bytes | str] = OrderedDict()  # a grammar or why not; least recently used first
 
-    async def compile(self, structure: object, param: str) -> Grammar:
-        """`structure` is an xgrammar structural format. Errors name `param`."""
-        source = json.dumps(structure).encode()
-        if len(source) > MAX_SOURCE_BYTES:
-            raise InvalidRequestError(f"{param}: is too large: the limit is {MAX_SOURCE_BYTES >> 20} MiB", param)
+    async def compile(self, source: bytes, param: str) -> Grammar:
+        """`source` is from `grammar_source`. Errors name `param`."""
         key = hashlib.sha256(source).hexdigest()
         if key in self._cache:
             self._cache.move_to_end(key)
@@ -71,51 +100,96 @@ class GrammarCompiler:
             await _end(self._idle.pop())
 
     async def _compile(self, key: str, source: bytes) -> bytes | str:
-        outcome: bytes | str
+        """Only what the grammar itself has caused is returned, and remembered."""
         async with self._turns:
             self._idle = [process for process in self._idle if process.returncode is None]
-            process = self._idle.pop() if self._idle else await self._start()
             try:
-                outcome = await _exchange(process, source, 6 * self._seconds)
-                self._idle.append(process)
-            except (TimeoutError, asyncio.IncompleteReadError, OSError) as error:
-                if not isinstance(error, TimeoutError) and await process.wait() != -signal.SIGPROF:
-                    return "the grammar crashed its compiler: it may be too large or too deep"
-                outcome = f"the grammar is too slow: it did not compile within {self._seconds:g} s"
-            finally:
-                if process not in self._idle:
-                    await _end(process)
+                outcome = await self._attempt(self._idle.pop() if self._idle else await self._start(), source)
+            except _ProcessLostError as first:
+                log.warning("a grammar compiler %s; trying again in a new one", first)
+                outcome = await self._retry(source, first)
         self._cache[key] = outcome
         while len(self._cache) > _CACHE_ENTRIES or sum(map(len, self._cache.values())) > _CACHE_BYTES:
             self._cache.popitem(last=False)
         return outcome
 
+    async def _retry(self, source: bytes, first: _ProcessLostError) -> bytes | str:
+        try:
+            return await self._attempt(await self._start(), source)
+        except _ProcessLostError as second:
+            if first.crashed and second.crashed:
+                return "the grammar crashed its compiler: it may be too large or too deep"
+            log.error("the new grammar compiler %s", second)
+            raise UnavailableError(f"the grammar compiler {second}; try again") from None
+
+    async def _attempt(self, process: Process, source: bytes) -> bytes | str:
+        try:
+            outcome, reply = await _exchange(process, source)
+        except BaseException as error:
+            await _end(process)
+            if isinstance(error, _ProcessLostError) and process.returncode == -signal.SIGPROF:
+                return f"the grammar is too slow: it did not compile within {self._seconds:g} s"
+            raise
+        if outcome is Outcome.FAILED:
+            await _end(process)
+            log.error("the grammar compiler failed: %s", reply.decode())
+            raise RequestError(f"the grammar compiler failed: {reply.decode()}")
+        self._idle.append(process)
+        return reply if outcome is Outcome.DONE else reply.decode()
+
     async def _start(self) -> Process:
         command = [sys.executable, "-P", "-m", "outrider.grammars.process", str(self._seconds)]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        # Its standard error would quote requests, and Ctrl-C is for the server to act on.
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env, start_new_session=True
-        )
         try:
-            await _exchange(process, pickle.dumps(self._vocabulary), _START_SECONDS)
+            # Its standard error would quote requests, and Ctrl-C is for the server to act on.
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env, start_new_session=True
+            )
+        except OSError as error:
+            raise _ProcessLostError(f"could not be started ({error.strerror})") from None
+        try:
+            await _exchange(process, pickle.dumps(self._vocabulary))
         except BaseException as error:
             await _end(process)
-            if isinstance(error, Exception):
-                raise RequestError("the grammar compiler did not start: is xgrammar installed?") from error
+            if isinstance(error, _ProcessLostError):
+                raise _ProcessLostError(f"{error} while it was starting") from None
             raise
         return process
 
 
-async def _exchange(process: Process, payload: bytes, seconds: float) -> bytes | str:
+async def _exchange(process: Process, payload: bytes) -> tuple[Outcome, bytes]:
+    """The process limits its own processor time. On a busy machine that takes any time, so there is no deadline."""
+    reply = asyncio.create_task(_send_and_receive(process, payload))
+    try:
+        used, idle_polls = None, 0
+        while not (await asyncio.wait([reply], timeout=_POLL))[0]:
+            before, used = used, _processor_time(process)
+            idle_polls = idle_polls + 1 if used == before else 0
+            if idle_polls >= _IDLE_POLLS:
+                raise _ProcessLostError("stopped running")
+        return reply.result()
+    except (asyncio.IncompleteReadError, OSError):
+        code = await process.wait()
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        raise _ProcessLostError(ending, crashed=-code in _CRASH_SIGNALS) from None
+    finally:
+        reply.cancel()
+        await asyncio.wait([reply])  # only one task at a time may read from the process
+
+
+async def _send_and_receive(process: Process, payload: bytes) -> tuple[Outcome, bytes]:
     assert process.stdin
     assert process.stdout
-    async with asyncio.timeout(seconds):
-        process.stdin.write(HEADER.pack(True, len(payload)) + payload)
-        await process.stdin.drain()
-        succeeded, length = HEADER.unpack(await process.stdout.readexactly(HEADER.size))
-        reply = await process.stdout.readexactly(length)
-    return reply if succeeded else reply.decode()
+    process.stdin.write(HEADER.pack(Outcome.DONE, len(payload)) + payload)
+    await process.stdin.drain()
+    outcome, length = HEADER.unpack(await process.stdout.readexactly(HEADER.size))
+    return Outcome(outcome), await process.stdout.readexactly(length)
+
+
+def _processor_time(process: Process) -> object:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(process.pid).cpu_times()
+    return None
 
 
 async def _end(process: Process) -> None:

@@ -7,11 +7,13 @@ import pickle
 import resource
 import signal
 import sys
+import traceback
 
 import psutil
 
 from outrider.grammars.build import Builder, explain
-from outrider.grammars.compiler import HEADER
+from outrider.grammars.compiler import HEADER, Outcome
+from outrider.grammars.schema import GrammarError
 
 _MEMORY_BYTES = 4 << 30  # beyond what the process starts with
 
@@ -23,8 +25,8 @@ def _read() -> bytes:
     return sys.stdin.buffer.read(HEADER.unpack(header)[1])
 
 
-def _write(succeeded: bool, payload: bytes) -> None:
-    sys.stdout.buffer.write(HEADER.pack(succeeded, len(payload)) + payload)
+def _write(outcome: Outcome, payload: bytes) -> None:
+    sys.stdout.buffer.write(HEADER.pack(outcome, len(payload)) + payload)
     sys.stdout.buffer.flush()
 
 
@@ -33,18 +35,22 @@ def main(seconds: float) -> None:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _write(True, b"")
+    _write(Outcome.DONE, b"")
     while True:
         job = _read()
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills, even in native code with the server gone
         try:
-            _write(True, builder.build(json.loads(job)))
+            _write(Outcome.DONE, builder.build(json.loads(job)))
         except RecursionError:
-            _write(False, b"the grammar is too deep")
+            _write(Outcome.REFUSED, b"the grammar is too deep")
         except MemoryError:
-            _write(False, b"the grammar is too large: compiling it ran out of memory")
-        except Exception as error:  # xgrammar raises many kinds, and each is the grammar's fault
-            _write(False, explain(error).encode(errors="replace"))
+            _write(Outcome.REFUSED, b"the grammar is too large: compiling it ran out of memory")
+        except GrammarError as error:
+            _write(Outcome.REFUSED, explain(error).encode(errors="replace"))
+        except Exception as error:  # its message may quote the request, which no log may
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            _write(Outcome.FAILED, f"{type(error).__name__} in {place.name}, line {place.lineno}".encode())
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 if __name__ == "__main__":

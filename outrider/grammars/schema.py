@@ -7,12 +7,14 @@ schema does (properties in order, no unlisted ones), but never more.
 import itertools
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from referencing import Registry
+from referencing.exceptions import Unresolvable
 
 from outrider.grammars.patterns import ENFORCED_FORMATS, STAND_INS, for_xgrammar, has_lookaround, within_length
 
@@ -20,6 +22,7 @@ Schema = dict[str, Any]
 
 MAX_DEPTH = 32
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": {*_BOUNDS, "multipleOf"},
@@ -47,22 +50,42 @@ def _refuse(keyword: str, where: str, context: str = "") -> GrammarError:
     return GrammarError(f"the keyword {keyword!r} at {where} cannot be enforced{context}")
 
 
+def _check(schema: Any, name: str) -> None:
+    try:
+        Draft202012Validator.check_schema(schema, format_checker=FormatChecker(()))
+    except SchemaError as error:
+        raise GrammarError(f"{name} is invalid at {error.json_path}: {error.message}") from None
+
+
+def _check_numbers(schema: Schema, where: str) -> None:
+    """JSON puts no bound on a number. Python reads a large one as an integer of any size, or as infinity."""
+    for keyword in (*_BOUNDS, "multipleOf"):
+        if not abs(schema.get(keyword, 0)) <= sys.float_info.max:
+            raise _refuse(keyword, where, ": it is beyond the range of a 64-bit float")
+    for keyword in _COUNTS:
+        if schema.get(keyword, 0) >= 2**31:
+            if keyword.startswith("min"):
+                raise _refuse(keyword, where, ": no output can be that long")
+            del schema[keyword]  # which no output can reach
+
+
 class Rewriter:
     def __init__(self, root: Schema | bool, spells: Callable[[str, str], bool]) -> None:
         """`spells(pattern, meant)` says whether xgrammar turns `pattern` into JSON strings that match `meant`."""
         root = _modern(root)
-        try:
-            Draft202012Validator.check_schema(root, format_checker=FormatChecker(()))
-        except SchemaError as error:
-            raise GrammarError(f"the schema is invalid at {error.json_path}: {error.message}") from None
+        _check(root, "the schema")
         self._root = root
         self._spells = spells
         self._validator = Draft202012Validator(root, registry=Registry())  # which fetches no remote reference
+        self._checked = {"#"}
         self._names: dict[str, str] = {}
         self._definitions: Schema = {}
 
     def rewrite(self) -> Schema:
-        return self._node(self._root, "#", 0) | {"$defs": self._definitions}
+        try:
+            return self._node(self._root, "#", 0) | {"$defs": self._definitions}
+        except (Unresolvable, re.error) as error:  # from trying the values of an 'enum', or the names of properties
+            raise GrammarError(f"the schema has a '$ref' or a 'pattern' that cannot be used: {error}") from None
 
     def _node(self, node: Schema | bool, where: str, depth: int) -> Schema:
         if depth > MAX_DEPTH:
@@ -70,6 +93,7 @@ class Rewriter:
         if node is False:
             raise GrammarError(f"the schema at {where} allows no value")
         schema = {} if node is True else {key: value for key, value in node.items() if key in _MEANINGFUL}
+        _check_numbers(schema, where)
         if schema.get("uniqueItems") is False:
             del schema["uniqueItems"]
         if "const" in schema or "enum" in schema:
@@ -198,6 +222,9 @@ class Rewriter:
                 target = target[int(part) if isinstance(target, list) else part.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
             raise GrammarError(f"the '$ref' at {where} points to nothing: {reference}") from None
+        if reference not in self._checked:  # it may lie under a keyword that the root's check passed over
+            _check(target, f"the schema at {reference}")
+            self._checked.add(reference)
         return target
 
     def _reference(self, reference: str, where: str) -> Schema:
@@ -289,6 +316,8 @@ def _number(schema: Schema, where: str) -> Schema:
     bounds = ({"minimum": max(*lows, 1 - 2**63)} if lows else {}) | (
         {"maximum": min(*highs, 2**63 - 1)} if highs else {}
     )
+    if bounds.get("minimum", 0) >= 2**63 or bounds.get("maximum", 0) <= -(2**63):
+        raise _refuse("minimum" if bounds.get("minimum", 0) > 0 else "maximum", where, " on an integer beyond 64 bits")
     step = schema.get("multipleOf", 1)
     if step == 1:
         return {"type": "integer", **bounds}

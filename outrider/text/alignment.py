@@ -1,42 +1,20 @@
 """Following an output through a guess at it, across insertions, deletions and changes."""
 
-import bisect
 import copy
-from array import array
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterable, Sequence
 
 _LONGEST_KEY = 6  # a match of this many tokens is trusted
 _LONGEST_CHANGE = 3
 
 
-class _Index:
-    """Where each short n-gram of a guess ends. A request's choices share one."""
-
-    def __init__(self, guess: Sequence[int]) -> None:
-        self._guess = array("I", guess)
-        # In the order of the tokens before them, read backwards. So the ends of any one n-gram lie together.
-        self._ends = array("I", sorted(range(1, len(guess) + 1), key=partial(self._before, _LONGEST_KEY)))
-
-    def find(self, ngram: Sequence[int], after: int) -> int | None:
-        """Its first end beyond `after`, or else its last."""
-        wanted, key = array("I", reversed(ngram)), partial(self._before, len(ngram))
-        ends = self._ends[bisect.bisect_left(self._ends, wanted, key=key) : bisect.bisect(self._ends, wanted, key=key)]
-        return min((end for end in ends if end > after), default=max(ends, default=None))
-
-    def _before(self, length: int, end: int) -> "array[int]":
-        return self._guess[max(0, end - length) : end][::-1]
-
-
-@lru_cache(maxsize=16)
-def _index_of(guess: bytes) -> _Index:
-    return _Index(array("I", guess))
+def _as_text(tokens: Iterable[int]) -> str:
+    """A character for each token. Searching that takes microseconds, where an index would stall a round to build."""
+    return "".join(map(chr, tokens))
 
 
 class Alignment:
     def __init__(self, guess: Sequence[int]) -> None:
-        self._guess = guess
-        self._index = _index_of(array("I", guess).tobytes())
+        self._guess = _as_text(guess)
         self.output: list[int] = []
         self.run = 0  # how many of the output's last tokens are those just before the cursor
         self._cursor = 0
@@ -52,7 +30,7 @@ class Alignment:
         return view
 
     def following(self, count: int) -> list[int]:
-        return list(self._guess[self._cursor : self._cursor + count])
+        return [*map(ord, self._guess[self._cursor : self._cursor + count])]
 
     @property
     def is_lost(self) -> bool:
@@ -81,9 +59,16 @@ class Alignment:
 
     def _search(self, goes_on: bool) -> tuple[int, int]:
         """The longest match of the output's end, and of those the first after the anchor."""
-        for length in range(min(_LONGEST_KEY, len(self.output)), 0, -1):
+        for length in range(min(_LONGEST_KEY, self.run + 1), 0, -1):
             if goes_on and length == self.run + 1:
                 return length, self._cursor + 1
-            if end := self._index.find(self.output[-length:], self._anchor):
+            if end := self._find(_as_text(self.output[-length:])):
                 return length, end
         return 0, self._anchor + (self._anchor > 0)  # as if one token had been replaced, or the guess were yet to start
+
+    def _find(self, ngram: str) -> int | None:
+        """Its first end beyond the anchor, or else its last."""
+        start = self._guess.find(ngram, max(0, self._anchor + 1 - len(ngram)))
+        if start < 0:
+            start = self._guess.rfind(ngram, 0, self._anchor)
+        return start + len(ngram) if start >= 0 else None

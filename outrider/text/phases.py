@@ -5,8 +5,8 @@ Workers advance it at every draft node to mask tokens; the coordinator, at every
 """
 
 import enum
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import AnyStr, NamedTuple
 
 from outrider.wire.worker_pb2 import (
     PHASE_ANSWER,
@@ -35,12 +35,13 @@ class Place(NamedTuple):
     held_tokens: int = 0  # those of them that lie wholly in `held`
 
 
-def overlap(text: Sequence[object], starts: Iterable[Sequence[object]]) -> int:
+def overlap(text: AnyStr, starts: Collection[AnyStr]) -> int:
     """The length of the longest end of `text` that one of `starts` begins with, short of all of it."""
-    lengths = (
-        n for s in starts for n in range(1, min(len(text), len(s) - 1) + 1) if text[-n] == s[0] and text[-n:] == s[:n]
-    )
-    return max(lengths, default=0)
+    for length in range(min(len(text), max(map(len, starts), default=0) - 1), 0, -1):
+        end = text[-length:]
+        if any(start.startswith(end) and start != end for start in starts):
+            return length
+    return 0
 
 
 class Phases:

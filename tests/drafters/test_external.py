@@ -79,8 +79,11 @@ async def test_a_small_lookahead_does_not_shorten_a_prediction(target):
     assert (stats.rounds, stats.accepted) == (2, 16)
 
 
-def test_choices_share_the_index_of_a_guess():
-    assert Alignment(GUESS)._index is Alignment(list(GUESS))._index
+def test_any_token_id_can_be_aligned():
+    alignment = Alignment(guess := [0, 0xD800, 0xDC00, 0x10000, 262143, 7])  # as text, some are surrogates
+    for token in guess[1:4]:
+        alignment.add(token)
+    assert (alignment.matched, alignment.following(9)) == (3, guess[4:])
 
 
 async def test_classic_acceptance_keeps_the_targets_distribution(target, draft):

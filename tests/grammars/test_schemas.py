@@ -1,6 +1,7 @@
 """Whatever a schema's grammar can write, an independent validator accepts."""
 
 import json
+import math
 import random
 
 import jsonschema
@@ -39,6 +40,7 @@ AWKWARD = [
     {"type": "string", "pattern": "^[^a]{2}$", "maxLength": 5},
     {"type": "integer", "anyOf": [{"maximum": -5}, {"minimum": 5}]},
     {"type": "integer", "maximum": 2**70},
+    {"type": "array", "items": False, "maxItems": 10**400},
     {"type": "number", "minimum": 1.5, "maximum": 1.5},
     {"enum": [1, 2, 3], "not": {"const": 2}},
     obj(**{"not": INTEGER, "uniqueItems": STRING}),
@@ -108,6 +110,15 @@ def nested(depth):
         ({"type": "text"}, "invalid at \\$.type"),
         ({"type": "string", "enum": [1]}, "allows no value"),
         (nested(40), "too deep"),
+        *(({"type": kind, "minimum": 10**400}, "'minimum' at #") for kind in ("number", "integer")),
+        ({"type": "integer", "exclusiveMaximum": -math.inf}, "'exclusiveMaximum' at #"),
+        ({"type": "number", "maximum": math.nan}, "'maximum' at #"),
+        ({"type": "integer", "minimum": 2**63}, "'minimum' at #"),
+        ({"type": "array", "minItems": 10**400}, "'minItems' at #"),
+        ({"$ref": "#/title", "title": "text"}, "the schema at #/title is invalid"),
+        ({"$ref": "#/parts/a", "parts": {"a": {"properties": 1}}}, "the schema at #/parts/a is invalid"),
+        ({"enum": ["a"], "$ref": "#/missing"}, "cannot be used"),
+        ({"enum": ["a"], "pattern": "(a"}, "cannot be used"),
     ],
 )
 def test_what_cannot_be_enforced_is_named(schema, named):

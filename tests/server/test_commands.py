@@ -8,9 +8,12 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
+from outrider.bench.plot import plot
 from outrider.bench.prompts import Prompt, read_prompts
 from outrider.cli import main
+from outrider.cli.sampling import describe
 from outrider.errors import OutriderError
+from outrider.results import Chunk, SpeculationStats, Timings, Usage
 from tests.support.server import OUTRIDER
 
 
@@ -74,16 +77,38 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(server):
     assert first == third != second
 
 
-@pytest.mark.slow
-def test_llm_in_a_script_that_never_closes_it(target):
+def test_chat_sends_no_command_to_the_model(server):
+    result = CliRunner().invoke(main, ["chat", "--address", server.grpc, "--max-tokens", "1"], input="/help\n/claer\n")
+    assert result.stderr.count("/clear starts afresh") == 3
+    assert "/claer is not a command" in result.stderr
+    assert "prefill" not in result.stderr
+
+
+def test_an_answer_that_timed_out_in_the_queue_is_described():
+    figures = {"usage": Usage(9, 0, 0, 0, 0, 0), "speculation": SpeculationStats(0, 0, 0, [], 0, None, None)}
+    last = Chunk(finish_reason="length", stop_reason="timeout", timings=Timings(2, 0, 0), **figures)
+    assert describe(last) == "timed out before the first token, after 2.0 s in the queue"
+
+
+def test_any_label_makes_a_valid_plot():
+    run = {"label": "a\x1b[1m\ud800", "decode_tok_s": 1, "by_category": {"\x00b": {"decode_tok_s": 2}}}
+    texts = {element.text for element in ElementTree.fromstring(plot([run]).encode()).iter()}
+    assert {"a\ufffd[1m\ufffd", "\ufffdb"} < texts
+
+
+@pytest.mark.parametrize("after_another", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_llm_in_a_script_that_never_closes_it(target, after_another):
     code = f"""
 import json, os, outrider
 before = dict(os.environ)
-with outrider.LLM({target!r}) as plain:
-    expected = plain.generate(["the herd", [5, 6]] * 40, max_tokens=9, temperature=0)
+if {after_another}:
+    with outrider.LLM({target!r}) as first:
+        assert first.generate("a", max_tokens=1)[0].token_ids
 llm = outrider.LLM({target!r}, draft={target!r}, max_num_seqs=2, max_waiting=0)
+expected = llm.generate(["the herd", [5, 6]] * 40, max_tokens=9, temperature=0, speculation={{"max_draft_len": 0}})
 results = llm.generate(["the herd", [5, 6]] * 40, max_tokens=9, temperature=0, speculation={{"draft_len": 2}})
 assert [r.token_ids for r in results] == [r.token_ids for r in expected] and results[0].speculation.accepted
+assert [len(r.choices) for r in llm.generate(["a"] * 5, n=20, max_tokens=3)] == [20] * 5
 [reply] = llm.chat([{{"role": "user", "content": "?"}}], structured_outputs={{"choice": ["a", "b"]}}, n=2)
 assert [choice.text in "ab" for choice in reply.choices] == [True, True]
 assert "".join(chunk.text for chunk in llm.stream("the herd", max_tokens=9, temperature=0)) == results[0].text

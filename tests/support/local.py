@@ -155,8 +155,8 @@ class InlineCompiler:
     def __init__(self, vocabulary):
         self.builder = Builder(vocabulary)
 
-    async def compile(self, structure, param):
-        return Grammar(key=json.dumps(structure), compiled=self.builder.build(structure))
+    async def compile(self, source, param):
+        return Grammar(key=source.decode(), compiled=self.builder.build(json.loads(source)))
 
 
 def script(local, prompt_len, text):

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http.bodies import SpeculationSwitch
-from outrider.api.http.exchange import read_json
+from outrider.api.http.receiving import received
 from outrider.api.http.replies import Json
 from outrider.api.monitoring import exposition
 from outrider.errors import InvalidRequestError, UnavailableError
@@ -51,8 +51,8 @@ def operator_routes(slot: EngineSlot, guard: Guard) -> APIRouter:
             "same-site",
         ):  # a browser on this host is on loopback too
             raise InvalidRequestError("another site's page may not make this call")
-        body = SpeculationSwitch.parse(await read_json(http))
-        slot.get().coordinator.set_speculation(body.enabled)
+        async with received(http, slot.get(), SpeculationSwitch.parse) as (body, _):
+            slot.get().coordinator.set_speculation(body.enabled)
         return {"enabled": body.enabled}
 
     return routes

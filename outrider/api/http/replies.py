@@ -2,30 +2,47 @@
 
 import time
 import uuid
-from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from outrider.api.generation import Generation
+from outrider.api.generation import Generation, Logprob, Update
 from outrider.api.http.bodies import Body, ChatBody, CompletionBody
+from outrider.api.http.json_writer import LazyList
 from outrider.api.served_model import ServedModel
 from outrider.errors import UnavailableError
-from outrider.results import Chunk, Completion, TokenLogprob, ToolCall, Totals
+from outrider.results import Chunk, ToolCall, Totals
 
 Json = dict[str, Any]
 
+_BATCH = 256  # small items that are written at once
+_LOGPROBS_BATCH = 4  # each may have a hundred alternatives
 
-async def whole(generation: Generation) -> Completion:
-    responses = [response async for response in generation]
-    if not responses or not responses[-1].HasField("summary"):
-        raise UnavailableError("the request was cancelled")
-    return Completion.collect(responses)
+
+class Output:
+    """Consecutive updates of one choice, joined. Prompt p's choice c has the index p * n + c."""
+
+    def __init__(self, generation: Generation, updates: Sequence[Update], first_index: int) -> None:
+        chunk = Chunk.of(*(update.response for update in updates))
+        self.chunk = replace(chunk, index=first_index + chunk.index)
+        self.scores_prompt = updates[0].prompt_logprobs is not None
+        self._generation, self._updates = generation, updates
+
+    def logprobs(self, alternatives: bool = True) -> Iterator[Logprob]:
+        for update in self._updates:
+            yield from self._generation.logprobs(update.logprobs, alternatives)
+
+    def prompt_logprobs(self, alternatives: bool = True) -> Iterator[Logprob]:
+        return self._generation.prompt_logprobs(self._updates[0].prompt_logprobs, alternatives)
+
+    def origins(self) -> Iterator[Json]:
+        for update in self._updates:
+            for origin, part in update.origins:
+                yield {"origin": origin, "text": part.content, "reasoning": part.reasoning}
 
 
 class Reply:
-    """Prompt p's choice c has the index p * n + c."""
-
     def __init__(self, body: Body, model: ServedModel, id_prefix: str, kind: str) -> None:
         self._body = body
         self._head = {
@@ -36,45 +53,61 @@ class Reply:
             "system_fingerprint": model.fingerprint,
         }
         self._started: set[int] = set()
+        self._ended: Chunk | None = None  # the figures of all the choices that have ended, as if of one
 
     async def body(self, generations: Sequence[Generation]) -> Json:
-        choices = [self._numbered(c, p) for p, g in enumerate(generations) for c in (await whole(g)).choices]
-        return self._head | {"choices": [*map(self._choice, choices)]} | self._totals(choices, with_usage=True)
+        outputs = []
+        for prompt, generation in enumerate(generations):
+            await generation.finished()
+            by_choice = defaultdict(list)
+            async for update in generation.updates():
+                by_choice[update.response.index].append(update)
+            if not by_choice or not all(each[-1].response.HasField("summary") for each in by_choice.values()):
+                raise UnavailableError("the request was cancelled")
+            for index in sorted(by_choice):
+                outputs.append(Output(generation, by_choice[index], prompt * self._body.n))
+                self._count(outputs[-1].chunk)
+                await generation.pacer.step()
+        return self._head | {"choices": LazyList(map(self._choice, outputs))} | self._totals(with_usage=True)
 
     async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
-        """All the prompts run at once, and are sent one after another."""
-        ended: list[Chunk] = []
+        """The prompts run side by side, and are sent one after another."""
         for prompt, generation in enumerate(generations):
-            async for response in generation:
-                chunk = self._numbered(Chunk.of(response), prompt)
-                ended += [chunk] if chunk.finish_reason else []
-                totals = self._totals(ended, with_usage=False) if chunk.finish_reason else {}
-                yield self._head | {"choices": [self._choice(chunk)]} | totals
-        if ended and self._body.stream_options.include_usage:
-            yield self._head | {"choices": []} | self._totals(ended, with_usage=True)
+            async for update in generation.updates():
+                output, totals = Output(generation, [update], prompt * self._body.n), {}
+                if output.chunk.finish_reason:
+                    self._count(output.chunk)
+                    totals = self._totals(with_usage=False)
+                yield self._head | {"choices": [self._choice(output)]} | totals
+        if self._ended and self._body.stream_options.include_usage:
+            yield self._head | {"choices": []} | self._totals(with_usage=True)
 
-    def _content(self, chunk: Chunk, first: bool) -> Json:
+    def _content(self, output: Output, first: bool) -> Json:
         raise NotImplementedError
 
-    def _numbered(self, chunk: Chunk, prompt: int) -> Chunk:
-        return replace(chunk, index=prompt * self._body.n + chunk.index)
-
-    def _choice(self, chunk: Chunk) -> Json:
-        choice = {"index": chunk.index, "finish_reason": chunk.finish_reason}
-        choice |= self._content(chunk, first=chunk.index not in self._started)
+    def _choice(self, output: Output) -> Json:
+        chunk = output.chunk
+        choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason}
+        choice |= self._content(output, first=chunk.index not in self._started)
         self._started.add(chunk.index)
-        extras: dict[str, tuple[object, object]] = {
-            "token_ids": (self._body.return_token_ids, chunk.token_ids),
-            "token_origins": (self._body.return_token_origins, [*map(asdict, chunk.token_origins)]),
-            "stop_reason": (chunk.finish_reason, chunk.stop_reason),
-            "cumulative_logprob": (chunk.cumulative_logprob is not None, chunk.cumulative_logprob),
-        }
-        if self._body.prompt_logprobs is not None and chunk.prompt_logprobs:
-            extras["prompt_logprobs"] = (True, [*map(_logprob, chunk.prompt_logprobs)])
-        return choice | {name: value for name, (wanted, value) in extras.items() if wanted}
+        if self._body.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        if self._body.return_token_origins:
+            choice["token_origins"] = LazyList(output.origins(), _BATCH)
+        if chunk.finish_reason:
+            choice["stop_reason"] = chunk.stop_reason
+        if chunk.cumulative_logprob is not None:
+            choice["cumulative_logprob"] = chunk.cumulative_logprob
+        if self._body.prompt_logprobs is not None and output.scores_prompt:
+            choice["prompt_logprobs"] = _logprobs(output.prompt_logprobs())
+        return choice
 
-    def _totals(self, ended: Sequence[Chunk], with_usage: bool) -> Json:
-        totals = Totals.of(ended, self._body.n)
+    def _count(self, last: Chunk) -> None:
+        self._ended = Chunk(**vars(Totals.of([self._ended, last] if self._ended else [last], self._body.n)))
+
+    def _totals(self, with_usage: bool) -> Json:
+        assert self._ended
+        totals = Totals.of([self._ended], self._body.n)
         usage = {
             "prompt_tokens": totals.usage.prompt_tokens,
             "completion_tokens": totals.usage.completion_tokens,
@@ -93,8 +126,8 @@ class ChatReply(Reply):
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
         super().__init__(body, model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
 
-    def _content(self, chunk: Chunk, first: bool) -> Json:
-        stream = self._body.stream
+    def _content(self, output: Output, first: bool) -> Json:
+        chunk, stream = output.chunk, self._body.stream
         message: Json = {"role": "assistant"} if first else {}
         if chunk.text or not (chunk.tool_calls or (stream and chunk.reasoning)):
             message["content"] = chunk.text
@@ -106,7 +139,7 @@ class ChatReply(Reply):
             message["tool_calls"] = [
                 _tool_call(call) | ({"index": call.index} if stream else {}) for call in chunk.tool_calls
             ]
-        logprobs = None if self._body.top_n is None else {"content": [*map(_logprob, chunk.logprobs)]}
+        logprobs = None if self._body.top_n is None else {"content": _logprobs(output.logprobs())}
         return {"delta" if stream else "message": message, "logprobs": logprobs}
 
 
@@ -116,41 +149,50 @@ class CompletionReply(Reply):
         self._echoes = [p if isinstance(p, str) else model.detokenize(p, "prompt") for p in body.prompt * body.echo]
         self._offsets: Counter[int] = Counter()
 
-    def _content(self, chunk: Chunk, first: bool) -> Json:
+    def _content(self, output: Output, first: bool) -> Json:
+        chunk = output.chunk
         echo = self._echoes[chunk.index // self._body.n] if self._echoes and first else ""
         if self._body.top_n is None:
             return {"text": echo + chunk.text, "logprobs": None}
-        entries = [*(chunk.prompt_logprobs if self._echoes else []), *chunk.logprobs]
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[chunk.index])
-            self._offsets[chunk.index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it starts
+
+        def entries(alternatives: bool = False) -> Iterator[Logprob]:
+            if self._echoes:
+                yield from output.prompt_logprobs(alternatives)
+            yield from output.logprobs(alternatives)
+
         logprobs = {
-            "tokens": [entry.text for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [None if entry.logprob is None else _by_text(entry) for entry in entries],
-            "text_offset": offsets,
+            "tokens": LazyList((entry.text for entry in entries()), _BATCH),
+            "token_logprobs": LazyList((entry.logprob for entry in entries()), _BATCH),
+            "top_logprobs": LazyList(map(_by_text, entries(alternatives=True)), _LOGPROBS_BATCH),
+            "text_offset": LazyList(self._text_offsets(chunk.index, entries()), _BATCH),
         }
         return {"text": echo + chunk.text, "logprobs": logprobs}
+
+    def _text_offsets(self, index: int, entries: Iterable[Logprob]) -> Iterator[int]:
+        for entry in entries:
+            yield self._offsets[index]
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it starts
 
 
 def measurements(totals: Totals) -> Json:
     return {"speculation": asdict(totals.speculation), "timings": asdict(totals.timings)}
 
 
-def _by_text(entry: TokenLogprob) -> Json:
+def _by_text(entry: Logprob) -> Json | None:
     """The best tokens and the chosen one. Of tokens with the same text, the likeliest stands."""
+    if entry.logprob is None:
+        return None
     found: Json = {}
     for other in (*entry.top, entry):
         found.setdefault(other.text, other.logprob)
     return found
 
 
-def _logprob(entry: TokenLogprob) -> Json:
-    def plain(token: TokenLogprob) -> Json:
+def _logprobs(entries: Iterable[Logprob]) -> LazyList:
+    def plain(token: Logprob) -> Json:
         return {"token": token.text, "logprob": token.logprob, "bytes": list(token.token)}
 
-    return plain(entry) | {"top_logprobs": [*map(plain, entry.top)]}
+    return LazyList((plain(entry) | {"top_logprobs": [*map(plain, entry.top)]} for entry in entries), _LOGPROBS_BATCH)
 
 
 def _tool_call(call: ToolCall) -> Json:

@@ -9,7 +9,10 @@ import uvicorn
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http.app import create_app
-from outrider.api.listening import listening_socket
+from outrider.api.listening import Listener, listening_socket
+
+_POLL = 0.05  # seconds
+_LAST_WORDS = 2  # seconds that clients get to read that the server is stopping
 
 
 class _Server(uvicorn.Server):
@@ -18,10 +21,20 @@ class _Server(uvicorn.Server):
         """Signals belong to the command, which has more to stop than this."""
         yield
 
+    async def drain(self) -> None:
+        state = self.server_state
+        while state.tasks or any(each.transport.get_write_buffer_size() for each in state.connections):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL)
+
+    def disconnect(self) -> None:
+        """Requests then end as when a client leaves. Uvicorn would cancel them, and log a traceback for each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 @asynccontextmanager
-async def serving_http(slot: EngineSlot, guard: Guard, host: str, port: int) -> AsyncIterator[tuple[str, int]]:
-    """Yields the address and the port, which the system picks if it is 0."""
+async def serving_http(slot: EngineSlot, guard: Guard, host: str, port: int) -> AsyncIterator[Listener]:
+    """The system picks the port if it is 0."""
     with listening_socket(host, port, "--port") as listener:
         config = uvicorn.Config(
             create_app(slot, guard),
@@ -32,12 +45,15 @@ async def serving_http(slot: EngineSlot, guard: Guard, host: str, port: int) -> 
             log_config=None,
             log_level="warning",
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=_LAST_WORDS + 10,
         )
         server = _Server(config)
         running = asyncio.create_task(server.serve([listener]))
         try:
-            yield listener.getsockname()[:2]
+            host, port = listener.getsockname()[:2]
+            yield Listener(host, port, server.drain)
         finally:
             server.should_exit = True
+            await asyncio.wait([running], timeout=_LAST_WORDS)
+            server.disconnect()
             await running

@@ -114,6 +114,11 @@ class Options(SamplingDefaults):
     thinking_token_budget: int | None = Field(default=None, ge=0, lt=2**31)
 
     @property
+    def sequences(self) -> int:
+        """The most that one prompt has at once."""
+        return max([self.n, *self.beam_width])
+
+    @property
     def top_n(self) -> int | None:
         """Chat gives `logprobs` as a flag beside `top_logprobs`; completions give the number."""
         if isinstance(self.logprobs, bool):

@@ -1,6 +1,5 @@
 """From a generation to a response's output items, and to the events that announce them."""
 
-import copy
 import itertools
 import time
 import uuid
@@ -42,6 +41,7 @@ class ResponsesReply:
         }
 
     async def body(self, generations: Sequence[Generation]) -> Json:
+        await generations[0].finished()
         async for _ in self._progress(generations[0]):
             pass
         return self._response
@@ -57,8 +57,8 @@ class ResponsesReply:
         yield self._event(self._response["status"], response=self._response)
 
     async def _progress(self, generation: Generation) -> AsyncIterator[Json]:
-        async for response in generation:
-            for event in self._take(Chunk.of(response)):
+        async for update in generation.updates():
+            for event in self._take(Chunk.of(update.response)):
                 yield event
 
     def _take(self, chunk: Chunk) -> Iterator[Json]:
@@ -124,4 +124,4 @@ class ResponsesReply:
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **copy.deepcopy(fields)}
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from outrider.api.http.bodies import BOOKKEEPING, Body, ChatBody
 from outrider.api.http.replies import Json
 from outrider.api.schema.base import Defaults, JsonObject, Schema
-from outrider.api.schema.prompts import MAX_MESSAGES, Content
+from outrider.api.schema.prompts import MAX_MESSAGES, MAX_TOOLS, Content
 from outrider.errors import InvalidRequestError
 
 _OUR_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
@@ -46,7 +46,7 @@ class ResponsesBody(Body):
     ] = Field(max_length=MAX_MESSAGES, fail_fast=True)
     instructions: Content | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
-    tools: list[JsonObject] = Field(default=[], fail_fast=True)
+    tools: list[JsonObject] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

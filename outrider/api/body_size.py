@@ -1,0 +1,99 @@
+"""Measuring a body before it is parsed. Parsed, 16 MiB of empty lists or messages would take most of a gigabyte."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+
+from outrider.errors import InvalidRequestError
+
+MAX_CONTAINERS = 1 << 18
+_MAX_VALUES, _VALUES_PER_TOKEN = 1 << 20, 2
+_MAX_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN = 8 << 20, 64
+
+_VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5  # protobuf's wire types
+_CONTINUATION_BYTES = bytes(range(0x80, 0x100))  # every byte of a varint but its last
+
+
+@dataclass
+class BodySize:
+    max_model_len: int
+    text_bytes: int = 0
+    values: int = 0  # numbers, strings and keys
+    containers: int = 0  # objects and arrays, or the fields of a protobuf message
+
+    @property
+    def parsed_bytes(self) -> int:
+        """Roughly the memory that the body takes as Python objects. The work of preparing it grows alike."""
+        return self.text_bytes + 32 * self.values + 128 * self.containers
+
+    def check(self) -> None:
+        context = self.max_model_len
+        for count, limit, unit in (
+            (self.text_bytes, max(_MAX_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN * context), "bytes of text"),
+            (self.values, max(_MAX_VALUES, _VALUES_PER_TOKEN * context), "token ids and other values"),
+        ):
+            if count > limit:
+                message = f"the request has more than {limit:,} {unit}; the maximum context length is {context} tokens"
+                raise InvalidRequestError(message, code="context_length_exceeded")
+        if self.containers > MAX_CONTAINERS:
+            message = f"the request has more than {MAX_CONTAINERS:,} objects and arrays"
+            raise InvalidRequestError(message, code="request_too_large")
+
+
+class JsonMeter:
+    """Adds JSON text to a `BodySize` as its parts arrive. Whether the text is valid is left to the parser."""
+
+    def __init__(self, size: BodySize) -> None:
+        self._size = size
+        self._in_string = False
+        self._open_escape = b""  # a backslash that ended the last part
+
+    def add(self, part: bytes) -> None:
+        part = (self._open_escape + part).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._open_escape = b"\\" if part.endswith(b"\\") else b""
+        part = part.removesuffix(b"\\")
+        runs = part.split(b'"')
+        structure = b"".join(runs[self._in_string :: 2])
+        self._in_string ^= len(runs) % 2 == 0
+        self._size.text_bytes += len(part) - len(structure) - (len(runs) - 1)
+        self._size.values += structure.count(b",") + structure.count(b":")
+        self._size.containers += structure.count(b"[") + structure.count(b"{")
+
+
+def measure_message(data: memoryview, descriptor: Any, size: BodySize) -> None:
+    """Add a serialised protobuf message to `size`, or as much of it as shows that it has too many fields."""
+    offset = 0
+    while offset < len(data) and size.containers <= MAX_CONTAINERS:
+        tag, offset = _varint(data, offset)
+        wire_type, field = tag & 7, descriptor.fields_by_number.get(tag >> 3)
+        if wire_type == _VARINT:
+            offset = _varint(data, offset)[1]
+        elif wire_type in (_FIXED32, _FIXED64):
+            offset += 4 if wire_type == _FIXED32 else 8
+        elif wire_type == _LENGTH_DELIMITED:
+            length, start = _varint(data, offset)
+            offset = start + length
+            _measure_payload(data[start:offset], field, size)
+        size.containers += 1
+
+
+def _measure_payload(payload: memoryview, field: Any, size: BodySize) -> None:
+    if field is None or field.type in (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES):
+        size.text_bytes += len(payload)
+    elif field.message_type:
+        measure_message(payload, field.message_type, size)
+    elif field.type == FieldDescriptor.TYPE_DOUBLE:
+        size.values += len(payload) // 8
+    else:
+        size.values += len(payload.tobytes().translate(None, _CONTINUATION_BYTES))
+
+
+def _varint(data: memoryview, offset: int) -> tuple[int, int]:
+    """Its value, and the offset after it."""
+    value = 0
+    for index, byte in enumerate(data[offset : offset + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, offset + index + 1
+    raise InvalidRequestError("the request is not a valid protobuf message")

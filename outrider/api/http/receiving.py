@@ -1,0 +1,68 @@
+"""Reading a request's body."""
+
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from fastapi import Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from outrider.api.body_size import BodySize, JsonMeter
+from outrider.api.engine import Engine
+from outrider.api.listening import MAX_REQUEST_BYTES
+from outrider.errors import InvalidRequestError, RequestError
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def received(
+    http: Request, engine: Engine, parse: Callable[[Any], T], queues: bool = False
+) -> AsyncIterator[tuple[T, int]]:
+    """Yields the parsed body and its size, which counts against the server's memory until the block is left.
+
+    A request that `queues` is not parsed while the queue is full.
+    """
+    size = BodySize(engine.model.max_model_len)
+    with engine.background.holding() as hold:
+        raw = await _read(http, size, hold)
+        if queues:
+            engine.coordinator.check_room()
+        yield await engine.background.run(size.parsed_bytes, lambda: parse(_decode(raw))), size.parsed_bytes
+
+
+async def _read(http: Request, size: BodySize, hold: Callable[[int], None]) -> bytearray:
+    """The rest of a refused body is read and dropped, since most clients see no reply until they have sent all."""
+    raw, length, meter = bytearray(), 0, JsonMeter(size)
+    refusal: RequestError | None = None
+    try:
+        async for part in http.stream():
+            if (length := length + len(part)) > MAX_REQUEST_BYTES:
+                raise HTTPException(413, f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB")
+            if not refusal:
+                try:
+                    meter.add(part)
+                    size.check()
+                    hold(max(length, size.parsed_bytes))
+                    raw += part
+                except RequestError as error:
+                    refusal = error
+                    raw.clear()
+                    hold(0)
+    except ClientDisconnect:
+        raise InvalidRequestError("the client left before it had sent the body") from None
+    if refusal:
+        raise refusal
+    return raw
+
+
+def _decode(raw: bytearray) -> Any:
+    """The parser lets no other thread run, except while it calls back into Python."""
+    try:
+        return json.loads(raw, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    finally:
+        raw.clear()
