@@ -1,12 +1,15 @@
 """The bytes that each token stands for."""
 
 import bisect
-import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from outrider.errors import StartupError
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -16,8 +19,48 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
-def _sentencepiece_bytes(token: str) -> bytes:
-    return bytes.fromhex(token[3:5]) if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else token.replace("▁", " ").encode()
+def _decoded_pieces(tokenizer: Any, size: int) -> list[bytes]:
+    """Asks the tokenizer's decoder about each token, between two others: decoders trim the ends of a text."""
+    if not (backend := getattr(tokenizer, "backend_tokenizer", None)):
+        raise StartupError(f"{type(tokenizer).__name__} is not supported: it is not built on the tokenizers library")
+    decode = backend.decoder.decode if backend.decoder else " ".join
+    before = len(decode(["a"]))
+    after = len(decode(["a", "a"])) - before
+    alphabet = _byte_level_alphabet()
+    pieces, whole = [], {}
+    for index, token in enumerate(map(backend.id_to_token, range(size))):
+        if token is None:
+            pieces.append(b"")
+            continue
+        framed = decode(["a", token, "a"])
+        text = framed[before : len(framed) - after]
+        if _REPLACEMENT in text and _REPLACEMENT not in token:
+            pieces.append(_partial_characters(token, text, alphabet))
+        else:
+            pieces.append(text.encode())
+            whole[index] = text
+    _check_concatenation(tokenizer, whole)
+    return pieces
+
+
+def _partial_characters(token: str, text: str, alphabet: Mapping[str, int]) -> bytes:
+    """The bytes of a token that is no valid UTF-8 by itself, which the decoder's `text` has lost."""
+    if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    piece = bytes(alphabet[character] for character in token if character in alphabet)
+    if len(piece) != len(token) or piece.decode(errors="replace") != text:
+        raise StartupError(f"its decoder is not supported: the bytes of the token {token!r} cannot be derived")
+    return piece
+
+
+def _check_concatenation(tokenizer: Any, texts: Mapping[int, str]) -> None:
+    """Output is streamed token by token, so a token's text must not depend on its neighbours."""
+    first = next(iter(texts))
+    ids = [first, first, *texts]
+    decoded = tokenizer.decode([first, *ids, first], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    if "".join(texts[index] for index in ids) not in decoded:
+        decoder = f"{type(tokenizer.backend_tokenizer.decoder).__name__} in {type(tokenizer).__name__}"
+        raise StartupError(f"its decoder ({decoder}) is not supported: a token's text depends on its neighbours")
 
 
 @dataclass(frozen=True)
@@ -29,17 +72,7 @@ class Vocabulary:
     @classmethod
     def of(cls, tokenizer: Any, size: int, eos: Collection[int], visible: Collection[str] = ()) -> "Vocabulary":
         """Special tokens are control tokens, but for those in `visible`."""
-        decoder = json.loads(tokenizer.backend_tokenizer.to_str())["decoder"]
-        alphabet = _byte_level_alphabet() if "ByteLevel" in json.dumps(decoder) else None
-        added = tokenizer.added_tokens_decoder
-        pieces = []
-        for index, token in enumerate(tokenizer.convert_ids_to_tokens(list(range(size)))):
-            if token is None or index in added:
-                pieces.append((token or "").encode())
-            elif alphabet:
-                pieces.append(bytes(alphabet[c] for c in token) if alphabet.keys() >= set(token) else token.encode())
-            else:
-                pieces.append(_sentencepiece_bytes(token))
+        pieces, added = _decoded_pieces(tokenizer, size), tokenizer.added_tokens_decoder
         special = {index for index, token in added.items() if token.special and token.content not in visible}
         ends = frozenset(token for token in eos if token < size)
         control = {index for index, piece in enumerate(pieces) if index in special or not piece}
