@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,11 +22,14 @@ from outrider.models.heads import Head
 from outrider.models.heads.checkpoint import open_head
 from outrider.models.heads.eagle import EagleConfig
 from outrider.models.heads.medusa import MedusaConfig
-from outrider.models.hub import Source
+from outrider.models.hub import Source, explained
+from outrider.models.settings import ignored_generation_settings
 from outrider.models.sharding import shard_config
 from outrider.text.vocabulary import Vocabulary
 from outrider.version import __version__
 from outrider.workers.assembly import LanguageModel, WorkerConfig
+
+log = logging.getLogger(__name__)
 
 _WINDOWED_MAX_LEN = 131072
 
@@ -55,11 +59,14 @@ class ModelSetup:
         reasoning, defaults = _reasoning(config, template), _defaults(target)
         draft = _open_draft(config, target)
         _check_features(config, target, draft)
-        for checkpoint in (target, draft):
-            if isinstance(checkpoint, Checkpoint) and not config.ray_address:  # a cluster's hosts fetch their own
-                checkpoint.source.fetch_weights()
         visible = [TAGGED.trigger, TAGGED.closing.strip()]
-        vocabulary = Vocabulary.of(target.tokenizer, target.vocab_size, target.eos_token_ids, visible)
+        with explained(f"cannot use the tokenizer of {target.name}"):
+            vocabulary = Vocabulary.of(target.tokenizer, target.vocab_size, target.eos_token_ids, visible)
+        for checkpoint in (draft, target):  # the smaller download first
+            # A cluster's hosts fetch their own.
+            if isinstance(checkpoint, Checkpoint) and checkpoint.source.on_hub and not config.ray_address:
+                checkpoint.source.fetch_weights()
+                checkpoint.check_weights()
         return cls(config, target, draft, template, vocabulary, defaults, reasoning)
 
     def worker(self, role: Role) -> WorkerConfig:
@@ -187,6 +194,8 @@ def _reasoning(config: EngineConfig, template: ChatTemplate) -> ReasoningConfig 
 
 def _defaults(checkpoint: Checkpoint) -> SamplingDefaults:
     fields = {name: checkpoint.generation.get(name) for name in SamplingDefaults.model_fields}
+    if ignored := ", ".join(ignored_generation_settings(checkpoint.generation, fields)):
+        log.warning("these settings in the generation_config.json of %s are not applied: %s", checkpoint.name, ignored)
     if isinstance(top_k := fields["top_k"], float) and top_k.is_integer():
         fields["top_k"] = int(top_k)
     try:

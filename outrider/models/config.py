@@ -7,7 +7,7 @@ from typing import Any
 from outrider.models.rotary import ROPE_TYPES
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-"""By `model_type`. A projection has a bias if the checkpoint has one for it."""
+"""By `model_type`."""
 
 _UNLIMITED_POSITIONS = 32768  # what a model that names no limit is served with
 
@@ -33,6 +33,8 @@ class ModelConfig:
     tied_embeddings: bool
     qk_norm: bool
     first_token: int  # one that sequences tend to start with
+    biases: tuple[str, ...] = ()  # the projections that have one
+    mtp_layers: int = 0  # stored after the model's own, and not used
 
     @classmethod
     def from_transformers(cls, config: Any) -> "ModelConfig":
@@ -63,6 +65,8 @@ class ModelConfig:
             tied_embeddings=config.tie_word_embeddings,
             qk_norm=config.model_type == "qwen3",
             first_token=(config.bos_token_id or 0) % config.vocab_size,
+            biases=_biases(config),
+            mtp_layers=_mtp_layers(config),
         )
 
     @property
@@ -90,13 +94,14 @@ class GenericConfig:
     max_positions: int
     kv_bytes_per_token: int  # an upper estimate
     options: str  # all the rest, to tell versions apart
+    tied_embeddings: bool = False
+    mtp_layers: int = 0
 
     @classmethod
     def from_transformers(cls, whole: Any) -> "GenericConfig":
         config = whole.get_text_config(decoder=True)
-        heads = getattr(config, "num_attention_heads", None)
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // (heads or 1)
+        is_uniform = not getattr(config, "is_heterogeneous", False)  # in Gemma 4, layers differ in their heads
+        layers = [config if is_uniform else config.per_layer_config[i] for i in range(config.num_hidden_layers)]
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # past this, a pass's frequencies would depend on where it ends
@@ -106,9 +111,33 @@ class GenericConfig:
             hidden_size=config.hidden_size,
             layer_count=config.num_hidden_layers,
             max_positions=positions if positions > 0 else _UNLIMITED_POSITIONS,
-            kv_bytes_per_token=config.num_hidden_layers * kv_heads * width * 2 * 4 if heads and kv_heads else 0,
+            kv_bytes_per_token=sum(_kv_width(layer) for layer in layers) * 2 * 4,
             options=whole.to_json_string(),
+            tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
+            mtp_layers=_mtp_layers(config),
         )
+
+
+def _kv_width(layer: Any) -> int:
+    if not (heads := getattr(layer, "num_attention_heads", None)):
+        return 0
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int((getattr(layer, "num_key_value_heads", None) or heads) * width)
+
+
+def _biases(config: Any) -> tuple[str, ...]:
+    biases: tuple[str, ...] = ()
+    if config.model_type == "qwen2":
+        biases += ("q_proj", "k_proj", "v_proj")
+    if config.model_type in ("llama", "qwen3", "smollm3") and config.attention_bias:
+        biases += ("q_proj", "k_proj", "v_proj", "o_proj")
+    if config.model_type in ("llama", "smollm3") and config.mlp_bias:
+        biases += ("gate_proj", "up_proj", "down_proj")
+    return biases
+
+
+def _mtp_layers(config: Any) -> int:
+    return getattr(config, "num_nextn_predict_layers", None) or getattr(config, "num_mtp_layers", None) or 0
 
 
 def is_native(config: Any) -> bool:

@@ -5,18 +5,19 @@ import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from outrider.errors import StartupError
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
+from outrider.models.config import GenericConfig
+from outrider.models.generic_loading import load_module
 from outrider.models.interface import Abilities, Output
+from outrider.models.weights import Weights
 from outrider.pages import Private
 
 _CACHE_ARGUMENTS = ("cache", "state", "cache_params", "past_key_values")
@@ -30,27 +31,26 @@ class _State:
     checkpoint: tuple[int, Any] = (0, None)  # an earlier length, and the cache as it was then
 
 
-def _load(folder: Path, dtype: torch.dtype, trusted: bool) -> Any:
-    transformers.logging.disable_progress_bar()
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, trust_remote_code=trusted, output_loading_info=True
-    )
-    module, report = loaded
-    if report["missing_keys"]:  # they would be random
-        raise StartupError(f"the checkpoint in {folder} has no tensor {min(report['missing_keys'])}")
-    return module.requires_grad_(False).eval()
-
-
 class GenericModel:
     """Takes chains only. A cache that cannot be cut back is copied before a draft, and restored after a rejection."""
 
     def __init__(
-        self, folder: Path, dtype: torch.dtype, kernels: Kernels, *, pages: int, max_len: int, trusted: bool = False
+        self,
+        config: GenericConfig,
+        weights: Weights,
+        kernels: Kernels,
+        *,
+        pages: int,
+        max_len: int,
+        trusted: bool = False,
+        warnings: Sequence[str] = (),
     ) -> None:
         self.kernels = kernels
         self.progress = 0
         self._pages, self._max_len = pages, max_len
-        self._module = _load(folder, kernels.activation_dtype(dtype), trusted).to(kernels.device)
+        self._warnings = warnings
+        dtype = kernels.activation_dtype(weights.main_dtype)
+        self._module = load_module(config, weights, dtype, trusted).to(kernels.device)
         self._arguments = inspect.signature(self._module.forward).parameters
         self._name = self._module.config.model_type
         if not (names := [name for name in _CACHE_ARGUMENTS if name in self._arguments]):
@@ -68,7 +68,8 @@ class GenericModel:
             "so it is fed them singly, and cannot gain from speculation"
         )
         cache: Literal["private", "checkpointed"] = "private" if self._crops else "checkpointed"
-        return Abilities(self._pages, self._max_len, cache, "transformers", [warning] * self._steps_singly)
+        warnings = [*self._warnings, warning] if self._steps_singly else self._warnings
+        return Abilities(self._pages, self._max_len, cache, "transformers", warnings)
 
     @torch.no_grad()
     def forward(

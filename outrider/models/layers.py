@@ -55,8 +55,11 @@ class Builder:
         read, (inputs, exact_for) = self.weights.read, (x, None) if isinstance(x, int) else (x.shape[1], x[0])
         parts = [read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]  # the kernels copy it anyway
-        biases = [read(f"{name}.bias", size) for name, size in outputs.items() if f"{name}.bias" in self.weights]
-        bias, before = torch.cat(biases) if biases else None, self.norm(norm, inputs) if norm else None
+        biases = {name: read(f"{name}.bias", size) for name, size in outputs.items() if f"{name}.bias" in self.weights}
+        bias = None
+        if biases:
+            bias = torch.cat([biases.get(name, weight.new_zeros(size)) for name, size in outputs.items()])
+        before = self.norm(norm, inputs) if norm else None
         return self.kernels.linear(LinearSpec(weight, bias, before, gated, self.int8, exact_for))
 
     def qkv(self, x: Tensor | int, at: str, attention: AttentionSpec, norm: str | None = None) -> Linear:

@@ -102,7 +102,8 @@ class Shard(Transformer):
         """Of the group: any rank's kernels may have fallen back."""
         runs_on = "; ".join(dict.fromkeys(name for name, *_ in self._reports))
         warnings = [f"rank {rank}: {text}" for rank, (_, *texts) in enumerate(self._reports) if rank for text in texts]
-        return super().abilities()._replace(runs_on=runs_on, warnings=warnings, rank_pids=self._ranks.pids)
+        own = super().abilities()
+        return own._replace(runs_on=runs_on, warnings=[*own.warnings, *warnings], rank_pids=self._ranks.pids)
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:
         width = self.config.vocab_size

@@ -51,10 +51,12 @@ class Transformer:
         int8: bool = False,
         window: Window | None = None,
         taps: Collection[int] = (),
+        warnings: Sequence[str] = (),
     ) -> None:
         """`taps` are the layers whose hidden states will usually be asked for."""
         self.config, self.kernels, self.pages, self.max_len = config, kernels, pages, max_len
         self.progress = 0
+        self._warnings = warnings
         self._embedding = weights.read(EMBEDDING, config.vocab_size, config.hidden_size).to(kernels.device, copy=True)
         self._dtype = kernels.activation_dtype(self._embedding.dtype)
         rotary = rotary_table(config.rope, config.head_dim, max_len).to(kernels.device)
@@ -76,7 +78,7 @@ class Transformer:
         self._step = kernels.step(step)
 
     def abilities(self) -> Abilities:
-        return Abilities(self.pages, self.max_len)
+        return Abilities(self.pages, self.max_len, warnings=self._warnings)
 
     @torch.inference_mode()
     def forward(

@@ -2,8 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, KeysView
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,62 +16,118 @@ from outrider.errors import StartupError, first_line
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in)\.weight")
+_OUTPUT = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor. It is empty for a checkpoint without an index."""
+    if not (path := folder / INDEX_FILE).exists():
+        return {}
+    try:
+        index = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    files = index.get("weight_map") if isinstance(index, dict) else None
+    if not files or not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise StartupError(f"{path} has no weight_map from tensors to files")
+    return files
 
 
 def shard_names(folder: Path) -> list[str]:
-    if not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    return sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
+    return sorted(set(read_index(folder).values())) or [SINGLE_FILE]
+
+
+class _Header(NamedTuple):
+    file: Path
+    dtype: str
+    shape: list[int]
+
+
+def _read_headers(path: Path) -> dict[str, _Header]:
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
+            return {name: _Header(path, part.get_dtype(), part.get_shape()) for name, part in slices.items()}
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot read the weights in {path}: {first_line(error)}") from error
+
+
+def _map_tensor(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
 
 
 class Weights:
     """A file is mapped only while one of its tensors is in use, so loading never holds a model twice."""
 
     def __init__(self, folder: Path, on_progress: Callable[[float], None] = lambda _: None) -> None:
-        self._folder = folder
+        self.folder = folder
         self._on_progress = on_progress
-        self._files: dict[str, Path] = {}
-        self._dtypes: dict[str, str] = {}
-        self._sizes: dict[str, int] = {}
+        self._headers: dict[str, _Header] = {}
         self._read: set[str] = set()
-        for path in (folder / name for name in shard_names(folder)):
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                        self._files[name] = path
-                        self._dtypes[name] = file.get_slice(name).get_dtype()
-                        self._sizes[name] = math.prod(file.get_slice(name).get_shape())
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read the weights in {path}: {first_line(error)}") from error
+        for shard in shard_names(folder):
+            for name, header in _read_headers(folder / shard).items():
+                if name in self and not self._is_copy(name, header):
+                    raise StartupError(f"{name} has different values in {self._headers[name].file} and {shard}")
+                self._headers[name] = header
+        for name, shard in read_index(folder).items():
+            if name not in self:
+                raise StartupError(f"{folder / INDEX_FILE} lists {name} in {shard}, but no shard has that tensor")
 
     @property
-    def names(self) -> Collection[str]:
-        return self._files.keys()
+    def names(self) -> KeysView[str]:
+        return self._headers.keys()
 
     @property
     def count(self) -> int:
-        return sum(self._sizes.values())
+        return sum(map(self._size, self.names))
 
     @property
     def main_dtype(self) -> torch.dtype:
-        return self.dtype(max(self._sizes, key=self._sizes.__getitem__, default="at all"))
+        floats = [name for name, header in self._headers.items() if header.dtype in _DTYPES]
+        return self.dtype(max(floats or self.names, key=self._size, default="at all"))
+
+    @property
+    def embedding_name(self) -> str | None:
+        """In any architecture. Longer names are those of encoders and extra heads."""
+        return min(filter(_EMBEDDING.fullmatch, self.names), key=len, default=None)
+
+    @property
+    def output_name(self) -> str | None:
+        return min(filter(_OUTPUT.fullmatch, self.names), key=len, default=None)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._headers
+
+    def is_integer(self, name: str) -> bool:
+        return self._headers[name].dtype.startswith(("I", "U", "BOOL"))
 
     def dtype(self, name: str) -> torch.dtype:
         if name not in self:
-            raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
-        if self._dtypes[name] not in _DTYPES:
-            raise StartupError(f"{name} is {self._dtypes[name]}, but weights must be {', '.join(_DTYPES)}")
-        return _DTYPES[self._dtypes[name]]
+            raise StartupError(f"the checkpoint in {self.folder} has no tensor {name}")
+        if (dtype := self._headers[name].dtype) not in _DTYPES:
+            raise StartupError(f"{name} is {dtype}, but weights must be unquantised: {', '.join(_DTYPES)}")
+        return _DTYPES[dtype]
+
+    def check(self, name: str, *shape: int) -> None:
+        self.dtype(name)
+        if (found := self._headers[name].shape) != list(shape):
+            raise StartupError(f"{name} has the shape {found}, but the config implies {list(shape)}")
+
+    def tensor(self, name: str) -> Tensor:
+        """Of any type and shape."""
+        return _map_tensor(self._headers[name].file, name)
 
     def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
-        self.dtype(name)
-        with safe_open(self._files[name], "pt") as file:
-            if (found := file.get_slice(name).get_shape()) != list(shape):
-                raise StartupError(f"{name} has the shape {found}, but the config implies {list(shape)}")
-            tensor: Tensor = file.get_tensor(name)[part]  # a view of the mapping, so the rest is never read
+        self.check(name, *shape)
         self._read.add(name)
-        self._on_progress(len(self._read) / len(self._files))
-        return tensor
+        self._on_progress(len(self._read) / len(self._headers))
+        return self.tensor(name)[part]  # a view of the mapping, so the rest is never read
+
+    def _size(self, name: str) -> int:
+        return math.prod(self._headers[name].shape)
+
+    def _is_copy(self, name: str, header: _Header) -> bool:
+        return header.dtype == self._headers[name].dtype and self.tensor(name).equal(_map_tensor(header.file, name))

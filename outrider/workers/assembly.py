@@ -18,6 +18,7 @@ from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
 from outrider.models.heads.redrafter import RedrafterHead
 from outrider.models.hub import Source
 from outrider.models.interface import Model
+from outrider.models.inventory import check_tensors, tensor_warnings
 from outrider.models.layers import Builder
 from outrider.models.ranks import Ranks
 from outrider.models.sharding import Shard, shard_config
@@ -124,14 +125,22 @@ def load_model(
     assert isinstance(config.source, LanguageModel)
     folder, shape = config.source.folder, config.source.config
     weights = Weights(folder, on_progress)
+    check_tensors(weights, shape)  # on a cluster, only this host may have them
+    warnings = tensor_warnings(weights, shape)
     if isinstance(shape, GenericConfig):
         from outrider.models.generic import GenericModel  # native models need no transformers
 
         return GenericModel(
-            folder, weights.main_dtype, kernels, pages=pages, max_len=config.max_len, trusted=config.source.trusted
+            shape,
+            weights,
+            kernels,
+            pages=pages,
+            max_len=config.max_len,
+            trusted=config.source.trusted,
+            warnings=warnings,
         )
     options: dict[str, Any] = {name: getattr(config, name) for name in ("max_len", "int8", "window", "taps")}
-    options["pages"] = pages
+    options |= {"pages": pages, "warnings": warnings}
     model = (
         Shard(shape, weights, kernels, ranks, **options) if ranks else Transformer(shape, weights, kernels, **options)
     )

@@ -105,6 +105,24 @@ def speculators(tensors=(), **options):
 AUX = "eagle_aux_hidden_state_layer_ids"
 QK_NORMS = {f"layers.0.self_attn.{name}_norm.weight": (16,) for name in "qk"}
 FC_NORMS = {f"fc_norm.{i}.weight": (HIDDEN,) for i in range(3)}
+MODELOPT = {
+    **dict.fromkeys(["use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"], True),
+    "use_mtp_layernorm": False,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "parallel_draft_heads_num_layers": 1,
+}
+COPIED_FROM_TARGETS = {
+    "decoder_sparse_step": 1,
+    "router_aux_loss_coef": 0.001,
+    "attention_head_dim": 16,
+    "use_qk_norm": True,
+    "use_rotary_pos_emb": True,
+    "norm_type": "rms",
+    "cla_share_factor": 2,
+    "use_cla": False,
+    "im_end_id": 5,
+}
 LAYOUTS = {
     "SafeAILab": (heads.eagle(), "pytorch_model.bin", eagle_logits, {}),
     "SpecForge": (
@@ -119,6 +137,13 @@ LAYOUTS = {
         eagle_logits,
         {"norm_output": True, "window": 6},
     ),
+    "NVIDIA": (
+        changed(heads.eagle("layers.0"), eagle_config=MODELOPT | {AUX: [0, 2, 6]}),
+        None,
+        eagle_logits,
+        {"layers": (1, 3, 7)},
+    ),
+    "AngelSlim": (changed(heads.eagle(), **COPIED_FROM_TARGETS), None, eagle_logits, {}),
     "speculators": (
         speculators(
             QK_NORMS | {"input_norm.weight": (3 * HIDDEN,)},
@@ -198,6 +223,19 @@ REFUSALS = [
     (changed(EAGLE, rope_scaling={"type": "longrope"}), "rope settings are not implemented"),
     (changed(EAGLE, rope_scaling={"rope_type": "llama3"}), "rope settings are incomplete"),
     (changed(EAGLE, eagle_config={"use_aux_hidden_state": False}), "option use_aux_hidden_state"),
+    (changed(EAGLE, eagle_config=MODELOPT | {"use_last_layernorm": False}), "option use_last_layernorm"),
+    (changed(EAGLE, use_input_layernorm_in_first_layer=False), "option use_input_layernorm_in_first_layer"),
+    (changed(EAGLE, eagle_config=MODELOPT | {"use_mtp_layernorm": True}), "option use_mtp_layernorm"),
+    (changed(EAGLE, eagle_config=MODELOPT | {"parallel_draft_step": 2}), "option parallel_draft_step"),
+    (changed(EAGLE, without=["norm.weight"], eagle_config=MODELOPT), "no tensor norm.weight"),
+    (changed(EAGLE, {"midlayer.mlp.gate.weight": torch.zeros(4, 64)}, num_experts=4), "uses: midlayer.mlp.gate"),
+    (changed(EAGLE, attention_head_dim=32), r"q_proj.weight has the shape \[64, 128\]"),
+    (changed(EAGLE, attention_head_dim=32, head_dim=16), "attention_head_dim is 32, but its head_dim is 16"),
+    (changed(EAGLE, use_rotary_pos_emb=False), "option use_rotary_pos_emb"),
+    (changed(EAGLE, eagle_config={AUX: [0, 2, 6]}, **{AUX: [1, 2, 3]}), r"but \[0, 2, 6\] in eagle_config"),
+    (changed(EAGLE, {"layers.0.hidden_norm.weight": torch.ones(64)}), "one tensor twice"),
+    (changed(EAGLE, {"fc.weight": torch.zeros(64, 192).to(torch.float8_e4m3fn)}), "fc.weight is torch.float8_e4m3fn"),
+    (changed(EAGLE, {"d2t": torch.zeros(DRAFT_VOCAB).long()}), "ids that its t2d leaves out"),
     (changed(EAGLE, num_attention_heads="4"), "num_attention_heads must be of type int"),
     (changed(EAGLE, norm_before_fc=True), "no tensor input_norm.weight"),
     (speculators(speculators_model_type="dflash"), "option speculators_model_type is not implemented: 'dflash'"),
@@ -215,6 +253,14 @@ REFUSALS = [
 def test_a_head_that_does_not_fit_is_refused(deep, tmp_path, head, named):
     with pytest.raises(StartupError, match=f"cannot use {tmp_path} as a draft head for {deep}: .*{named}"):
         ModelSetup.open(EngineConfig(model=deep, draft=save_head(tmp_path, *head)))
+
+
+def test_d2t_counts_even_where_the_draft_vocabulary_is_whole(deep, tmp_path):
+    ids = torch.arange(VOCAB)
+    tensors = {"lm_head.weight": torch.zeros(VOCAB, HIDDEN), "d2t": ids.flip(0) - ids}
+    folder = save_head(tmp_path, *changed(EAGLE, tensors, draft_vocab_size=VOCAB))
+    head = ModelSetup.open(EngineConfig(model=deep, draft=folder)).draft
+    assert torch.equal(head.config.target_ids(head.tensors()), ids.flip(0))
 
 
 def test_labels_that_name_another_target_only_draw_a_warning(deep, tmp_path, caplog):

@@ -21,6 +21,12 @@ _INERT = (
     *("bias", "attention_bias", "mlp_bias"),  # a projection has a bias if there is a tensor for it
     *("tie_word_embeddings", "max_position_embeddings", "max_window_layers", "target_model_type"),
     *("speculators_config", "embed_requires_grad", "has_no_defaults_at_init"),
+    "use_qk_norm",  # likewise for the norms of queries and keys
+    # Publishers copy these from the target's config. The tensors must be those of one dense layer, whatever they say.
+    *("decoder_sparse_step", "mlp_only_layers", "moe_intermediate_size", "shared_expert_intermediate_size"),
+    *("num_experts", "num_local_experts", "num_experts_per_tok", "norm_topk_prob"),
+    *("router_aux_loss_coef", "output_router_logits"),
+    *("cla_share_factor", "dense_list", "pool_type", "org_vocab_size", "modal_type"),
 )
 
 
@@ -74,11 +80,19 @@ class EagleConfig:
         layer.only("num_hidden_layers", 1)
         layer.only("hidden_act", "silu")
         layer.only("logit_scale", 1)
+        layer.only("norm_type", "rms")
+        layer.only("use_rotary_pos_emb", True)
+        head_dim = layer.size("head_dim", (alias := layer.take("attention_head_dim", int, 0)) or hidden_size // heads)
+        if alias not in (0, head_dim):
+            raise StartupError(f"its attention_head_dim is {alias}, but its head_dim is {head_dim}")
+        eagle = Options(outer.take("eagle_config", dict, {}))
+        for options in (outer, eagle):
+            _check_modelopt_options(options)
         if nested:  # elsewhere the layer is a Llama's, and the type is only the target's
             layer.only("model_type", "llama", "qwen3")
         flags = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
         head = cls(
-            layers=_layers(outer, target.config.layer_count),
+            layers=_layers(outer, eagle, target.config.layer_count),
             target_size=target.config.hidden_size,
             vocab_size=target.config.vocab_size,
             draft_vocab_size=outer.size("draft_vocab_size", target.config.vocab_size),
@@ -86,14 +100,14 @@ class EagleConfig:
             intermediate_size=layer.size("intermediate_size"),
             heads=heads,
             kv_heads=layer.size("num_key_value_heads", heads),
-            head_dim=layer.size("head_dim", hidden_size // heads),
+            head_dim=head_dim,
             norm_eps=layer.take("rms_norm_eps", float, 1e-6),
             rope=_rope(layer),
             window=_window(layer),
             qk_norm=f"{_ATTENTION}.q_norm.weight" in tensors,
             **{flag: outer.take(flag, bool, False) for flag in flags},
         )
-        for options in (layer, outer):
+        for options in (layer, outer, eagle):
             options.finish(*_INERT)
         head._check(tensors)
         return head
@@ -124,7 +138,9 @@ class EagleConfig:
     def target_ids(self, tensors: HeadTensors) -> Tensor:
         """Of each id of the draft vocabulary. `d2t` holds the differences."""
         ids = torch.arange(self.draft_vocab_size)
-        return ids if self.draft_vocab_size == self.vocab_size else ids + tensors.read("d2t", len(ids)).long()
+        if self.draft_vocab_size == self.vocab_size and "d2t" not in tensors:
+            return ids
+        return ids + tensors.stored("d2t", len(ids)).long()
 
     def _check(self, tensors: HeadTensors) -> None:
         if self.heads % self.kv_heads or self.head_dim % 2:
@@ -140,16 +156,30 @@ class EagleConfig:
         ids = self.target_ids(tensors)
         if ids.min() < 0 or ids.max() >= self.vocab_size or len(ids.unique()) < len(ids):
             raise StartupError(f"its d2t does not lead to distinct ids of the target's {self.vocab_size}")
+        if "t2d" in tensors and self.draft_vocab_size < self.vocab_size:
+            marked = tensors.stored("t2d", self.vocab_size).bool()
+            if marked.any() and not marked[ids].all():
+                raise StartupError("its d2t leads to ids that its t2d leaves out of the draft vocabulary")
 
 
-def _layers(options: Options, count: int) -> tuple[int, ...]:
-    """At the top of a config the ids count layers' inputs. In SpecForge's `eagle_config` they count outputs."""
-    key, nested = "eagle_aux_hidden_state_layer_ids", Options(options.take("eagle_config", dict, {}))
-    nested.only("use_aux_hidden_state", True)
+def _check_modelopt_options(options: Options) -> None:
+    """NVIDIA's exporter describes the layer with switches. These values give the one that is implemented."""
+    for key in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):
+        options.only(key, True)
+    options.only("use_mtp_layernorm", False)
+    options.only("parallel_draft_step", 1)
+    options.take("parallel_draft_heads_num_layers", int, 0)  # of the steps after the first
+    options.take("next_layer_regular", bool, True)  # of the layers after the first
+
+
+def _layers(options: Options, nested: Options, count: int) -> tuple[int, ...]:
+    """At the top of a config the ids count layers' inputs. In `eagle_config` they count outputs."""
+    key = "eagle_aux_hidden_state_layer_ids"
     inputs, outputs = options.take(key, list, []), nested.take(key, list, [])
-    nested.finish()
     if not all(type(layer) is int for layer in inputs + outputs):
         raise StartupError(f"its {key} must be a list of integers")
+    if inputs and outputs and inputs not in (outputs, [layer + 1 for layer in outputs]):
+        raise StartupError(f"its {key} are {inputs} at the top of its config, but {outputs} in eagle_config")
     layers = tuple(inputs or [layer + 1 for layer in outputs] or usual_layers(count))
     if not all(0 <= layer < count for layer in layers):
         raise StartupError(f"it was made for another target: it reads layers {list(layers)} ({key}) of {count}")

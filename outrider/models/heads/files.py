@@ -19,11 +19,11 @@ from outrider.models.weights import Weights
 T = TypeVar("T")
 Shapes = dict[str, tuple[int, ...]]
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _BOOKKEEPING = re.compile(
-    r"_.*|.*_token_id|.*_version|.*dropout.*|architectures|model_type|auto_map|(torch_)?dtype|initializer_range"
+    r"_.*|.*_token_id|(im|text)_(start|end|newline)_id|pad_id|mask_init_id|.*_version|.*dropout.*|architectures|model_type|auto_map|(torch_)?dtype|initializer_range"
     r"|use_cache|return_dict|pretraining_tp|gradient_checkpointing|base_model_name_or_path"
 )
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in)\.weight")
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,12 @@ class Target:
 
     def embedding(self) -> Tensor:
         weights, config = Weights(self.folder), self.config
-        names = sorted(filter(_EMBEDDING.fullmatch, weights.names), key=len) or ["embed_tokens.weight"]
-        return weights.read(names[0], config.vocab_size, config.hidden_size)
+        return weights.read(weights.embedding_name or "embed_tokens.weight", config.vocab_size, config.hidden_size)
 
     def output_matrix(self) -> Tensor:
         weights, config = Weights(self.folder), self.config
-        names = [name for name in weights.names if name.endswith(("lm_head.weight", "embed_out.weight"))]
-        return weights.read(names[0], config.vocab_size, config.hidden_size) if names else self.embedding()
+        name = weights.output_name
+        return weights.read(name, config.vocab_size, config.hidden_size) if name else self.embedding()
 
 
 class Options:
@@ -95,6 +94,8 @@ class HeadTensors:
         if not isinstance(loaded, Mapping) or not all(isinstance(value, Tensor) for value in loaded.values()):
             raise StartupError(f"{path.name} is not a plain state dict")
         self._spellings = {rename(str(name)): name for name in loaded}
+        if shadowed := [str(name) for name in loaded if self._spellings[rename(str(name))] != name]:
+            raise StartupError(f"it has one tensor twice, as {shadowed[0]} and {self._spellings[rename(shadowed[0])]}")
         self._tensors: dict[str, Tensor] = {name: loaded[spelling] for name, spelling in self._spellings.items()}
         matrices = [tensor for tensor in self._tensors.values() if tensor.is_floating_point()]
         self.dtype = max(matrices, key=Tensor.numel).dtype if matrices else torch.float32
@@ -108,20 +109,24 @@ class HeadTensors:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Weights all come in one type."""
+        return self.stored(name, *shape).to(self.dtype)
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """In the file's own type."""
         if name not in self:
             raise StartupError(f"it has no tensor {name}")
         tensor = self._tensors[name].detach()
         if tensor.shape != shape:
             found = f"{self._spellings[name]} has the shape {list(tensor.shape)}"
             raise StartupError(f"{found}, but its config and the target imply {list(shape)}")
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+        return tensor
 
     def check(self, shapes: Shapes, ignored: Collection[str] = ()) -> None:
-        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        if self.dtype not in _DTYPES:
             raise StartupError(f"its weights are {self.dtype}, but must be float32, float16 or bfloat16")
         for name, shape in shapes.items():
-            if name.endswith((".weight", ".bias")) and not self.read(name, *shape).is_floating_point():
-                raise StartupError(f"{name} is {self._tensors[name].dtype}: quantised heads are not implemented")
+            if (dtype := self.stored(name, *shape).dtype) not in (*_DTYPES, torch.float64):
+                raise StartupError(f"{name} is {dtype}: quantised heads are not implemented")
         if unknown := self.names - shapes.keys() - set(ignored):
             raise StartupError(f"it has a tensor that nothing implemented here uses: {self._spellings[min(unknown)]}")
 
