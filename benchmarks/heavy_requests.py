@@ -92,7 +92,8 @@ class LiveStream(threading.Thread):
 def send(server: Server, route: str, body: bytes) -> str:
     """The reply's status. Its content is dropped as it comes."""
     if route == GRPC:
-        call = server.channel.unary_stream(route)(body)
+        method: grpc.UnaryStreamMultiCallable[bytes, bytes] = server.channel.unary_stream(route)
+        call = method(body)
         with contextlib.suppress(grpc.RpcError):
             sum(map(len, call))
         return str(call.code().name)
@@ -121,7 +122,12 @@ def measure(server: Server, case: Case) -> str:
     seconds = time.monotonic() - started
     stream.enough.set()
     stream.join()
-    cells = [case.name, replies[0].result(), f"{seconds:.2f}", f"{(peak_bytes(server.coordinator) - memory) / MIB:.0f}"]
+    cells = [
+        case.name,
+        replies[0].result(),
+        f"{seconds:.2f}",
+        f"{max(0, peak_bytes(server.coordinator) - memory) / MIB:.0f}",
+    ]
     cells += [f"{silence:.2f}" for silence in stream.silences]
     return f"| {' | '.join(cells)} |" + (f" a one-token request took up to {small:.2f} s" if small else "")
 

@@ -63,18 +63,18 @@ class JsonMeter:
 
 def measure_message(data: memoryview, descriptor: Any, size: BodySize) -> None:
     """Add a serialised protobuf message to `size`, or as much of it as shows that it has too many fields."""
-    offset = 0
+    offset, fields = 0, descriptor.fields_by_number
     while offset < len(data) and size.containers <= MAX_CONTAINERS:
         tag, offset = _varint(data, offset)
-        wire_type, field = tag & 7, descriptor.fields_by_number.get(tag >> 3)
-        if wire_type == _VARINT:
+        if (wire_type := tag & 7) == _VARINT:
             offset = _varint(data, offset)[1]
         elif wire_type in (_FIXED32, _FIXED64):
             offset += 4 if wire_type == _FIXED32 else 8
         elif wire_type == _LENGTH_DELIMITED:
             length, start = _varint(data, offset)
             offset = start + length
-            _measure_payload(data[start:offset], field, size)
+            if length:
+                _measure_payload(data[start:offset], fields.get(tag >> 3), size)
         size.containers += 1
 
 
@@ -91,6 +91,8 @@ def _measure_payload(payload: memoryview, field: Any, size: BodySize) -> None:
 
 def _varint(data: memoryview, offset: int) -> tuple[int, int]:
     """Its value, and the offset after it."""
+    if offset < len(data) and data[offset] < 0x80:
+        return data[offset], offset + 1
     value = 0
     for index, byte in enumerate(data[offset : offset + 10]):
         value |= (byte & 0x7F) << 7 * index

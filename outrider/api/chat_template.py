@@ -79,7 +79,8 @@ class ChatTemplate:
         rendered: list[Json] = []
         after_result = False
         for message in messages:
-            fields: Json = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+            optional = {"name": message.name, "tool_call_id": message.tool_call_id}
+            fields: Json = {name: value for name, value in optional.items() if value is not None}
             fields |= {
                 "role": "system" if message.role == "developer" else message.role,
                 "content": message.content or "",

@@ -34,14 +34,29 @@ def encode(
         size = len(text.encode())
     except UnicodeEncodeError:
         raise InvalidRequestError(f"{param}: has a lone surrogate, which is not valid Unicode", param) from None
-    if size > max(max_model_len, _SLICE if must_fit else _MAX_CHARACTERS):
-        at_least = 0
-        for start in range(0, len(text), _SLICE):
-            tokens = tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False, verbose=False)
-            at_least += len(tokens) - _TOKENS_PER_CUT
-            if at_least > max_model_len:
-                raise too_long(param, max_model_len, f"it has more than {at_least}")
+    if size > max(max_model_len, _SLICE) and (count := _count_past(tokenizer, text, max_model_len)):
+        if must_fit or size > _MAX_CHARACTERS:
+            raise too_long(param, max_model_len, f"it has more than {count}")
+        return _encode_in_backend(tokenizer, text, special)
     return list(tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+
+def _count_past(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> int | None:
+    """A number of tokens above the limit that the text is sure to have, if there is one."""
+    at_least = 0
+    for start in range(0, len(text), _SLICE):
+        at_least += len(_encode_in_backend(tokenizer, text[start : start + _SLICE], False)) - _TOKENS_PER_CUT
+        if at_least > limit:
+            return at_least
+    return None
+
+
+def _encode_in_backend(tokenizer: PreTrainedTokenizerBase, text: str, special: bool) -> list[int]:
+    """Twice as fast as `tokenizer.encode`, and never long in the way of other threads. A prompt cannot go this way,
+    since a tokenizer's class may add steps of its own, as Code Llama's does for infilling."""
+    tokenizer.encode("")  # which turns off any padding and truncation that the backend was saved with
+    ids: list[int] = tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+    return ids
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
@@ -16,7 +16,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._references: Counter[int] = Counter()
+        self._references = [0] * size
         self._blank = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
@@ -24,7 +24,7 @@ class PagePool:
 
     @property
     def in_use(self) -> int:
-        return len(self._references)
+        return self.size - self.available
 
     @property
     def available(self) -> int:
@@ -52,7 +52,9 @@ class PagePool:
 
     def share(self, pages: Iterable[int]) -> None:
         """One more reference to each of these pages, which are in use."""
-        self._references.update(pages)
+        references = self._references
+        for page in pages:
+            references[page] += 1
 
     def index(self, page: int, digest: bytes) -> None:
         """Offer a full page for sharing. It must never be written again."""
@@ -60,10 +62,10 @@ class PagePool:
             self._page_of[digest], self._digest_of[page] = page, digest
 
     def release(self, pages: Sequence[int]) -> None:
+        references = self._references
         for page in reversed(pages):  # a sequence's end is evicted before its start, which more will share
-            self._references[page] -= 1
-            if self._references[page] == 0:
-                del self._references[page]
+            references[page] -= 1
+            if not references[page]:
                 if page in self._digest_of:
                     self._cached[page] = None
                 else:

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import outrider
-from outrider.api import background, limits
+from outrider.api import background, limits, tokenizing
 from outrider.api.engine import EngineSlot
 from outrider.api.generation import Generation
 from outrider.api.grpc_service import serving_grpc
@@ -33,16 +33,16 @@ class Front:
         self.local, self.engine, self.http, self.client, self.grpc = local, local.engine, http, client, grpc_address
         self.encoded, self.threads, self.gate = [], set(), threading.Event()
         self.gate.set()
-        encode = local.engine.model.tokenizer.encode
 
-        def spy(text, **options):
+    def spy(self, encode):
+        def spied(text, *arguments, **options):
             self.encoded.append(len(text))
             self.threads.add(threading.current_thread())
             if "wait" in text:
                 assert self.gate.wait(60)
-            return encode(text, **options)
+            return encode(text, *arguments, **options)
 
-        local.engine.model.tokenizer.encode = spy
+        return spied
 
     async def post(self, **fields):
         return await self.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1} | fields)
@@ -54,7 +54,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-async def front(model):
+async def front(model, monkeypatch):
     async with local_engine(model, pages=CONTEXT // 16, max_num_seqs=4, max_waiting=3) as local:
         slot = EngineSlot(local.engine)
         async with (
@@ -65,6 +65,10 @@ async def front(model):
         ):
             front = Front(local, http, client, address)
             front.listeners = http_port, grpc_port
+            tokenizer, in_backend = local.engine.model.tokenizer, tokenizing._encode_in_backend
+            tokenizer.encode = front.spy(tokenizer.encode)
+            spied = front.spy(lambda text, special: in_backend(tokenizer, text, special))
+            monkeypatch.setattr(tokenizing, "_encode_in_backend", lambda _, *rest: spied(*rest))
             try:
                 yield front
             finally:
@@ -102,9 +106,11 @@ async def test_a_long_text_that_fits_has_the_tokens_of_the_whole(front):
     text = "the rider rides ahead of the herd, " * 3000
     expected = front.engine.model.tokenizer.encode(text)
     assert len(expected) < CONTEXT < len(text)
+    front.engine.model.tokenizer.backend_tokenizer.enable_padding(length=CONTEXT)  # as some are saved
     assert front.engine.model._encode(text, "prompt") == expected
     counted = (await front.http.post("/tokenize", json={"prompt": text * 3})).json()
-    assert counted["count"] == len(counted["tokens"]) > CONTEXT
+    assert counted["count"] > CONTEXT
+    assert counted["tokens"] == front.engine.model.tokenizer.encode(text * 3)
     assert (await front.http.post("/detokenize", json={"tokens": counted["tokens"]})).json() == {"prompt": text * 3}
 
 
@@ -245,14 +251,16 @@ async def test_a_job_pauses_only_when_it_has_kept_the_loop_for_a_slice(monkeypat
         assert (mark in turns) == waited
 
 
-async def test_a_long_output_is_read_in_bounded_updates(front):
-    generation = await front.local.start("a", max_tokens=1100, ignore_eos=True, logprobs=0)
+async def test_a_long_output_is_read_in_bounded_updates(front, monkeypatch):
+    monkeypatch.setattr("outrider.cluster.family._DELTA_TOKENS", 8)
+    generation = await front.local.start("a", max_tokens=20, ignore_eos=True, logprobs=0)
     await generation.finished()
     responses = [response async for response in generation]
-    assert [(len(r.token_ids), len(r.logprobs), r.HasField("summary")) for r in responses] == [
-        (512, 512, False),
-        (512, 512, False),
-        (76, 76, True),
+    sizes = [(len(r.token_ids), len(r.logprobs), r.HasField("summary")) for r in responses]
+    assert sizes == [
+        (8, 8, False),
+        (8, 8, False),
+        (4, 4, True),
     ]
 
 

@@ -108,7 +108,7 @@ class Chat(Schema):
 
 
 def is_prompt(prompt: Any) -> bool:
-    return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
+    return isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})
 
 
 class Text(Schema):
