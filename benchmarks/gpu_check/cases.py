@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jsonschema
@@ -25,7 +25,6 @@ DRAFT_LEN = 4
 
 _GRAPH_ROWS = 512  # a pass with more has no graph
 _PROFILED_ROUNDS = 8
-_seeds = itertools.count()  # no prompt is used twice, so none is found in the prefix cache
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,7 @@ class Harness:
     synthetic: Synthetic
     results: Results
     on_gpu: bool
+    _seeds: Iterator[int] = field(default_factory=itertools.count)  # so that no prompt is in the prefix cache
 
     def name(self, case: Case) -> str:
         drafts = {0: "no drafts", None: "adaptive drafts"}.get(case.draft_len, f"drafts of {case.draft_len}")
@@ -105,14 +105,14 @@ class Harness:
             name, pairs = self.name(variant), list(zip(drafted, plain, strict=False))
             accepted = sum(completion.speculation.accepted for completion in drafted)
             self.results.check(name, "sampled drafts are accepted", accepted > 0, f"{accepted} tokens")
-            for field, what in {"token_ids": "tokens", "logprobs": "log probabilities, bit for bit,"}.items():
-                differing = sum(getattr(ours, field) != getattr(theirs, field) for ours, theirs in pairs)
+            for part, what in {"token_ids": "tokens", "logprobs": "log probabilities, bit for bit,"}.items():
+                differing = sum(getattr(ours, part) != getattr(theirs, part) for ours, theirs in pairs)
                 holds = not differing if is_promised else None
                 self.results.check(name, f"the {what} are those of plain decoding", holds, f"{differing} differ")
 
     def _prompts(self, case: Case) -> tuple[list[str], list[list[int]]]:
         """And the output of each."""
-        prompts = [self.synthetic.prompt(next(_seeds)) for _ in range(case.batch)]
+        prompts = [self.synthetic.prompt(next(self._seeds)) for _ in range(case.batch)]
         outputs = [self.synthetic.guided_output if case.guided else output for _, output in prompts]
         return [text for text, _ in prompts], outputs
 
