@@ -15,6 +15,7 @@ from outrider.cluster.drafting import Drafting
 from outrider.cluster.link import Deadlines, WorkerHost, WorkerLink
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.mirror import Eviction
+from outrider.cluster.proposal_checks import largest_reply
 from outrider.cluster.replica import Replica
 from outrider.cluster.scheduler import Limits
 from outrider.config import EngineConfig, Role
@@ -34,7 +35,12 @@ GPU_PREFILL_CHUNK = 2048
 
 @contextlib.asynccontextmanager
 async def coordinate(setup: ModelSetup, hosts: Hosts, deadlines: Deadlines) -> AsyncIterator[Engine]:
-    links = {role: [WorkerLink(role, *each, deadlines) for each in enumerate(pool)] for role, pool in hosts.items()}
+    sequences = setup.config.max_num_seqs * len(hosts["target"])
+    reply_bytes = {"target": -1, "draft": largest_reply(sequences, setup.config.most_tree_rows)}
+    links = {
+        role: [WorkerLink(role, index, host, deadlines, reply_bytes[role]) for index, host in enumerate(pool)]
+        for role, pool in hosts.items()
+    }
     for link in (*links["target"], *links["draft"]):
         try:
             await link.connect()
@@ -67,6 +73,7 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerLink], drafters: Sequen
         chains_only=any(worker.cache in (CACHE_KIND_PRIVATE, CACHE_KIND_CHECKPOINTED) for worker in workers),
         external_only=not config.has_drafter,
         ahead=config.draft_ahead if config.has_room_ahead else False,
+        scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,
     )
 
     max_len, eviction = info.max_len, None

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from outrider.cluster.decoder import DecoderState
+from outrider.cluster.draft_settings import MOST_VERDICTS
 from outrider.cluster.shared_drafter import Delivery
 from outrider.cluster.trees import depths
 from outrider.wire.worker_pb2 import Proposal
 
-_MOST_VERDICTS = 16  # for one request
 _GROWTH, _CUT, _RECOVERY = 0.25, 0.8, 0.02
 _TOLERANCE = 0.25  # of the time that drafting in turn takes, which a round may spend waiting for proposals made ahead
 
@@ -19,7 +19,7 @@ class DraftAhead:
 
     def verdicts(self, requests: int) -> int:
         """How many to prepare for, for each of so many requests."""
-        self._budget = min(self._budget, _MOST_VERDICTS * requests)
+        self._budget = min(self._budget, MOST_VERDICTS * requests)
         if self._budget < requests:
             self._budget += _RECOVERY * requests
             return 0

@@ -1,15 +1,14 @@
 """The drafters, and which of them serves each request."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.draft_settings import DraftSettings
 from outrider.cluster.link import WorkerLink
 from outrider.cluster.mirror import Eviction
+from outrider.cluster.proposal_checks import is_sound
 from outrider.cluster.shared_drafter import SharedDrafter
-from outrider.cluster.trees import depths, without_scratch
-from outrider.wire.bands import PRIORS
-from outrider.wire.worker_pb2 import Proposal, ProposeTask
 
 
 class DraftPool:
@@ -21,12 +20,12 @@ class DraftPool:
         vocab_size: int,
         eviction: Eviction | None = None,
     ) -> None:
-        self.members = [SharedDrafter(link, eviction, self._is_sound) for link in links]
+        check = partial(is_sound, settings=settings, vocab_size=vocab_size)
+        self.members = [SharedDrafter(link, eviction, check) for link in links]
         self.settings = settings
         self.info = links[0].info  # as far as the draft method decides it, all have the same
         self.enabled = True
         self._targets = targets
-        self._vocab_size = vocab_size
         self._serving: dict[DecoderState, SharedDrafter] = {}
 
     def of(self, state: DecoderState) -> SharedDrafter:
@@ -61,19 +60,3 @@ class DraftPool:
         shares = [target.info.hardware_share for target in self._targets if target.info.hardware == info.hardware]
         drafters = sum(each.link.info.hardware == info.hardware for each in self.members)
         return not shares or sum(shares) + drafters * info.hardware_share < 1.001
-
-    def _is_sound(self, proposal: Proposal, task: ProposeTask) -> bool:
-        """What would crash the target must stop here."""
-        tree = proposal.tree
-        return (
-            proposal.stored <= len(proposal.bands) == len(tree.tokens) - tree.scratch
-            and len(tree.tokens) == len(tree.parents)
-            and all(
-                parent == i or (parent < i and not self.settings.chains_only) for i, parent in enumerate(tree.parents)
-            )
-            and max(depths(without_scratch(tree))) <= task.max_len
-            and max(depths(tree)) <= task.scratch_depth
-            and max(tree.tokens, default=0) < self._vocab_size
-            and max(proposal.bands, default=0) < len(PRIORS)
-            and all(self._is_sound(b.proposal, task) and not b.proposal.tree.scratch for b in proposal.branches)
-        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from outrider.cluster.request import Request
 from outrider.shapes import Schedule
 
+MOST_VERDICTS = 16  # that a drafter prepares for ahead, for one request
 _ADAPTIVE_WIDTH = 4
 
 
@@ -18,6 +19,7 @@ class DraftSettings:
     chains_only: bool = False  # a worker's cache takes no branches
     external_only: bool = False  # there is no drafter but for the callers' own guesses
     ahead: bool | None = None  # None leaves it to the hardware
+    scratch_nodes: int = 0  # in a proposal, besides `max_nodes`
 
     @property
     def small_lag(self) -> int:

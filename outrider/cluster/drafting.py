@@ -9,6 +9,7 @@ from outrider.cluster.metrics import Metrics
 from outrider.cluster.probes import Probes
 from outrider.cluster.proposals import Proposals
 from outrider.cluster.scheduler import Plan, Work
+from outrider.cluster.trees import first_nodes
 from outrider.wire.worker_pb2 import Features, Tree, Verdict
 
 Depths = Mapping[DecoderState, int]
@@ -41,7 +42,8 @@ class Drafting:
         out = {state for state in unserved if self._proposals.is_coming(state, state in asked)}
         if len(out) == len(plan):
             await self._proposals.pause(out)
-        return {work: trees.get(work.state, Tree()) for work in plan if work.state not in out}
+        most = self._settings.max_nodes + self._settings.scratch_nodes  # what the target's memory is sized for
+        return {work: first_nodes(trees.get(work.state, Tree()), most) for work in plan if work.state not in out}
 
     def draft_ahead(self, trees: Mapping[Work, Tree]) -> None:
         """While the target verifies these, have the drafters prepare the next round's proposals."""

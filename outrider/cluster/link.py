@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 Reply = TypeVar("Reply")
 
 _FAILURES_UNTIL_REPLACED = 4  # more than one bad request can cause in a target, so a reset will not cure it
-_CAUSES = {
+_CALLS_UNTIL_TRUSTED = 1000  # without a bad answer, after which a drafter's earlier ones are forgotten
+_LONGEST_RETRY, _LONGEST_BACK_OFF = 30, 300  # seconds, after a failed restart and after a bad answer
+_SILENCES = {
     grpc.StatusCode.UNAVAILABLE: "it has died or cannot be reached",
     grpc.StatusCode.DEADLINE_EXCEEDED: "it did not answer in time",
 }
@@ -55,7 +57,9 @@ class Deadlines:
 
 
 class WorkerLink:
-    def __init__(self, role: Role, index: int, host: WorkerHost, deadlines: Deadlines) -> None:
+    def __init__(
+        self, role: Role, index: int, host: WorkerHost, deadlines: Deadlines, max_reply_bytes: int = -1
+    ) -> None:
         self.role, self.index, self.name = role, index, f"{role} worker {index}"
         self.restarts = 0
         self.failed_restarts = 0  # since it was last ready
@@ -67,12 +71,15 @@ class WorkerLink:
         self._host = host
         self._call_started: float | None = None
         self._failures = 0  # of calls, in a row
-        self._deadlines = deadlines
+        self._bad_answers = 0  # of a drafter, whatever good ones came between them
+        self._calls_since_bad_answer = 0
+        self._back_off = 0.0  # seconds, before the next attempt at recovery
+        self._deadlines, self._max_reply_bytes = deadlines, max_reply_bytes
         self._failed = asyncio.Event()
 
     async def connect(self) -> None:
         """Begin a new epoch, in which the worker holds nothing."""
-        self._channel = self._host.endpoint.channel()
+        self._channel = self._host.endpoint.channel(self._max_reply_bytes)
         self._secret = bearer(self._host.endpoint.secret)
         self._control = WorkerStub(self._channel)
         self._target, self._drafter = TargetWorkerStub(self._channel), DraftWorkerStub(self._channel)
@@ -106,13 +113,22 @@ class WorkerLink:
             self._failed.set()
             self._announce()
 
+    def reject(self, reason: str, details: str = "") -> None:
+        """It has answered, but badly. A drafter that goes on so is left out for ever longer, and is replaced."""
+        if self.ready and self.role == "draft":  # requests wait for a target, and can be the cause of its errors
+            self._bad_answers, self._calls_since_bad_answer = self._bad_answers + 1, 0
+            self._back_off = min(self._deadlines.retry * 2 ** min(self._bad_answers - 1, 16), _LONGEST_BACK_OFF)
+        self.fail(reason, details)
+
     async def supervise(self) -> None:
         """Runs for as long as the link is open."""
         while True:
             await self._watch()
             while not self.ready:
                 await self._channel.close()  # which ends any call that still waits for a frozen worker
-                await asyncio.sleep(min(self._deadlines.retry * 2 ** min(self.failed_restarts, 16), 30))
+                retry = min(self._deadlines.retry * 2 ** min(self.failed_restarts, 16), _LONGEST_RETRY)
+                await asyncio.sleep(max(retry, self._back_off))
+                self._back_off = 0.0
                 await self._recover()
 
     async def _watch(self) -> None:
@@ -135,7 +151,7 @@ class WorkerLink:
 
     async def _recover(self) -> None:
         try:
-            if self._failures < _FAILURES_UNTIL_REPLACED:
+            if max(self._failures, self._bad_answers) < _FAILURES_UNTIL_REPLACED:
                 with contextlib.suppress(grpc.aio.AioRpcError):
                     await self.connect()
             if not self.ready:
@@ -165,16 +181,25 @@ class WorkerLink:
             self._failures += 1
             reply = await self._reply(call)
             self._failures = 0
+            self._calls_since_bad_answer += 1
+            if self._calls_since_bad_answer >= _CALLS_UNTIL_TRUSTED:
+                self._bad_answers = 0
             return reply
         finally:
             self._call_started = None
 
     async def _reply(self, call: Awaitable[Reply]) -> Reply:
         try:
-            return await call
+            if (reply := await call) is not None:
+                return reply
+            self.reject(reason := "its reply could not be parsed")
         except grpc.aio.AioRpcError as error:
             reason = f"{error.code().name}: {error.details()}"
-            self.fail(_CAUSES.get(error.code(), "a call failed"), reason)
+            if silence := _SILENCES.get(error.code()):
+                self.fail(silence, reason)
+            else:
+                is_large = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+                self.reject("its reply was too large" if is_large else "a call failed", reason)
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise

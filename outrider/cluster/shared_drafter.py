@@ -113,7 +113,7 @@ class SharedDrafter:
         except WorkerError:
             return
         if len(reply.proposals) != len(tasks) or not all(map(self._is_sound, reply.proposals, tasks.values())):
-            self.link.fail("it sent a malformed proposal")
+            self.link.reject("it sent a malformed proposal")
             return
         answered = dict(zip(tasks, zip(tasks.values(), reply.proposals, strict=True), strict=True))
         for state, (task, proposal) in answered.items():

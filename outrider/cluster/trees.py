@@ -37,6 +37,10 @@ def subtree(tree: Tree, nodes: Iterable[int]) -> Tree:
     )
 
 
+def first_nodes(tree: Tree, count: int) -> Tree:
+    return subtree(tree, range(1, count + 1)) if len(tree.tokens) > count else tree
+
+
 def without_scratch(tree: Tree) -> Tree:
     """The nodes that can be accepted."""
     return subtree(tree, range(1, 1 + len(tree.tokens) - tree.scratch)) if tree.scratch else tree

@@ -47,10 +47,13 @@ class Endpoint:
     secret: str = field(repr=False)
     certificate: bytes = b""  # its own, in PEM, if it speaks TLS
 
-    def channel(self) -> grpc.aio.Channel:
+    def channel(self, max_reply_bytes: int = -1) -> grpc.aio.Channel:
+        options: list[tuple[str, int | str]] = [
+            *(dict(CHANNEL_OPTIONS) | {"grpc.max_receive_message_length": max_reply_bytes}).items()
+        ]
         if not self.certificate:
-            return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
-        options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
+            return grpc.aio.insecure_channel(self.address, options)
+        options.append(("grpc.ssl_target_name_override", WORKER_TLS_NAME))
         return grpc.aio.secure_channel(self.address, grpc.ssl_channel_credentials(self.certificate), options)
 
 

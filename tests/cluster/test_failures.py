@@ -4,9 +4,12 @@ import threading
 import pytest
 import torch
 
+from outrider.cluster import proposal_checks
+from outrider.cluster.draft_settings import DraftSettings
 from outrider.cluster.link import Deadlines
 from outrider.errors import OutriderError, OverloadedError, RequestError, UnavailableError
-from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
+from outrider.wire import worker_pb2
+from outrider.wire.worker_pb2 import Ahead, Branch, Proposal, ProposeReply, ProposeTask, Tree
 from tests.support.local import crash, finish, intercept, local_engine, random_tokens, until
 
 PROMPT = random_tokens(30)
@@ -32,13 +35,86 @@ async def test_no_round_waits_for_a_drafter_that_hangs(target):
         assert (later.token_ids, later.speculation.acceptance_rate) == (completion.token_ids, 1)
 
 
+def proposing(tokens, parents, scratch=0, **fields):
+    tree = Tree(tokens=tokens, parents=parents, scratch=scratch)
+    return lambda: ProposeReply(proposals=[Proposal(tree=tree, bands=[0] * (len(tokens) - scratch), **fields)])
+
+
 BAD_REPLIES = {
     "raises": crash,
     "too few proposals": lambda: ProposeReply(),
-    "token out of range": lambda: ProposeReply(proposals=[Proposal(tree=Tree(tokens=[9999], parents=[0]), bands=[0])]),
-    "not a tree": lambda: ProposeReply(proposals=[Proposal(tree=Tree(tokens=[1], parents=[5]), bands=[0])]),
-    "too deep": lambda: ProposeReply(proposals=[Proposal(tree=Tree(tokens=[1] * 9, parents=range(9)), bands=[0] * 9)]),
+    "token out of range": proposing([9999], [0]),
+    "not a tree": proposing([1], [5]),
+    "too deep": proposing([1] * 9, range(9)),
+    "equal siblings": proposing([1, 1], [0, 0]),
+    "too many nodes": proposing([*range(200), *range(200)], [0] * 200 + [1] * 200),
+    "scratch nodes unasked": proposing([1, 2], [0, 0], scratch=2),
+    "branches unasked": proposing([], [], branches=[Branch(tokens=[1])]),
+    "too many bytes": lambda: ProposeReply(proposals=[Proposal(bands=[0] * 2**20)]),
 }
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("not a tree", "malformed proposal"), ("too many bytes", "too large"), ("raises", "a call failed")],
+)
+async def test_a_drafter_that_keeps_answering_badly_is_replaced_ever_more_slowly(target, fault, cause):
+    """Its answers to calls that only catch up are good, and must not clear its record."""
+    async with local_engine(target, target, deadlines=Deadlines(retry=0.001)) as local:
+        host, link, pauses = local.hosts["draft"], local.engine.coordinator.drafters.members[0].link, []
+        link.listeners.append(lambda: link.ready or pauses.append((link._back_off, link.failure)))
+        intercept(host, "propose", lambda request, _: request.tasks[0].max_len and BAD_REPLIES[fault]())
+        expected = await local.plain(PROMPT, **FIELDS)
+        for _ in range(4):
+            if not host.replacements:
+                assert (await local.complete(PROMPT, **PINNED)).token_ids == expected.token_ids
+                await until(lambda: link.ready)
+        assert host.replacements == 1
+        assert [pause for pause, _ in pauses] == [0.001, 0.002, 0.004, 0.008]
+        assert all(cause in failure for _, failure in pauses)
+        assert (await local.complete(PROMPT, **PINNED)).speculation.acceptance_rate == 1
+        assert local.hosts["target"].worker.sequences._epoch == 1
+
+
+async def test_a_reply_that_cannot_be_parsed_fails_the_drafter_alone(target, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(worker_pb2, "ProposeReply", Garbled)
+        async with local_engine(target, target, deadlines=Deadlines(retry=30)) as local:
+            assert len((await local.complete(PROMPT, **PINNED)).token_ids) == 60
+            assert local.engine.status().problems == ["draft worker 0 is down: its reply could not be parsed"]
+
+
+class Garbled:
+    FromString = ProposeReply.FromString
+    SerializeToString = staticmethod(lambda _: b"\xff")
+
+
+async def test_the_target_gets_no_larger_tree_than_it_is_sized_for(target):
+    async with local_engine(target, target, max_draft_nodes=5) as local:
+        wide = proposing(range(200), [0] * 200)
+        intercept(local.hosts["draft"], "propose", lambda request, _: request.tasks[0].max_len and wide())
+        calls = intercept(local.hosts["target"], "verify", lambda *_: None)
+        await local.complete(PROMPT, **PINNED)
+    assert max(len(task.tree.tokens) for call in calls for task in call.tasks) == 5
+
+
+@pytest.mark.parametrize(
+    ("branches", "sound"),
+    [
+        ([Branch(tokens=[1, 2], proposal=Proposal(tree=Tree(tokens=[1], parents=[0]), bands=[0]))] * 2, True),
+        ([Branch(tokens=[1])] * 3, False),
+        ([Branch(tokens=[1, 2, 3])], False),
+        ([Branch(proposal=Proposal(branches=[Branch()]))], False),
+        ([Branch(proposal=Proposal(tree=Tree(tokens=range(3), parents=[0] * 3), bands=[0] * 3))], False),
+    ],
+    ids=["as asked", "too many", "too long a verdict", "nested", "too many nodes"],
+)
+def test_sizes_are_checked_before_any_node(monkeypatch, branches, sound):
+    if not sound:
+        monkeypatch.setattr(proposal_checks, "_has_sound_nodes", lambda *_: crash())
+    ahead = Ahead(tree=Tree(tokens=[1], parents=[0]), verdicts=2)
+    task = ProposeTask(max_len=2, max_nodes=2, scratch_depth=2, ahead=ahead)
+    assert proposal_checks.is_sound(Proposal(branches=branches), task, DraftSettings(), 10) == sound
 
 
 @pytest.mark.parametrize("fault", BAD_REPLIES)
