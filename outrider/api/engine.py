@@ -55,8 +55,8 @@ class Engine:
             answer, source, requests = await self.background.run(
                 size, self._prepare, sources, options, default_max_tokens
             )
-            grammar = await self.grammars.compile(source, answer.param) if source else None
-            await self._complete_settings(requests, grammar)
+            if source:
+                await self._add_grammar(requests, await self.grammars.compile(source, answer.param))
             families = self.coordinator.submit_all([replace(request, id=request_id) for request in requests])
         functions = sources[0].callable_tools if isinstance(sources[0], Chat) else []
         style = self.model.template.tool_format
@@ -84,13 +84,13 @@ class Engine:
         source = None if answer.structure is None else grammar_source(answer.structure, answer.param)
         return answer, source, self.model.requests(sources, options, answer, default_max_tokens)
 
-    async def _complete_settings(self, requests: Sequence[Request], grammar: Grammar | None) -> None:
-        if grammar:
-            limits.check_settings(len(requests), requests[0].settings.ByteSize() + len(grammar.compiled))
-            pacer = self.background.pacer()
-            for request in requests:
-                request.settings.grammar.CopyFrom(grammar)
-                await pacer.step()
+    async def _add_grammar(self, requests: Sequence[Request], grammar: Grammar) -> None:
+        limits.check_settings(len(requests), requests[0].settings.ByteSize() + len(grammar.compressed))
+        await self.coordinator.load_grammar(grammar)
+        pacer = self.background.pacer()
+        for request in requests:
+            request.settings.grammar.CopyFrom(grammar)
+            await pacer.step()
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +23,7 @@ from outrider.errors import OutriderError, OverloadedError, UnavailableError
 from outrider.pages import PAGE_SIZE
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.inference_pb2 import DraftAhead, StatusResponse, WorkerStatus
+from outrider.wire.worker_pb2 import Grammar
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,17 @@ class Coordinator:
             yield
         finally:
             self._reserved -= 1
+
+    async def load_grammar(self, grammar: Grammar) -> None:
+        """Have the workers load a request's grammar before it joins a round, all of whose streams would wait for that.
+
+        A drafter gets as long again as the targets took, since no request waits for one that has hung.
+        """
+        started = time.monotonic()
+        drafters = self.drafters.members if self.drafters.enabled and not self.drafters.settings.external_only else []
+        drafting = asyncio.gather(*(drafter.link.load_grammar(grammar) for drafter in drafters))
+        await asyncio.gather(*(replica.link.load_grammar(grammar) for replica in self.replicas))
+        await asyncio.wait([drafting], timeout=time.monotonic() - started)
 
     def submit(self, request: Request) -> Family:
         return self.submit_all([request])[0]

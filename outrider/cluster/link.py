@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Reply = TypeVar("Reply")
 
 _FAILURES_UNTIL_REPLACED = 4  # more than one bad request can cause in a target, so a reset will not cure it
+_GRAMMAR_LOADS = 2  # at once, so that a worker has threads left for calls and pings
 _CALLS_UNTIL_TRUSTED = 1000  # without a bad answer, after which a drafter's earlier ones are forgotten
 _LONGEST_RETRY, _LONGEST_BACK_OFF = 30, 300  # seconds, after a failed restart and after a bad answer
 _SILENCES = {
@@ -76,6 +77,7 @@ class WorkerLink:
         self._back_off = 0.0  # seconds, before the next attempt at recovery
         self._deadlines, self._max_reply_bytes = deadlines, max_reply_bytes
         self._failed = asyncio.Event()
+        self._grammar_loads = asyncio.Semaphore(_GRAMMAR_LOADS)
 
     async def connect(self) -> None:
         """Begin a new epoch, in which the worker holds nothing."""
@@ -104,6 +106,13 @@ class WorkerLink:
     async def propose(self, request: wire.ProposeRequest) -> wire.ProposeReply:
         self._check(request.call)
         return await self._work(self._drafter.Propose(request, timeout=self._deadlines.call, metadata=self._secret))
+
+    async def load_grammar(self, grammar: wire.Grammar) -> None:
+        """This only saves a later call time, so a failure is left for that call, or for a ping, to find."""
+        async with self._grammar_loads:
+            if self.ready:
+                call = self._control.LoadGrammar(grammar, timeout=self._deadlines.ping, metadata=self._secret)
+                await call.code()
 
     def fail(self, reason: str, details: str = "") -> None:
         """The details go only to the log."""

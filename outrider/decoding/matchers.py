@@ -1,6 +1,7 @@
 """Matchers for grammars that were compiled elsewhere."""
 
 import lzma
+import threading
 from collections import OrderedDict
 
 import xgrammar
@@ -16,13 +17,20 @@ class Matchers:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer_info(vocabulary)
         self._grammars: OrderedDict[str, xgrammar.CompiledGrammar] = OrderedDict()  # least recently used first
+        self._lock = threading.Lock()
 
     def start(self, grammar: Grammar) -> xgrammar.GrammarMatcher:
-        if grammar.key not in self._grammars:
+        return xgrammar.GrammarMatcher(self.load(grammar))
+
+    def load(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
+        """A grammar that is not cached can take a second, during which other threads may use those that are."""
+        with self._lock:
+            if grammar.key in self._grammars:
+                self._grammars.move_to_end(grammar.key)
+                return self._grammars[grammar.key]
+        serialized = grammar.compiled or lzma.decompress(grammar.compressed)
+        compiled = xgrammar.CompiledGrammar.deserialize_json(serialized.decode(), self._tokenizer)
+        with self._lock:
             while sum(cached.memory_size_bytes for cached in self._grammars.values()) > _CACHE_BYTES:
                 self._grammars.popitem(last=False)
-            serialized = lzma.decompress(grammar.compiled).decode()
-            compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, self._tokenizer)
-            self._grammars[grammar.key] = compiled
-        self._grammars.move_to_end(grammar.key)
-        return xgrammar.GrammarMatcher(self._grammars[grammar.key])
+            return self._grammars.setdefault(grammar.key, compiled)

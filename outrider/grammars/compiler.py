@@ -89,7 +89,7 @@ class GrammarCompiler:
             outcome = job.result()
         if isinstance(outcome, str):
             raise InvalidRequestError(f"{param}: {outcome}", param, "invalid_grammar")
-        return Grammar(key=key, compiled=outcome)
+        return Grammar(key=key, compressed=outcome)
 
     async def close(self) -> None:
         jobs = list(self._pending.values())

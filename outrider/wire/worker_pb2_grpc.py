@@ -45,6 +45,11 @@ class WorkerStub:
                 request_serializer=outrider_dot_wire_dot_worker__pb2.PingRequest.SerializeToString,
                 response_deserializer=outrider_dot_wire_dot_worker__pb2.PingReply.FromString,
                 _registered_method=True)
+        self.LoadGrammar = channel.unary_unary(
+                '/outrider.worker.v1.Worker/LoadGrammar',
+                request_serializer=outrider_dot_wire_dot_worker__pb2.Grammar.SerializeToString,
+                response_deserializer=outrider_dot_wire_dot_worker__pb2.LoadGrammarReply.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -65,6 +70,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadGrammar(self, request, context):
+        """Loads a grammar beside the rounds, so that the call which first names it need not. It changes no result.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Ping,
                     request_deserializer=outrider_dot_wire_dot_worker__pb2.PingRequest.FromString,
                     response_serializer=outrider_dot_wire_dot_worker__pb2.PingReply.SerializeToString,
+            ),
+            'LoadGrammar': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadGrammar,
+                    request_deserializer=outrider_dot_wire_dot_worker__pb2.Grammar.FromString,
+                    response_serializer=outrider_dot_wire_dot_worker__pb2.LoadGrammarReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class Worker:
             '/outrider.worker.v1.Worker/Ping',
             outrider_dot_wire_dot_worker__pb2.PingRequest.SerializeToString,
             outrider_dot_wire_dot_worker__pb2.PingReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadGrammar(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.worker.v1.Worker/LoadGrammar',
+            outrider_dot_wire_dot_worker__pb2.Grammar.SerializeToString,
+            outrider_dot_wire_dot_worker__pb2.LoadGrammarReply.FromString,
             options,
             channel_credentials,
             insecure,

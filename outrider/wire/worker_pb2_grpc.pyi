@@ -43,6 +43,8 @@ class WorkerStub:
     """Forgets every sequence and begins an epoch, which must be later than the current one."""
     Ping: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PingRequest, _worker_pb2.PingReply]
     """Answers at once, even during another call."""
+    LoadGrammar: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Grammar, _worker_pb2.LoadGrammarReply]
+    """Loads a grammar beside the rounds, so that the call which first names it need not. It changes no result."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -53,6 +55,8 @@ class WorkerAsyncStub(WorkerStub):
     """Forgets every sequence and begins an epoch, which must be later than the current one."""
     Ping: _aio.UnaryUnaryMultiCallable[_worker_pb2.PingRequest, _worker_pb2.PingReply]  # type: ignore[assignment]
     """Answers at once, even during another call."""
+    LoadGrammar: _aio.UnaryUnaryMultiCallable[_worker_pb2.Grammar, _worker_pb2.LoadGrammarReply]  # type: ignore[assignment]
+    """Loads a grammar beside the rounds, so that the call which first names it need not. It changes no result."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Served by both kinds of worker."""
@@ -72,6 +76,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.PingReply, _abc.Awaitable[_worker_pb2.PingReply]]:
         """Answers at once, even during another call."""
+
+    @_abc_1.abstractmethod
+    def LoadGrammar(
+        self,
+        request: _worker_pb2.Grammar,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.LoadGrammarReply, _abc.Awaitable[_worker_pb2.LoadGrammarReply]]:
+        """Loads a grammar beside the rounds, so that the call which first names it need not. It changes no result."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

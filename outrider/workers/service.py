@@ -44,9 +44,9 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
         """`core_share` is how much of the host's cores its threads occupy."""
         self._worker, self._core_share = worker, core_share
         self._one_call = threading.Lock()
-        # Threads for a call, for a reset that waits behind it, and for pings meanwhile.
+        # Threads for a call, for a reset that waits behind it, for grammars that are loading, and for pings meanwhile.
         self._server = grpc.server(
-            ThreadPoolExecutor(4), interceptors=[_SecretCheck(access.secret)], options=server_options()
+            ThreadPoolExecutor(8), interceptors=[_SecretCheck(access.secret)], options=server_options()
         )
         services.add_WorkerServicer_to_server(self, self._server)
         if isinstance(worker, TargetWorker):
@@ -79,6 +79,10 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
         reply.hardware_share = self._core_share if kernels.device.type == "cpu" else 1
         reply.warnings.extend(kernels.warnings)
         return reply
+
+    def LoadGrammar(self, request: wire.Grammar, context: grpc.ServicerContext) -> wire.LoadGrammarReply:
+        self._worker.pipeline.matchers.load(request)
+        return wire.LoadGrammarReply()
 
     def Verify(self, request: wire.VerifyRequest, context: grpc.ServicerContext) -> wire.VerifyReply:
         assert isinstance(self._worker, TargetWorker)

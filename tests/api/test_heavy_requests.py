@@ -8,6 +8,7 @@ import threading
 import grpc
 import httpx
 import pytest
+import xgrammar
 
 import outrider
 from outrider.api import background, limits, tokenizing
@@ -205,6 +206,36 @@ async def test_a_round_admits_only_so_much_however_much_is_cached(front):
     guess = {"token_ids": [300] * CONTEXT}
     await front.post(prompt=["a"] * 4, external_draft=guess, bad_words=[f"{i:x>200}" for i in range(500)])
     assert [len(call.tasks) for call in calls] == [1] * 4
+
+
+async def test_rounds_go_on_while_a_worker_loads_a_grammar(front, monkeypatch):
+    loads, deserialize = [], xgrammar.CompiledGrammar.deserialize_json
+
+    def slowly(*arguments):
+        loads.append(arguments)
+        assert front.gate.wait(60)
+        return deserialize(*arguments)
+
+    monkeypatch.setattr(xgrammar.CompiledGrammar, "deserialize_json", slowly)
+    front.gate.clear()
+    guided = asyncio.create_task(front.post(structured_outputs={"choice": ["x"]}))
+    await until(lambda: loads)
+    assert (await front.post()).status_code == 200
+    assert not guided.done()
+    front.gate.set()
+    assert ((await guided).json()["choices"][0]["text"], len(loads)) == ("x", 1)
+
+
+async def test_a_grammar_does_not_wait_for_a_drafter_that_has_hung(target):
+    async with local_engine(target, target) as local:
+        hung = threading.Event()
+        local.hosts["draft"].worker.pipeline.matchers.load = lambda _: hung.wait(60)
+        try:
+            fields = {"structured_outputs": {"choice": ["x"]}, "speculation": {"max_draft_len": 0}}
+            assert (await local.complete("a", **fields)).text == "x"
+            assert local.engine.coordinator.drafters.members[0].link._grammar_loads._value == 1  # still under way
+        finally:
+            hung.set()
 
 
 @pytest.mark.parametrize("protocol", ["whole", "stream", "echo", "grpc"])

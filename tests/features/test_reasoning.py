@@ -104,7 +104,7 @@ def test_masks_agree_with_the_phases_for_tokens_that_cross_them(seed):
     tags, budget, opening = rng.choice([[], [b"<a>", b"<b>"]]), rng.choice([None, 0, 3]), rng.random() < 0.5
     rules = Reasoning(start=b"<t>", end=b"</t>", separator=b"\n", answer_tags=tags, budget=budget)
     rules.first_phase = PHASE_OPENING if opening else PHASE_THINKING
-    grammar = Grammar(compiled=Builder(vocabulary).build({"type": "regex", "pattern": "<?[12]{1,4}"}))
+    grammar = Grammar(compressed=Builder(vocabulary).build({"type": "regex", "pattern": "<?[12]{1,4}"}))
     guide, tokens = Guide(vocabulary, rules, Matchers(vocabulary).start(grammar)), []
     while not guide.ended:
         allowed = guide.mask()

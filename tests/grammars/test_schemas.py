@@ -54,7 +54,7 @@ def build(schema):
 
 @pytest.mark.parametrize("schema", [*SCHEMAS.values(), *AWKWARD], ids=lambda schema: json.dumps(schema)[:60])
 def test_random_sentences_are_valid(schema):
-    grammar, matchers, rng, ended = Grammar(compiled=build(schema)), Matchers(VOCABULARY), random.Random(0), 0
+    grammar, matchers, rng, ended = Grammar(compressed=build(schema)), Matchers(VOCABULARY), random.Random(0), 0
     weights = np.array(
         [0.3 if piece.isspace() else 12 if piece in b'"]},@.a' or i == 130 else 1 for i, piece in enumerate(PIECES)]
     )

@@ -156,7 +156,7 @@ class InlineCompiler:
         self.builder = Builder(vocabulary)
 
     async def compile(self, source, param):
-        return Grammar(key=source.decode(), compiled=self.builder.build(json.loads(source)))
+        return Grammar(key=source.decode(), compressed=self.builder.build(json.loads(source)))
 
 
 def script(local, prompt_len, text):
