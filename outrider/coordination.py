@@ -10,7 +10,7 @@ import grpc
 from outrider.api.engine import Engine
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.draft_pool import DraftPool
-from outrider.cluster.draft_settings import DraftSettings
+from outrider.cluster.draft_settings import RELAY_BYTES, DraftSettings
 from outrider.cluster.drafting import Drafting
 from outrider.cluster.link import Deadlines, WorkerHost, WorkerLink
 from outrider.cluster.metrics import Metrics
@@ -22,8 +22,9 @@ from outrider.config import EngineConfig, Role
 from outrider.errors import StartupError
 from outrider.grammars.compiler import GrammarCompiler
 from outrider.model_setup import ModelSetup
+from outrider.models.heads import Head
 from outrider.pages import PAGE_SIZE
-from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, ResetReply
+from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, Features, ResetReply
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +69,21 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerLink], drafters: Sequen
     kernels = sorted({f"{link.info.kernels} {link.info.device}" for link in targets})
     _warn(config, workers, kernels)
     chunk = config.prefill_chunk or (CPU_PREFILL_CHUNK if info.device == "cpu" else GPU_PREFILL_CHUNK)
+    features = drafters[0].info.features
+    position_bytes = _position_bytes(setup, features, info.device)
+    if position_bytes and not features.newest_only:
+        # A chunk's hidden states pass through the event loop, and leave half a call for those of decoding requests.
+        chunk = min(chunk, max(1, RELAY_BYTES // 2 // position_bytes))
+        if chunk < (config.prefill_chunk or 0):
+            log.warning("--prefill-chunk is lowered to %d, to limit the hidden states that go to the head", chunk)
     settings = DraftSettings(
         *(config.longest_draft, config.schedule, 2 * chunk, *config.tree_shape),
         chains_only=any(worker.cache in (CACHE_KIND_PRIVATE, CACHE_KIND_CHECKPOINTED) for worker in workers),
         external_only=not config.has_drafter,
         ahead=config.draft_ahead if config.has_room_ahead else False,
         scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,
+        position_bytes=position_bytes,
+        relay_bytes=RELAY_BYTES,
     )
 
     max_len, eviction = info.max_len, None
@@ -92,6 +102,13 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerLink], drafters: Sequen
     return Engine(
         model, Coordinator(replicas, pool, config.max_waiting, vocabulary, metrics), GrammarCompiler(vocabulary)
     )
+
+
+def _position_bytes(setup: ModelSetup, features: Features, device: str) -> int:
+    """Of the hidden states that a head reads for one token: in float32 from a CPU, and in 16 bits from a GPU."""
+    if not isinstance(setup.draft, Head):
+        return 0
+    return len(features.layers) * setup.draft.config.hidden_size * (4 if device == "cpu" else 2)
 
 
 def _warn(config: EngineConfig, workers: Sequence[ResetReply], target_kernels: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from outrider.cluster.costs import CostCurve
@@ -11,6 +11,7 @@ from outrider.cluster.trees import follow, subtree
 from outrider.wire.bands import PRIORS
 from outrider.wire.worker_pb2 import Proposal, Tree
 
+_PRIOR_ACCEPTANCE = 0.6
 _LEAST_GAIN = 1.05  # a smaller predicted speed-up is within the error of the prediction
 
 
@@ -62,14 +63,19 @@ class AdaptiveLength:
         self._scratch_rows = 0  # that come with a proposal
 
     def acceptance(self, state: DecoderState) -> float:
-        usual = 0.8 if state.request.settings.external_draft.tokens else self._overall.estimate(0.6, weight=1)
+        usual = (
+            0.8 if state.request.settings.external_draft.tokens else self._overall.estimate(_PRIOR_ACCEPTANCE, weight=1)
+        )
         return self._by_request.get(state, _Rate()).estimate(usual, weight=8)
 
-    def plan(self, limits: Mapping[DecoderState, int], rows: int) -> DraftPlan:
-        """Decide who drafts in a round that has `rows` rows anyway, and when each should stop."""
+    def plan(self, limits: Mapping[DecoderState, int], rows: int, untried: Container[DecoderState] = ()) -> DraftPlan:
+        """Decide who drafts in a round that has `rows` rows anyway, and when each should stop.
+
+        The `untried` are not held to the poor record of others.
+        """
         if not limits or not self.verify_cost(rows):
             return DraftPlan({state: Allowance(min(limit, 1)) for state, limit in limits.items() if limit})
-        acceptance = {state: self.acceptance(state) for state in limits}
+        acceptance = {s: max(self.acceptance(s), _PRIOR_ACCEPTANCE if s in untried else 0) for s in limits}
         # The token at depth d is worth acceptance^d. Take tokens in order of worth, as far as is fastest.
         offers = [(acceptance[s] ** depth, depth, s) for s, limit in limits.items() for depth in range(1, limit + 1)]
         offers.sort(key=lambda offer: -offer[0])
@@ -89,6 +95,16 @@ class AdaptiveLength:
         prices = [speed * self._next_cost(rows, len(caps), depth) for depth in range(1, max(caps.values(), default=0))]
         floors = {s: [*(price / acceptance[s] for price in prices[: cap - 1]), math.inf] for s, cap in caps.items()}
         return DraftPlan({state: Allowance(limits[state], floors[state]) for state in caps}, speed)
+
+    def likely_to_draft(
+        self, limits: Mapping[DecoderState, int], rows: int, untried: Collection[DecoderState]
+    ) -> set[DecoderState]:
+        """Once prompts have been read, in rounds of `rows` rows. In doubt, all are."""
+        # Below its smallest measurement the curve is proportional, which would make any draft look useless.
+        if math.isclose(self.verify_cost(2 * rows), 2 * self.verify_cost(rows)):
+            return set(limits)
+        chosen = self.plan(limits, rows, untried).allowances
+        return {*chosen, *untried} if chosen else set()
 
     def worth_catching_up(
         self, lags: Mapping[DecoderState, int], limits: Mapping[DecoderState, int], rows: int

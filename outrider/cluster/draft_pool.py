@@ -21,7 +21,7 @@ class DraftPool:
         eviction: Eviction | None = None,
     ) -> None:
         check = partial(is_sound, settings=settings, vocab_size=vocab_size)
-        self.members = [SharedDrafter(link, eviction, check) for link in links]
+        self.members = [SharedDrafter(link, eviction, check, settings.relay_bytes) for link in links]
         self.settings = settings
         self.info = links[0].info  # as far as the draft method decides it, all have the same
         self.enabled = True

@@ -6,6 +6,7 @@ from outrider.cluster.request import Request
 from outrider.shapes import Schedule
 
 MOST_VERDICTS = 16  # that a drafter prepares for ahead, for one request
+RELAY_BYTES = 32 << 20  # of hidden states, kept for one request or sent in one call
 _ADAPTIVE_WIDTH = 4
 
 
@@ -20,6 +21,8 @@ class DraftSettings:
     external_only: bool = False  # there is no drafter but for the callers' own guesses
     ahead: bool | None = None  # None leaves it to the hardware
     scratch_nodes: int = 0  # in a proposal, besides `max_nodes`
+    position_bytes: int = 0  # of the hidden states that a head reads for one token
+    relay_bytes: int = RELAY_BYTES
 
     @property
     def small_lag(self) -> int:

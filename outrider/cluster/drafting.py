@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.draft_length import AdaptiveLength, Allowance, Allowances, one_step
 from outrider.cluster.draft_pool import DraftPool
+from outrider.cluster.feature_demand import FeatureDemand
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.probes import Probes
 from outrider.cluster.proposals import Proposals
@@ -22,6 +23,7 @@ class Drafting:
         self._pool, self._settings, self._metrics = pool, pool.settings, metrics
         self._adaptive, self._probes = AdaptiveLength(), Probes()
         self._proposals = Proposals(pool, self._adaptive, self._probes)
+        self._demand = FeatureDemand(pool)
         self._allowances: Allowances = {}  # of this round
         self._hits: Collection[DecoderState] = ()  # likewise: the requests whose proposal was made ahead
 
@@ -36,6 +38,8 @@ class Drafting:
         proposals = {state: proposal for state in (*given, *free) if (proposal := self._proposals.get(state))}
         trees = {state: proposal.tree for state, proposal in proposals.items() if state in given}
         trees |= self._adaptive.trim({s: p for s, p in proposals.items() if s in free}, rows, chosen.speed)
+        if self._pool.info.features.layers:
+            self._update_demand(plan, crowd, given)
         self._proposals.catch_up(self._worth_catching_up(plan, crowd))
 
         unserved = [state for state in given if state.request.draft_len and state not in trees]
@@ -51,16 +55,14 @@ class Drafting:
             drafting = {work.state: tree for work, tree in trees.items() if work.state in self._allowances}
             self._proposals.ask_ahead(drafting, self._allowances, _rows(trees))
 
-    def features(self, work: Work) -> Features | None:
+    def features(self, trees: Mapping[Work, Tree]) -> Mapping[Work, Features]:
         """The hidden states to ask the target for."""
-        features = self._pool.info.features
-        is_read = features.layers and (work.decodes or not features.newest_only)
-        return features if is_read and self._cap(work.state) else None
+        return self._demand.features(trees) if self._pool.info.features.layers else {}
 
     def overhear(self, state: DecoderState, verdict: Verdict) -> None:
         if verdict.scratch_draws or verdict.HasField("hidden_states"):
             positions = 1 if self._pool.info.features.newest_only else 4 * self._settings.catch_up_chunk
-            self._pool.of(state).relay.keep(state, verdict, positions)
+            self._pool.of(state).relay.keep(state, verdict, positions, self._settings.relay_bytes)
 
     def learn(self, trees: Mapping[Work, Tree], seconds: float) -> None:
         """After the commit: the target took `seconds` to verify these."""
@@ -78,7 +80,7 @@ class Drafting:
 
     def release(self, state: DecoderState) -> None:
         self._pool.release(state)
-        for part in (self._adaptive, self._probes, self._proposals):
+        for part in (self._adaptive, self._probes, self._proposals, self._demand):
             part.forget(state)
 
     def _lengths(self, plan: Plan) -> tuple[Allowances, Depths]:
@@ -98,7 +100,21 @@ class Drafting:
             allowances = {**given, **self._adaptive.plan(missed, rows + ready).allowances}
         if probe := self._probes.choose(free, self._allowances):
             allowances = {probe: one_step(free[probe]), **allowances}
+        # An empty proposal would count as a miss, so these wait for the hidden states of one more round.
+        allowances = {s: a for s, a in allowances.items() if s in given or not self._demand.is_stale(s)}
         return await self._proposals.ask(allowances, rows)
+
+    def _update_demand(self, plan: Plan, crowd: int, given: Allowances) -> None:
+        """Work out who is going to draft, at the batch size that is coming."""
+        limits = {w.state: n for w in plan if (n := self._limit(w.state)) and self._pool.of(w.state).link.ready}
+        lengths = {state: self._settings.given_length(state.request, crowd) for state in limits}
+        free = {state: limit for state, limit in limits.items() if lengths[state] is None}
+        drafting = {state for state in limits if lengths[state] or state in given}
+        probed = (self._probes.due, self._probes.under_way)
+        drafting.update(state for state in free if state in self._allowances or state in probed)
+        if reading := [work.state for work in plan if not work.may_draft]:  # this round's choices then say little
+            drafting |= self._adaptive.likely_to_draft(free, crowd, free.keys() & reading)
+        self._demand.update(plan, drafting, free)
 
     def _worth_catching_up(self, plan: Plan, crowd: int) -> list[DecoderState]:
         """The requests that their drafter is behind on, and that are going to need it."""

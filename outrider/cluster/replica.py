@@ -57,14 +57,14 @@ class Replica:
             drafting.learn(trees, seconds)
 
     async def _verify(self, trees: Mapping[Work, Tree]) -> Sequence[Verdict]:
-        cache = self.scheduler.cache
+        cache, features = self.scheduler.cache, self._drafting.features(trees)
         tasks = [
             VerifyTask(
                 sequence=cache.update(work.state, work.end),
                 tree=tree,
                 readouts=work.state.family.readouts(work.start, work.end),
                 candidates=work.state.family.candidates(),
-                features=self._drafting.features(work),
+                features=features.get(work),
             )
             for work, tree in trees.items()
         ]

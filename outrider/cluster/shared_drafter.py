@@ -39,9 +39,15 @@ class Order:
 
 class SharedDrafter:
     def __init__(
-        self, link: WorkerLink, eviction: Eviction | None, is_sound: Callable[[Proposal, ProposeTask], bool]
+        self,
+        link: WorkerLink,
+        eviction: Eviction | None,
+        is_sound: Callable[[Proposal, ProposeTask], bool],
+        relay_bytes: int,
     ) -> None:
+        """`relay_bytes` of hidden states may go in one call."""
         self.link = link
+        self._relay_bytes = relay_bytes
         self.cache = mirror_of(link.epoch, link.info, eviction)
         self.relay = Relay()
         self.states: set[DecoderState] = set()  # those that it drafts for
@@ -104,10 +110,17 @@ class SharedDrafter:
 
     async def _exchange(self) -> None:
         """Runs to its end even if the rounds have stopped waiting, because the drafter's cache has moved on."""
-        tasks = {s: task for order in self._sent for s, task in order.tasks.items() if self._complete(s, task)}
+        tasks: dict[DecoderState, ProposeTask] = {}
+        room = self._relay_bytes
+        for state, task in (item for order in self._sent for item in order.tasks.items()):
+            size = self.relay.backlog_bytes(state)
+            if (size <= room or not tasks) and self._complete(state, task):
+                tasks[state], room = task, room - size
         if not tasks:
             return
         request = ProposeRequest(call=self.cache.next_call(), tasks=tasks.values(), hit_rates=self._sent[0].hit_rates)
+        for state, sent in zip(tasks, request.tasks, strict=True):
+            self.relay.hand_over(state, sent)  # not into the order's own task, which would be one more copy
         try:
             reply = await self.link.propose(request)
         except WorkerError:
@@ -137,5 +150,4 @@ class SharedDrafter:
         if task.HasField("ahead") and self.cache.room(state) < entries:  # an attention window caps it
             return False
         task.sequence.CopyFrom(self.cache.update(state, end))
-        self.relay.hand_over(state, task)
         return True

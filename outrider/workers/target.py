@@ -188,14 +188,16 @@ def _judge(tree: DraftTree, at_node: Sequence[Pick], walked: Sequence[int]) -> V
 
 def _states(rows: _Rows, path: Tensor | None, by_layer: Mapping[int, Tensor]) -> Callable[[int], HiddenStates]:
     """Of the computed tokens and the walk, to be cut once it is known how many nodes were accepted."""
-    features, computed = rows.task.features, rows.root + 1 - rows.first
+    features = rows.task.features
+    first = rows.root if features.newest_only else rows.first
+    computed, position = rows.root + 1 - first, rows.sequence.start + first - rows.first
     layers = [by_layer[layer] for layer in features.layers]
-    kept = torch.arange(rows.first, rows.root + 1, device=layers[0].device)
+    kept = torch.arange(first, rows.root + 1, device=layers[0].device)
     kept = kept if path is None else torch.cat([kept, rows.root + path[1:]])
     states = transfer.download(torch.stack([layer[kept] for layer in layers], dim=1))
 
     def cut(accepted: int) -> HiddenStates:
         skipped = computed + accepted - 1 if features.newest_only else 0
-        return pack_states(states[skipped : computed + accepted], rows.sequence.start + skipped)
+        return pack_states(states[skipped : computed + accepted], position + skipped)
 
     return cut
