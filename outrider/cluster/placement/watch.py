@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import ray
-from ray.core.generated.gcs_pb2 import GcsNodeInfo
 from ray.exceptions import RayError
 
 _INTERVAL = 1.0  # seconds
@@ -28,8 +27,8 @@ def ray_fault(node_ids: Collection[str], seconds: float) -> str | None:
     for node_id in (node.node_id, *node_ids):
         if node_id not in known:
             return "Ray's GCS has been restarted, and has forgotten a node"
-        if known[node_id].state != GcsNodeInfo.ALIVE:
-            return f"Ray has lost its raylet on {known[node_id].node_manager_hostname}"
+        if (info := known[node_id]).state != info.ALIVE:
+            return f"Ray has lost its raylet on {info.node_manager_hostname}"
     return None
 
 
