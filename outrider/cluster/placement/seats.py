@@ -16,6 +16,7 @@ from outrider.errors import StartupError
 
 _TOKEN_MEMORY = 1 << 20  # a bundle has to reserve something, and CPUs are not reserved unless the config says so
 _POLL = 0.05  # seconds
+_USUAL_SECONDS = 2  # within which Ray places what it has room for
 
 
 class Seat(NamedTuple):
@@ -52,17 +53,18 @@ async def reserve(
 
     `gpu_obstacle` says why the GPUs that Ray has found cannot be used, if they cannot.
     """
-    deadline = time.monotonic() + config.placement_timeout
+    started = time.monotonic()
     counts: dict[Role, int] = {"target": config.data_parallel_size, "draft": config.draft_replicas * config.has_drafter}
 
     async def wait_for(claims: Sequence[_Claim]) -> None:
         while lacking := await asyncio.to_thread(lambda: "; ".join(str(claim) for claim in claims if not claim.host)):
-            if time.monotonic() > deadline:
+            if time.monotonic() - started > config.placement_timeout:
                 raise StartupError(
                     f"gave up after {config.placement_timeout:g} s (--placement-timeout): {lacking}; "
                     f"the cluster has {_listed(_offered()) or 'nothing'}"
                 )
-            report(f"waiting for resources: {lacking}")
+            if time.monotonic() - started > _USUAL_SECONDS:
+                report(f"waiting for resources: {lacking}")
             await asyncio.sleep(_POLL)
 
     if "auto" in (config.device, config.draft_device):  # it goes by the GPUs of hosts that may have yet to join
