@@ -85,6 +85,6 @@ def test_text_is_cut_at_the_earliest_stop_and_held_back_until_then(stops, kept):
 
 def test_a_sentencepiece_vocabulary():
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "<0x0A>": 1, "<s>": 2, "é": 3}, "<s>"))
-    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     vocabulary = Vocabulary.of(PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>"), 4, [])
     assert [vocabulary.text(token) for token in range(4)] == [b" a", b"\n", b"", "é".encode()]
