@@ -9,6 +9,7 @@ import click
 from tqdm import tqdm
 
 from outrider.cli.common import POSITIVE, PRECISION, Command
+from outrider.cluster.start_log import StartLog
 from outrider.config import Device
 from outrider.errors import OutriderError
 from outrider.training.settings import Method, TrainSettings
@@ -46,7 +47,8 @@ def train(**flags: Any) -> None:
 
     PROMPTS is a file as for `outrider bench`. Serve the result with --draft OUTPUT.
     """
-    from outrider.training.run import train
+    with StartLog("importing torch and transformers"):
+        from outrider.training.run import train
 
     try:
         settings = TrainSettings(**flags)
