@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from outrider.version import __version__
+from outrider.workers.cuda import cuda_obstacle
 
 _PACKAGES = ("torch", "triton", "transformers", "numpy", "grpcio", "protobuf", "xgrammar", "ray")
 
@@ -43,6 +44,7 @@ def describe() -> dict[str, str]:
         "C extension": "built" if importlib.util.find_spec("outrider.kernels._native") else "absent",
         "Python": platform.python_version(),
         "CUDA of torch": torch.version.cuda or "none",
+        "CUDA": cuda_obstacle() or "works",
     } | {package: _version(package) for package in _PACKAGES}
 
 

@@ -65,8 +65,8 @@ def _speeds(steps: Mapping[str, Results]) -> Iterator[str]:
         if cases := results.read("case"):
             heading = ["Case", "Tokens/s", "Acceptance", "With prefill", "Tokens a draft", "Warm-up, s", "Peak GPU GiB"]
             yield _table(heading, map(_speed, cases))
-            yield "A round, with times in milliseconds:"
-            heading = ["Case", "Acceptance", "Rounds", "Round", *(phase.title() for phase in _PHASES)]
+            yield "The mean round, with times in milliseconds:"
+            heading = ["Case", "Acceptance", "Rounds", "Requests", "Round", *(phase.title() for phase in _PHASES)]
             yield _table([*heading, "Coordinator CPU", "Target graphs", "Draft graphs"], map(_round, cases))
 
 
@@ -87,7 +87,8 @@ def _round(case: Record) -> list[str]:
     window, rounds = case["window"], case["window"]["rounds"]
     times = [_ratio(1000 * window[name], rounds, 2) for name in ("seconds", *_PHASES, "coordinator_cpu")]
     replays = [_ratio(window.get(f"{role}_replays", 0), rounds, 1) for role in ("target", "draft")]
-    return [case["name"], _acceptance(case), f"{rounds:.0f}", *times, *replays]
+    requests = _ratio(window["tokens"] - window["accepted"], rounds, 1)  # the target adds one token for each
+    return [case["name"], _acceptance(case), f"{rounds:.0f}", requests, *times, *replays]
 
 
 def _acceptance(case: Record) -> str:
