@@ -38,6 +38,9 @@ class StandIn(services.WorkerServicer, services.TargetWorkerServicer, services.D
     def Reset(self, request: wire.ResetRequest, context: object) -> wire.ResetReply:
         return wire.ResetReply(pages=1 << 19, max_len=1 << 24)
 
+    def LoadGrammar(self, request: wire.Grammar, context: object) -> wire.LoadGrammarReply:
+        return wire.LoadGrammarReply()
+
     def Propose(self, request: wire.ProposeRequest, context: object) -> wire.ProposeReply:
         reply = wire.ProposeReply(steps=DRAFT_LEN)
         for length in (min(task.max_len, DRAFT_LEN) for task in request.tasks):
