@@ -68,6 +68,8 @@ def beyond_the_limits() -> Iterator[Case]:
     yield _chat("8 MiB of messages with emoji", lambda: _messages(8000, "\N{HORSE}" + _words(1000)))
     yield _chat("16,384 messages, too long", lambda: _messages(16384, _words(60)))
     yield _chat("a schema of 4 MiB", lambda: {"structured_outputs": {"json": {"enum": _ids(700_000)}}})
+    yield _chat("7 MiB of JSON in a string", lambda: {"chat_template_kwargs": json.dumps({"a": [[]] * 1_800_000})})
+    yield _completion("65,536 bad entries of logit_bias", lambda: {"logit_bias": {f"x{i}": "y" for i in range(65536)}})
     yield _completion("512 prompts, n 128", lambda: {"prompt": ["a"] * 512, "n": 128})
     yield _completion("a full context, n 128", lambda: {"prompt": _ids(CONTEXT - 9), "n": 128})
     yield _completion("a full context, prompt_logprobs 100", lambda: {"prompt": _ids(130000), "prompt_logprobs": 100})
@@ -105,8 +107,17 @@ def within_the_limits() -> Iterator[Case]:
         ),
     )
     yield _completion(
-        "a prediction of a full context",
-        lambda: {"external_draft": {"token_ids": _ids(CONTEXT)}, "max_tokens": 200, "ignore_eos": True},
+        "a prediction of a full context, n 7",
+        lambda: {"external_draft": {"token_ids": _ids(CONTEXT)}, "n": 7, "max_tokens": 200, "ignore_eos": True},
+    )
+    yield _completion(
+        "64 beams, 128 stop tokens", lambda: {"use_beam_search": True, "n": 64, "stop_token_ids": _ids(128)}
+    )
+    yield _completion("130,000 keys of metadata", lambda: {"metadata": {f"k{i}": "vv" for i in range(130_000)}})
+    yield _post(
+        "a response that echoes 500,000 numbers",
+        "/v1/responses",
+        lambda: {"input": "a", "max_output_tokens": 1, "text": {"format": {"type": "text", "x": [1.2e-200] * 500_000}}},
     )
     yield _chat("28 tools, 20 MiB compiled", lambda: _tools(28))
     yield _post("/tokenize, 1 MiB", "/tokenize", lambda: {"prompt": _words(MIB), "return_token_strs": True})

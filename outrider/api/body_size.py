@@ -1,5 +1,6 @@
 """Measuring a body before it is parsed. Parsed, 16 MiB of empty lists or messages would take most of a gigabyte."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,38 +8,45 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from outrider.errors import InvalidRequestError
 
-MAX_CONTAINERS = 1 << 18
+TOO_LARGE = "request_too_large"  # an error's code
+MAX_ITEMS = 1 << 18
 _MAX_VALUES, _VALUES_PER_TOKEN = 1 << 20, 2
 _MAX_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN = 8 << 20, 64
 
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5  # protobuf's wire types
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))  # every byte of a varint but its last
+_SLICE = 256 << 10  # bytes that are measured without a pause
+
+
+def max_text_bytes(max_model_len: int) -> int:
+    return max(_MAX_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN * max_model_len)
 
 
 @dataclass
 class BodySize:
     max_model_len: int
     text_bytes: int = 0
-    values: int = 0  # numbers, strings and keys
-    containers: int = 0  # objects and arrays, or the fields of a protobuf message
+    values: int = 0  # of any kind, keys included
+    items: int = 0  # the costlier ones: strings, objects and arrays, or the fields of a protobuf message
 
     @property
     def parsed_bytes(self) -> int:
         """Roughly the memory that the body takes as Python objects. The work of preparing it grows alike."""
-        return self.text_bytes + 32 * self.values + 128 * self.containers
+        return self.text_bytes + 32 * self.values + 64 * self.items
 
     def check(self) -> None:
         context = self.max_model_len
         for count, limit, unit in (
-            (self.text_bytes, max(_MAX_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN * context), "bytes of text"),
+            (self.text_bytes, max_text_bytes(context), "bytes of text"),
             (self.values, max(_MAX_VALUES, _VALUES_PER_TOKEN * context), "token ids and other values"),
         ):
             if count > limit:
-                message = f"the request has more than {limit:,} {unit}; the maximum context length is {context} tokens"
+                advice = f"send fewer prompts at once, each within the maximum context length of {context} tokens"
+                message = f"the request has more than {limit:,} {unit}; {advice}"
                 raise InvalidRequestError(message, code="context_length_exceeded")
-        if self.containers > MAX_CONTAINERS:
-            message = f"the request has more than {MAX_CONTAINERS:,} objects and arrays"
-            raise InvalidRequestError(message, code="request_too_large")
+        if self.items > MAX_ITEMS:
+            message = f"the request has more than {MAX_ITEMS:,} strings, objects and arrays"
+            raise InvalidRequestError(message, code=TOO_LARGE)
 
 
 class JsonMeter:
@@ -55,16 +63,38 @@ class JsonMeter:
         part = part.removesuffix(b"\\")
         runs = part.split(b'"')
         structure = b"".join(runs[self._in_string :: 2])
+        opened_strings = (len(runs) - self._in_string) // 2
         self._in_string ^= len(runs) % 2 == 0
         self._size.text_bytes += len(part) - len(structure) - (len(runs) - 1)
         self._size.values += structure.count(b",") + structure.count(b":")
-        self._size.containers += structure.count(b"[") + structure.count(b"{")
+        self._size.items += structure.count(b"[") + structure.count(b"{") + opened_strings
+
+
+def parse_json(text: str | bytearray) -> Any:
+    """The parser lets no other thread run, except while it calls back into Python."""
+    return json.loads(text, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
+
+
+class EmbeddedJson:
+    """Parses the JSON that comes as a string inside a body. Together, such strings have the limits of a body."""
+
+    def __init__(self) -> None:
+        self._size = BodySize(max_model_len=0)
+
+    def parse(self, text: str) -> Any:
+        meter = JsonMeter(self._size)
+        for start in range(0, len(text), _SLICE):
+            meter.add(text[start : start + _SLICE].encode(errors="replace"))
+            if self._size.values > _MAX_VALUES or self._size.items > MAX_ITEMS:
+                limits = f"{_MAX_VALUES:,} values, or {MAX_ITEMS:,} strings, objects and arrays"
+                raise InvalidRequestError(f"the JSON in the request's strings has more than {limits}", code=TOO_LARGE)
+        return parse_json(text)
 
 
 def measure_message(data: memoryview, descriptor: Any, size: BodySize) -> None:
     """Add a serialised protobuf message to `size`, or as much of it as shows that it has too many fields."""
     offset, fields = 0, descriptor.fields_by_number
-    while offset < len(data) and size.containers <= MAX_CONTAINERS:
+    while offset < len(data) and size.items <= MAX_ITEMS:
         tag, offset = _varint(data, offset)
         if (wire_type := tag & 7) == _VARINT:
             offset = _varint(data, offset)[1]
@@ -75,7 +105,7 @@ def measure_message(data: memoryview, descriptor: Any, size: BodySize) -> None:
             offset = start + length
             if length:
                 _measure_payload(data[start:offset], fields.get(tag >> 3), size)
-        size.containers += 1
+        size.items += 1
 
 
 def _measure_payload(payload: memoryview, field: Any, size: BodySize) -> None:
@@ -86,7 +116,8 @@ def _measure_payload(payload: memoryview, field: Any, size: BodySize) -> None:
     elif field.type == FieldDescriptor.TYPE_DOUBLE:
         size.values += len(payload) // 8
     else:
-        size.values += len(payload.tobytes().translate(None, _CONTINUATION_BYTES))
+        for start in range(0, len(payload), _SLICE):
+            size.values += len(payload[start : start + _SLICE].tobytes().translate(None, _CONTINUATION_BYTES))
 
 
 def _varint(data: memoryview, offset: int) -> tuple[int, int]:

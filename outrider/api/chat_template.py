@@ -1,6 +1,7 @@
 """Rendering a conversation. What a model's template would silently drop is written into the messages instead."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,6 +9,7 @@ from typing import Any, cast
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
+from outrider.api.body_size import EmbeddedJson
 from outrider.api.schema.prompts import Chat, Message, ToolCall
 from outrider.api.tools import LLAMA3, TAGGED
 from outrider.errors import InvalidRequestError, RequestError, first_line
@@ -77,27 +79,27 @@ class ChatTemplate:
 
     def _messages(self, messages: Sequence[Message]) -> list[Json]:
         rendered: list[Json] = []
-        after_result = False
-        for message in messages:
-            optional = {"name": message.name, "tool_call_id": message.tool_call_id}
-            fields: Json = {name: value for name, value in optional.items() if value is not None}
-            fields |= {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": message.content or "",
-            }
-            if reasoning := message.reasoning or message.reasoning_content:
-                fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
-            if message.tool_calls and self._shows_calls:
-                fields["tool_calls"] = [_with_decoded_arguments(call) for call in message.tool_calls]
-            elif message.tool_calls:
-                calls = [self.tool_format.write(c.function.name, c.function.arguments) for c in message.tool_calls]
-                fields["content"] = "\n".join(filter(None, [fields["content"], *calls]))
-            if message.role == "tool" and not self._shows_results:
-                earlier = rendered.pop()["content"] + "\n" if after_result else ""  # roles may have to alternate
-                fields = {"role": "user", "content": f"{earlier}<tool_response>\n{fields['content']}\n</tool_response>"}
-            rendered.append(fields)
-            after_result = message.role == "tool"
+        embedded = EmbeddedJson()
+        for are_results, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
+            if are_results and not self._shows_results:  # as one turn, since roles may have to alternate
+                results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
+                rendered.append({"role": "user", "content": "\n".join(results)})
+            else:
+                rendered += [self._message(message, embedded) for message in run]
         return rendered
+
+    def _message(self, message: Message, embedded: EmbeddedJson) -> Json:
+        optional = {"name": message.name, "tool_call_id": message.tool_call_id}
+        fields: Json = {name: value for name, value in optional.items() if value is not None}
+        fields |= {"role": "system" if message.role == "developer" else message.role, "content": message.content or ""}
+        if reasoning := message.reasoning or message.reasoning_content:
+            fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if message.tool_calls and self._shows_calls:
+            fields["tool_calls"] = [_with_decoded_arguments(call, embedded) for call in message.tool_calls]
+        elif message.tool_calls:
+            calls = [self.tool_format.write(c.function.name, c.function.arguments) for c in message.tool_calls]
+            fields["content"] = "\n".join(filter(None, [fields["content"], *calls]))
+        return fields
 
     def _with_instructions(self, messages: list[Json], tools: Sequence[Json]) -> list[Json]:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -117,11 +119,11 @@ class ChatTemplate:
         return ""
 
 
-def _with_decoded_arguments(call: ToolCall) -> Json:
+def _with_decoded_arguments(call: ToolCall, embedded: EmbeddedJson) -> Json:
     """Templates expect an object. A call that was cut short is left as it was written."""
     fields = call.model_dump()
     with contextlib.suppress(ValueError, RecursionError):
-        fields["function"]["arguments"] = json.loads(call.function.arguments or "{}")
+        fields["function"]["arguments"] = embedded.parse(call.function.arguments or "{}")
     return fields
 
 

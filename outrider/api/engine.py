@@ -50,7 +50,7 @@ class Engine:
 
         The cheapest reasons to refuse it come first, and none of its prompts starts unless all can.
         """
-        limits.check_sequences(len(sources), options)
+        limits.check_options(len(sources), options)
         with self.coordinator.reserve():
             answer, source, requests = await self.background.run(
                 size, self._prepare, sources, options, default_max_tokens
@@ -62,7 +62,7 @@ class Engine:
         style = self.model.template.tool_format
         parser = partial(ToolCallParser, style, functions, answer.kind) if functions else None
         pacer = self.background.pacer()
-        return [Generation(family, self.coordinator, self.model, parser, self.background, pacer) for family in families]
+        return [Generation(family, self.coordinator, self.model, parser, pacer) for family in families]
 
     async def complete(self, source: Chat | Text, options: Options) -> Completion:
         generation = await self.generate(source, options)

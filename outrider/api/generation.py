@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from outrider.api.background import Background, Pacer
+from outrider.api.background import Pacer
 from outrider.api.served_model import ServedModel
 from outrider.api.tools import Part, ToolCallParser
 from outrider.cluster.coordinator import Coordinator
@@ -16,7 +16,6 @@ from outrider.wire import inference_pb2 as wire
 from outrider.wire.worker_pb2 import Reading
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_BYTES_PER_TOKEN = 32  # as `Background` measures a job
 
 
 class Logprob(NamedTuple):
@@ -48,14 +47,12 @@ class Generation:
         coordinator: Coordinator,
         model: ServedModel,
         parser: Callable[[], ToolCallParser] | None,
-        background: Background,
         pacer: Pacer,
     ) -> None:
         self.pacer = pacer  # for all that is done on the event loop to deliver the request
         self._family = family
         self._coordinator = coordinator
         self._model = model
-        self._background = background
         self._parsers: dict[int, ToolCallParser] | None = defaultdict(parser) if parser else None
 
     def cancel(self) -> None:
@@ -79,8 +76,7 @@ class Generation:
             if last:
                 responses[-1].summary.CopyFrom(self._summary(index, state))
                 if request.settings.external_draft.tokens:
-                    size = _BYTES_PER_TOKEN * (len(request.settings.external_draft.tokens) + state.output_len)
-                    await self._background.run(size, _score_prediction, state, responses[-1].summary.usage)
+                    await _score_prediction(state, responses[-1].summary.usage, self.pacer)
             scores_prompt = request.prompt_logprobs is not None and index not in started
             started.add(index)
             yield Update(
@@ -157,11 +153,12 @@ def _message(entry: Logprob) -> wire.TokenLogprob:
     )
 
 
-def _score_prediction(state: DecoderState, usage: wire.Usage) -> None:
+async def _score_prediction(state: DecoderState, usage: wire.Usage, pacer: Pacer) -> None:
     """From the output alone, so that usage does not depend on what happened to be drafted."""
     guess = state.request.settings.external_draft.tokens
     alignment = Alignment(guess)
     for token in state.tokens[len(state.request.prompt) :]:
         alignment.add(token)
+        await pacer.step()
     usage.accepted_prediction_tokens = alignment.matched
     usage.rejected_prediction_tokens = len(guess) - alignment.matched

@@ -1,5 +1,6 @@
 """Limits on products of a request's sizes. Each size alone has its own limit, beside its field in `schema/`."""
 
+from outrider.api.body_size import TOO_LARGE
 from outrider.api.schema.options import Options
 from outrider.errors import InvalidRequestError
 
@@ -8,36 +9,42 @@ MAX_FORKED_TOKENS = 1 << 20  # one round gives each sequence of a prompt its own
 MAX_HELD_TOKENS = 1 << 24  # which are kept until the reply has been written
 MAX_PROMPT_LOGPROBS = 1 << 20  # of one prompt, which are one message over gRPC
 MAX_LOGPROBS = 1 << 22
+MAX_BEAM_ENDS = 1 << 13  # every beam offers a candidate for each stop token, at every step
 MAX_SETTINGS_BYTES = 128 << 20
 
 
-def check_sequences(prompts: int, options: Options) -> None:
+def check_options(prompts: int, options: Options) -> None:
+    """All that can be checked before tokenising."""
+    field = _width_field(options)
     if (sequences := prompts * options.sequences) > MAX_SEQUENCES:
-        raise _refusal(_width_field(options), f"prompts * {_width_field(options)}", sequences, MAX_SEQUENCES)
+        raise _refusal(field, f"prompts * {field}", sequences, MAX_SEQUENCES)
+    if options.use_beam_search and (ends := options.sequences * len(options.stop_token_ids)) > MAX_BEAM_ENDS:
+        raise _refusal("stop_token_ids", f"{field} * stop_token_ids", ends, MAX_BEAM_ENDS)
 
 
-def check_prompt(prompts: int, length: int, options: Options) -> None:
-    """For one of a request's prompts, which has `length` tokens."""
-    field, tokens = _width_field(options), options.sequences * length
+def check_prompt(length: int, predicted: int, options: Options) -> None:
+    """For one prompt of `length` tokens, whose prediction has `predicted`."""
+    field, tokens = _width_field(options), options.sequences * (length + predicted)
     if options.sequences > 1 and tokens > MAX_FORKED_TOKENS:
-        raise _refusal(field, f"{field} * prompt tokens", tokens, MAX_FORKED_TOKENS)
-    if prompts * tokens > MAX_HELD_TOKENS:
-        raise _refusal("prompt", f"prompts * {field} * prompt tokens", prompts * tokens, MAX_HELD_TOKENS)
+        raise _refusal(field, f"{field} * tokens of prompt and prediction", tokens, MAX_FORKED_TOKENS)
     if (logprobs := _prompt_logprobs(length, options)) > MAX_PROMPT_LOGPROBS:
         raise _refusal(_logprobs_field(options), "prompt tokens * (1 + alternatives)", logprobs, MAX_PROMPT_LOGPROBS)
 
 
-def max_tokens_within_logprobs(prompts: int, length: int, options: Options, max_tokens: int) -> int:
-    """A default `max_tokens` is lowered to fit, since few outputs reach it. One that the request gave is refused."""
-    choices, of_prompt = prompts * options.n, _prompt_logprobs(length, options)
+def check_totals(prompt_tokens: int, output_tokens: int, options: Options) -> None:
+    """For the sums, over a request's prompts so far, of their lengths and their `max_tokens`."""
+    if (tokens := options.sequences * prompt_tokens) > MAX_HELD_TOKENS:
+        raise _refusal("prompt", f"{_width_field(options)} * tokens of all prompts", tokens, MAX_HELD_TOKENS)
     per_token = 0 if options.top_n is None else 1 + options.top_n
-    if options.max_tokens is None and per_token:
-        fitting = (MAX_LOGPROBS // choices - of_prompt) // per_token
-        max_tokens = min(max_tokens, max(fitting, options.min_tokens, 1))
-    if (logprobs := choices * (of_prompt + max_tokens * per_token)) > MAX_LOGPROBS:
-        product = "prompts * n * scored tokens * (1 + alternatives)"
-        raise _refusal(_logprobs_field(options), product, logprobs, MAX_LOGPROBS)
-    return max_tokens
+    if (logprobs := options.n * (_prompt_logprobs(prompt_tokens, options) + output_tokens * per_token)) > MAX_LOGPROBS:
+        raise _refusal(_logprobs_field(options), "n * scored tokens * (1 + alternatives)", logprobs, MAX_LOGPROBS)
+
+
+def longest_output(length: int, options: Options) -> int | None:
+    """That the limit on log probabilities allows after one prompt of `length` tokens, if it applies."""
+    if options.top_n is None:
+        return None
+    return max(1, (MAX_LOGPROBS // options.n - _prompt_logprobs(length, options)) // (1 + options.top_n))
 
 
 def check_settings(prompts: int, size: int) -> None:
@@ -61,4 +68,4 @@ def _logprobs_field(options: Options) -> str:
 
 def _refusal(param: str, product: str, value: int, limit: int) -> InvalidRequestError:
     message = f"{param}: {product} is {value:,}, and may be at most {limit:,}; ask for less, or in several requests"
-    return InvalidRequestError(message, param, "request_too_large")
+    return InvalidRequestError(message, param, TOO_LARGE)

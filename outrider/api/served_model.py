@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from outrider.api import limits, tokenizing
+from outrider.api.body_size import TOO_LARGE, max_text_bytes
 from outrider.api.chat_template import ChatTemplate
 from outrider.api.constraints import Answer, reasoning_of
 from outrider.api.schema.options import Options, ReasoningConfig, SamplingDefaults
@@ -46,6 +47,9 @@ class ServedModel:
 
     def detokenize(self, tokens: list[int], param: str = "tokens") -> str:
         self._check_ids(tokens, param)
+        limit, pieces = max_text_bytes(self.max_model_len), self.vocabulary.pieces
+        if sum(len(pieces[token]) for token in tokens) > limit:
+            raise InvalidRequestError(f"{param}: they spell more than {limit:,} bytes", param, TOO_LARGE)
         return tokenizing.decode(self.tokenizer, tokens)
 
     def requests(
@@ -87,12 +91,14 @@ class ServedModel:
         )
 
         requests, trigger = {}, self.template.tool_format.trigger
+        prompt_tokens = output_tokens = 0
         # The longest is the likeliest to be refused, and then the others need not be tokenised.
         for index, source in sorted(enumerate(sources), key=lambda each: -_length(each[1])):
             prompt, turn = self._prompt(source, must_fit=True)
             max_tokens = self._max_tokens(source, len(prompt), options, default_max_tokens)
-            limits.check_prompt(len(sources), len(prompt), options)
-            max_tokens = limits.max_tokens_within_logprobs(len(sources), len(prompt), options, max_tokens)
+            prompt_tokens, output_tokens = prompt_tokens + len(prompt), output_tokens + max_tokens
+            limits.check_prompt(len(prompt), len(shared.external_draft.tokens), options)
+            limits.check_totals(prompt_tokens, output_tokens, options)
             reasoning = reasoning_of(source, options, self.reasoning, turn, answer, trigger)
             settings = SequenceSettings(prompt_len=len(prompt), reasoning=reasoning)
             settings.MergeFrom(shared)
@@ -108,7 +114,7 @@ class ServedModel:
         if room < 0 or (room == 0 and options.max_tokens != 0):
             raise self._too_long(_param(source), f"the prompt has {length} and leaves none for output")
         if options.max_tokens is None:
-            return min(room, max(default or room, options.min_tokens))
+            return min(room, max(default or limits.longest_output(length, options) or room, options.min_tokens))
         if options.max_tokens > room:
             raise self._too_long("max_tokens", f"{length} of prompt and {options.max_tokens} of output are more")
         return options.max_tokens

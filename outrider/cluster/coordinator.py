@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -77,13 +77,17 @@ class Coordinator:
     async def load_grammar(self, grammar: Grammar) -> None:
         """Have the workers load a request's grammar before it joins a round, all of whose streams would wait for that.
 
-        A drafter gets as long again as the targets took, since no request waits for one that has hung.
+        After the first target, the others get as long again, since no request waits for a worker that has hung.
         """
-        started = time.monotonic()
-        drafters = self.drafters.members if self.drafters.enabled and not self.drafters.settings.external_only else []
-        drafting = asyncio.gather(*(drafter.link.load_grammar(grammar) for drafter in drafters))
-        await asyncio.gather(*(replica.link.load_grammar(grammar) for replica in self.replicas))
-        await asyncio.wait([drafting], timeout=time.monotonic() - started)
+
+        def load(links: Iterable[WorkerLink]) -> list[asyncio.Task[None]]:
+            return [asyncio.create_task(link.load_grammar(grammar)) for link in links if link.ready]
+
+        started, drafts = time.monotonic(), self.drafters.enabled and not self.drafters.settings.external_only
+        if targets := load(replica.link for replica in self.replicas):
+            drafters = load(drafter.link for drafter in self.drafters.members if drafts)
+            await asyncio.wait(targets, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(targets + drafters, timeout=time.monotonic() - started)
 
     def submit(self, request: Request) -> Family:
         return self.submit_all([request])[0]

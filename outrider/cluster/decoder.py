@@ -49,6 +49,11 @@ class DecoderState:
     def finished(self) -> bool:
         return self.finish_reason is not None
 
+    @property
+    def size(self) -> int:
+        """The bytes that a worker is sent when it takes this sequence on."""
+        return 4 * len(self.tokens) + self.request.settings_bytes
+
     def fork(self, choice: int = 0) -> "DecoderState":
         child = copy.copy(self)
         child.id, child.choice, child.parked = next(self.family.ids), choice, False

@@ -11,6 +11,7 @@ from outrider.pages import PAGE_SIZE, Window, pages_for
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.worker_pb2 import Call, PageCopy, ResetReply, Rewind, SequenceUpdate, Tree
 
+NEW_SEQUENCE_BYTES = 256 << 10  # of tokens and settings, after which a call brings a worker no more new sequences
 _TOKENS_PER_NEIGHBOUR = (
     128  # a worker must have this many more of a prompt cached, to be chosen despite one more request
 )
@@ -79,6 +80,9 @@ class CacheMirror:
         self._held: dict[DecoderState, _Held] = {}
         self._released: list[int] = []
         self._serial = 0
+
+    def __contains__(self, state: DecoderState) -> bool:
+        return state in self._held
 
     def reserve(self, state: DecoderState, entries: int) -> bool:
         """Make room for this many entries. A new request starts from whatever prefix is cached."""

@@ -12,6 +12,7 @@ from outrider.cluster.decoder import DecoderState
 from outrider.cluster.draft_ahead import DraftAhead
 from outrider.cluster.draft_length import AdaptiveLength, Allowance, Allowances
 from outrider.cluster.draft_pool import DraftPool
+from outrider.cluster.mirror import NEW_SEQUENCE_BYTES
 from outrider.cluster.probes import Probes
 from outrider.cluster.shared_drafter import Delivery, Order, SharedDrafter
 from outrider.wire.worker_pb2 import Ahead, Proposal, ProposeTask, SequenceUpdate, Tree
@@ -104,10 +105,14 @@ class Proposals:
         return self._pool.of(state).lag(state) <= self._settings.small_lag
 
     def _by_drafter(self, states: Iterable[DecoderState]) -> list[tuple[SharedDrafter, Collection[DecoderState]]]:
-        """Without the drafters that take no order now."""
+        """Without the drafters that take no order now. New sequences beyond one call's worth are left for later."""
         groups: defaultdict[SharedDrafter, list[DecoderState]] = defaultdict(list)
+        new_bytes = 0
         for state in states:
-            groups[self._pool.of(state)].append(state)
+            drafter = self._pool.of(state)
+            if state in drafter.cache or new_bytes < NEW_SEQUENCE_BYTES:
+                groups[drafter].append(state)
+                new_bytes += 0 if state in drafter.cache else state.size
         return [(drafter, group) for drafter, group in groups.items() if drafter.takes(group)]
 
     def _task(self, state: DecoderState, allowance: Allowance, ahead: Ahead | None = None) -> ProposeTask:

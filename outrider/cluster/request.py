@@ -1,6 +1,7 @@
 """A request as the coordinator takes it: tokenised, checked, and with every default filled in."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from outrider.wire.worker_pb2 import SequenceSettings
@@ -30,6 +31,10 @@ class Request:
     max_draft_len: int | None = None  # caps the draft length
     draft_len: int | None = None  # fixes it
     draft_width: int | None = None
+
+    @cached_property
+    def settings_bytes(self) -> int:
+        return self.settings.ByteSize()
 
     @property
     def sequences(self) -> int:

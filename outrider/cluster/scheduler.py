@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.family import Family, Fork
-from outrider.cluster.mirror import CacheMirror
+from outrider.cluster.mirror import NEW_SEQUENCE_BYTES, CacheMirror
 from outrider.cluster.trees import subtree
 from outrider.wire.worker_pb2 import Tree
 
 CRASHES_UNTIL_ALONE = 2
-_ADMISSION_BYTES = 256 << 10  # of tokens and settings, after which a round admits no more sequences
 
 
 @dataclass(frozen=True)
@@ -159,8 +158,8 @@ class Scheduler:
     def _admissions(self) -> Iterator[DecoderState]:
         """A sequence costs both sides time by its size, even if the prefix cache leaves it no prefill to do."""
         admitted_bytes = 0
-        while admitted_bytes < _ADMISSION_BYTES and (state := self._admit()):
-            admitted_bytes += 4 * len(state.tokens) + state.request.settings.ByteSize()
+        while admitted_bytes < NEW_SEQUENCE_BYTES and (state := self._admit()):
+            admitted_bytes += state.size
             yield state
 
     def _admit(self) -> DecoderState | None:

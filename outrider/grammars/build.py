@@ -104,7 +104,7 @@ class Builder:
         try:
             grammar = _grammar({"type": "json_schema", "json_schema": {"type": "string", "pattern": pattern}})
             expected = re.compile(meant)
-        except (GrammarError, re.error, OverflowError) as error:
+        except (GrammarError, re.error, OverflowError, ValueError) as error:
             raise GrammarError(f"the 'pattern' {meant!r} cannot be used: {explain(error)}") from None
         with _blaming_the_grammar():
             compiled = self._ascii_compiler.compile_grammar(grammar)

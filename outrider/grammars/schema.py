@@ -14,7 +14,6 @@ from urllib.parse import unquote
 
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from outrider.grammars.patterns import ENFORCED_FORMATS, STAND_INS, for_xgrammar, has_lookaround, within_length
 
@@ -62,8 +61,9 @@ def _check_numbers(schema: Schema, where: str) -> None:
     for keyword in (*_BOUNDS, "multipleOf"):
         if not abs(schema.get(keyword, 0)) <= sys.float_info.max:
             raise _refuse(keyword, where, ": it is beyond the range of a 64-bit float")
-    for keyword in _COUNTS:
-        if schema.get(keyword, 0) >= 2**31:
+    for keyword in (keyword for keyword in _COUNTS if keyword in schema):
+        schema[keyword] = int(schema[keyword])  # 1.0 is an integer too
+        if schema[keyword] >= 2**31:
             if keyword.startswith("min"):
                 raise _refuse(keyword, where, ": no output can be that long")
             del schema[keyword]  # which no output can reach
@@ -82,10 +82,15 @@ class Rewriter:
         self._definitions: Schema = {}
 
     def rewrite(self) -> Schema:
+        return self._node(self._root, "#", 0) | {"$defs": self._definitions}
+
+    def _allows(self, schema: Any, value: Any, where: str) -> bool:
         try:
-            return self._node(self._root, "#", 0) | {"$defs": self._definitions}
-        except (Unresolvable, re.error) as error:  # from trying the values of an 'enum', or the names of properties
-            raise GrammarError(f"the schema has a '$ref' or a 'pattern' that cannot be used: {error}") from None
+            return self._validator.evolve(schema=schema).is_valid(value)
+        except (MemoryError, RecursionError):
+            raise
+        except Exception as error:  # a '$ref' or a 'pattern' can be wrong in ways that the root's check does not see
+            raise GrammarError(f"the schema at {where} cannot be used: {error}") from None
 
     def _node(self, node: Schema | bool, where: str, depth: int) -> Schema:
         if depth > MAX_DEPTH:
@@ -138,10 +143,10 @@ class Rewriter:
         """Whatever else the schema says is settled by trying each value."""
         listed = [schema["const"]] if "const" in schema else schema["enum"]
         source = "const" if "const" in schema else "enum"
-        others = self._validator.evolve(schema={key: value for key, value in schema.items() if key != source})
+        others = {key: value for key, value in schema.items() if key != source}
         if any(type(value) is int and abs(value) >= 2**63 for value in listed):
             raise _refuse(source, where, " with an integer beyond 64 bits")
-        if values := [value for value in listed if others.is_valid(value)]:
+        if values := [value for value in listed if self._allows(others, value, where)]:
             return {"enum": values}
         raise GrammarError(f"the 'enum' or 'const' at {where} allows no value")
 
@@ -164,7 +169,7 @@ class Rewriter:
                     "maxLength" if longest < math.inf else "minLength", where, " beside this pattern or format"
                 )
             pattern = for_xgrammar(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, ValueError) as error:
             raise _refuse("pattern", where, f": {error}") from None
         if not self._spells(pattern, meant):
             raise _refuse("pattern", where, ": xgrammar would write strings that do not match it")
@@ -187,8 +192,8 @@ class Rewriter:
         if schema.get("propertyNames") in (True, {}, {"type": "string"}):
             del schema["propertyNames"]
         if "propertyNames" in schema and "patternProperties" not in schema and (properties or others is False):
-            check = self._validator.evolve(schema=schema["propertyNames"])
-            if all(map(check.is_valid, properties)):  # then the listed keys will do
+            names = schema["propertyNames"]
+            if all(self._allows(names, name, where) for name in properties):  # then the listed keys will do
                 del schema["propertyNames"]
                 others = False
         keyed = [keyword for keyword in ("patternProperties", "propertyNames") if keyword in schema]

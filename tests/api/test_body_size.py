@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from outrider.api.body_size import MAX_CONTAINERS, BodySize, JsonMeter, measure_message
-from outrider.api.http.json_writer import LazyList, json_pieces
+from outrider.api.body_size import MAX_ITEMS, BodySize, JsonMeter, measure_message
+from outrider.api.http.json_writer import Encoded, LazyList, json_pieces
 from outrider.client import build_request
 from outrider.errors import InvalidRequestError
 from outrider.wire.inference_pb2 import GenerateRequest
@@ -39,14 +39,16 @@ def test_json_is_measured_alike_however_it_is_cut():
             raw = raw[cut:]
         parts = list(parts_of(value))
         containers = sum(isinstance(part, dict | list) for part in parts)
-        text = sum(len(json.dumps(part)) - 2 for part in parts if isinstance(part, str))
-        assert size == BodySize(1, text, len(parts) - containers - 1, containers)
+        texts = [len(json.dumps(part)) - 2 for part in parts if isinstance(part, str)]
+        assert size == BodySize(1, sum(texts), len(parts) - containers - 1, containers + len(texts))
 
 
 def test_json_in_pieces_is_the_same_json():
     rng = random.Random(0)
 
     def lazy(value):
+        if rng.random() < 0.1:
+            return Encoded(value)
         if isinstance(value, dict):
             return {key: lazy(child) for key, child in value.items()}
         return LazyList(map(lazy, value), rng.randint(1, 3)) if isinstance(value, list) else value
@@ -67,7 +69,7 @@ def test_a_message_is_measured_through_its_nested_and_packed_fields():
 
 
 def test_measuring_a_message_stops_at_the_limit():
-    size = measured(b"\x12\x00" * (2 * MAX_CONTAINERS))
-    assert size.containers == MAX_CONTAINERS + 1
+    size = measured(b"\x12\x00" * (2 * MAX_ITEMS))
+    assert size.items == MAX_ITEMS + 1
     with pytest.raises(InvalidRequestError, match="objects and arrays"):
         size.check()

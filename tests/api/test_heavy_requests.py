@@ -88,6 +88,37 @@ async def test_a_body_that_would_be_large_in_memory_is_never_parsed(front, monke
     assert front.engine.background._held_bytes == 0
 
 
+async def test_json_inside_strings_is_measured_too_and_together(front):
+    tools = [json.dumps({"function": {"name": f"f{i}", "parameters": {"enum": [[]] * 100_000}}}) for i in range(3)]
+    with pytest.raises(outrider.InvalidRequestError, match="the JSON in the request's strings"):
+        await front.client.generate(messages=[{"role": "user", "content": "a"}], tools=tools)
+
+
+async def test_an_upload_that_stalls_holds_only_its_bytes_and_not_for_ever(front, monkeypatch):
+    monkeypatch.setattr(receiving, "_IDLE_SECONDS", 0.5)
+    reader, writer = await asyncio.open_connection("127.0.0.1", front.listeners[0].port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9999\r\n\r\n" + b"[[]," * 1000)
+    await until(lambda: front.engine.background._held_bytes)
+    assert front.engine.background._held_bytes <= 4000
+    assert b" 408 " in await reader.readline()
+    assert front.engine.background._held_bytes == 0
+    writer.close()
+
+
+async def test_a_request_whose_reply_cannot_be_written_is_cancelled(front, monkeypatch):
+    monkeypatch.setattr("outrider.api.served_model.max_text_bytes", lambda _: 9)
+    reply = await front.post(**ENDLESS | {"prompt": [70] * 10, "echo": True})
+    assert (reply.status_code, "spell more than 9 bytes" in reply.text) == (400, True)
+    await front.local.assert_idle()
+    assert front.engine.coordinator.metrics.generation_tokens._value.get() < ENDLESS["max_tokens"]
+
+
+async def test_one_long_prompt_in_a_list_counts_once(front, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LOGPROBS", 300)
+    assert (await front.post(prompt=[[5] * 100, *[[5]] * 9], echo=True, logprobs=1)).status_code == 200
+    assert (await front.post(prompt=[[5] * 100] * 2, echo=True, logprobs=1)).status_code == 400
+
+
 async def test_bytes_that_are_no_message_are_refused(front):
     async with grpc.aio.insecure_channel(front.grpc) as channel:
         for data in (b"\xff", b"\x1a\x05ab", GenerateRequest(prompt="é").SerializeToString()[:-1] + b"\xff"):
@@ -152,9 +183,11 @@ async def test_large_bodies_that_wait_are_bounded_in_memory(front, monkeypatch):
     ("fields", "param", "product"),
     [
         ({"prompt": ["a"] * 512, "n": 128}, "n", "prompts * n is 65,536"),
-        ({"prompt": [5] * 9000, "n": 128}, "n", "n * prompt tokens"),
-        ({"prompt": [5] * 20000, "use_beam_search": True, "beam_width": [2, 64]}, "beam_width", "* prompt tokens"),
-        ({"prompt": [[5] * 8000] * 17, "n": 128}, "prompt", "prompts * n * prompt tokens"),
+        ({"prompt": [5] * 9000, "n": 128}, "n", "n * tokens of prompt"),
+        ({"external_draft": {"token_ids": [5] * 9000}, "n": 128}, "n", "and prediction"),
+        ({"use_beam_search": True, "n": 64, "stop_token_ids": [*range(200)]}, "stop_token_ids", "n * stop_token_ids"),
+        ({"prompt": [5] * 20000, "use_beam_search": True, "beam_width": [2, 64]}, "beam_width", "* tokens of prompt"),
+        ({"prompt": [[5] * 8000] * 17, "n": 128}, "prompt", "n * tokens of all prompts"),
         ({"prompt": [5] * 11000, "prompt_logprobs": 100}, "prompt_logprobs", "prompt tokens * (1 + alternatives)"),
         ({"prompt": [5] * 500, "echo": True, "logprobs": 100, "n": 128}, "logprobs", "n * scored tokens"),
         ({"max_tokens": 30000, "logprobs": 100, "n": 2}, "logprobs", "n * scored tokens"),
@@ -206,6 +239,14 @@ async def test_a_round_admits_only_so_much_however_much_is_cached(front):
     guess = {"token_ids": [300] * CONTEXT}
     await front.post(prompt=["a"] * 4, external_draft=guess, bad_words=[f"{i:x>200}" for i in range(500)])
     assert [len(call.tasks) for call in calls] == [1] * 4
+
+
+async def test_a_call_brings_a_drafter_only_so_many_large_sequences(front):
+    calls = intercept(front.local.hosts["draft"], "propose", lambda *_: None)
+    fields = {"external_draft": {"token_ids": [300] * CONTEXT}, "bad_words": [f"{i:x>200}" for i in range(500)]}
+    reply = await front.post(n=4, max_tokens=4, ignore_eos=True, speculation={"draft_len": 1}, **fields)
+    new = [sum(task.sequence.HasField("settings") for task in call.tasks) for call in calls]
+    assert (reply.status_code, max(new), sum(new)) == (200, 1, 4)
 
 
 async def test_rounds_go_on_while_a_worker_loads_a_grammar(front, monkeypatch):

@@ -40,6 +40,7 @@ AWKWARD = [
     {"type": "string", "pattern": "^[^a]{2}$", "maxLength": 5},
     {"type": "integer", "anyOf": [{"maximum": -5}, {"minimum": 5}]},
     {"type": "integer", "maximum": 2**70},
+    {"type": "array", "prefixItems": [INTEGER], "maxItems": 1.0},
     {"type": "array", "items": False, "maxItems": 10**400},
     {"type": "number", "minimum": 1.5, "maximum": 1.5},
     {"enum": [1, 2, 3], "not": {"const": 2}},
@@ -119,6 +120,10 @@ def nested(depth):
         ({"$ref": "#/parts/a", "parts": {"a": {"properties": 1}}}, "the schema at #/parts/a is invalid"),
         ({"enum": ["a"], "$ref": "#/missing"}, "cannot be used"),
         ({"enum": ["a"], "pattern": "(a"}, "cannot be used"),
+        ({"enum": [math.inf], "multipleOf": 0.5}, "cannot be used"),
+        ({"properties": {"a": {"enum": [1], "$ref": "#/x"}}, "x": 5}, "cannot be used"),
+        ({"type": "string", "pattern": "a{99999999999}"}, "'pattern'"),
+        ({"type": "string", "pattern": "(?a)(?u)a"}, "'pattern'"),
     ],
 )
 def test_what_cannot_be_enforced_is_named(schema, named):

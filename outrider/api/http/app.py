@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -11,7 +12,7 @@ from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
 from outrider.api.http.errors import error_response
-from outrider.api.http.exchange import Writer, json_response, respond
+from outrider.api.http.exchange import Writer, cancel_on_disconnect, json_response, respond
 from outrider.api.http.json_writer import LazyList
 from outrider.api.http.middleware import Guarded
 from outrider.api.http.operations import operator_routes
@@ -32,7 +33,7 @@ class _Job(NamedTuple):
 
     sources: Sequence[Chat | Text]
     body: Body
-    writer: Writer
+    make_writer: Callable[[], Writer]  # what it echoes can be large, so it is made only for a request that is taken
     default_max_tokens: int | None = None
 
 
@@ -48,13 +49,15 @@ def create_app(slot: EngineSlot, guard: Guard) -> Guarded:
             generations = await engine.generate_each(
                 job.sources, job.body, job.default_max_tokens, http.state.request_id, size
             )
-        return await respond(http, generations, job.writer, job.body.stream)
+            cancel_on_disconnect(http, generations)
+            writer = await engine.background.run(size, job.make_writer)
+        return await respond(http, generations, writer, job.body.stream)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         def parse(fields: Any) -> _Job:
             body = ChatBody.parse(fields)
-            return _Job([body], body, ChatReply(body, slot.get().model))
+            return _Job([body], body, partial(ChatReply, body, slot.get().model))
 
         return await generate(http, parse)
 
@@ -62,7 +65,7 @@ def create_app(slot: EngineSlot, guard: Guard) -> Guarded:
     async def completions(http: Request) -> Response:
         def parse(fields: Any) -> _Job:
             body = CompletionBody.parse(fields)
-            return _Job(body.sources, body, CompletionReply(body, slot.get().model), _COMPLETION_MAX_TOKENS)
+            return _Job(body.sources, body, partial(CompletionReply, body, slot.get().model), _COMPLETION_MAX_TOKENS)
 
         return await generate(http, parse)
 
@@ -71,7 +74,7 @@ def create_app(slot: EngineSlot, guard: Guard) -> Guarded:
         def parse(fields: Any) -> _Job:
             body = ResponsesBody.parse(fields)
             chat = body.as_chat()
-            return _Job([chat], chat, ResponsesReply(body, slot.get().model))
+            return _Job([chat], chat, partial(ResponsesReply, body, slot.get().model))
 
         try:
             return await generate(http, parse)

@@ -28,7 +28,6 @@ class Writer(Protocol):
 
 
 async def respond(http: Request, generations: Sequence[Generation], writer: Writer, stream: bool) -> Response:
-    http.state.watcher = asyncio.create_task(_cancel_on_disconnect(http, generations))
     pacer = generations[0].pacer
     if stream:
         events = _server_sent(http, writer.events(generations), pacer)
@@ -63,13 +62,17 @@ async def _chunks(pieces: Iterable[str], pacer: Pacer) -> AsyncGenerator[str, No
     yield "".join(chunk)
 
 
-async def _cancel_on_disconnect(http: Request, generations: Sequence[Generation]) -> None:
-    """The server also reports a disconnect once the response is complete, so this always ends."""
-    while (await http.receive())["type"] != "http.disconnect":
-        pass
-    for generation in reversed(generations):  # or each that ends would start another
-        generation.cancel()
-        await generation.pacer.step()
+def cancel_on_disconnect(http: Request, generations: Sequence[Generation]) -> None:
+    """The server also reports a disconnect once any response is complete, so they are cancelled after an error too."""
+
+    async def watch() -> None:
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+        for generation in reversed(generations):  # or each that ends would start another
+            generation.cancel()
+            await generation.pacer.step()
+
+    http.state.watcher = asyncio.create_task(watch())
 
 
 async def _server_sent(http: Request, events: AsyncIterator[Json], pacer: Pacer) -> AsyncIterator[str]:

@@ -17,29 +17,41 @@ class LazyList:
     batch: int = 1
 
 
+class Encoded:
+    """A value that is encoded once, in a thread, and in a way that lets other threads run."""
+
+    def __init__(self, value: object) -> None:
+        self.text = "".join(json.JSONEncoder().iterencode(value))
+
+
 def json_pieces(value: object) -> Iterator[str]:
     """Joined, they are what `json.dumps` would give."""
     return _expanded(*_skeleton(value))
 
 
-def _skeleton(value: object) -> tuple[str, list[LazyList]]:
-    lists: list[LazyList] = []
+def _skeleton(value: object) -> tuple[str, list[LazyList | Encoded]]:
+    deferred: list[LazyList | Encoded] = []
 
-    def set_aside(lazy: LazyList) -> str:
-        lists.append(lazy)
+    def set_aside(part: LazyList | Encoded) -> str:
+        deferred.append(part)
         return _PLACEHOLDER
 
-    return json.dumps(value, default=set_aside), lists
+    return json.dumps(value, default=set_aside), deferred
 
 
-def _expanded(skeleton: str, lists: list[LazyList]) -> Iterator[str]:
-    head, *tails = skeleton.split(f'"{_PLACEHOLDER}"') if lists else [skeleton]
+def _expanded(skeleton: str, deferred: list[LazyList | Encoded]) -> Iterator[str]:
+    head, *tails = skeleton.split(f'"{_PLACEHOLDER}"') if deferred else [skeleton]
     yield head
-    for lazy, tail in zip(lists, tails, strict=True):
-        items, separator = iter(lazy.items), ""
-        yield "["
-        while batch := list(itertools.islice(items, lazy.batch)):
-            array, inner = _skeleton(batch)
-            yield from _expanded(separator + array[1:-1], inner)
-            separator = ", "
-        yield "]" + tail
+    for part, tail in zip(deferred, tails, strict=True):
+        yield from [part.text] if isinstance(part, Encoded) else _array(part)
+        yield tail
+
+
+def _array(lazy: LazyList) -> Iterator[str]:
+    items, separator = iter(lazy.items), ""
+    yield "["
+    while batch := list(itertools.islice(items, lazy.batch)):
+        array, deferred = _skeleton(batch)
+        yield from _expanded(separator + array[1:-1], deferred)
+        separator = ", "
+    yield "]"

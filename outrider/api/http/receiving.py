@@ -1,6 +1,6 @@
 """Reading a request's body."""
 
-import json
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -9,12 +9,14 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from outrider.api.body_size import BodySize, JsonMeter
+from outrider.api.body_size import BodySize, JsonMeter, parse_json
 from outrider.api.engine import Engine
 from outrider.api.listening import MAX_REQUEST_BYTES
 from outrider.errors import InvalidRequestError, RequestError
 
 T = TypeVar("T")
+
+_IDLE_SECONDS = 60  # after which an upload that has stalled gives back its memory
 
 
 @asynccontextmanager
@@ -28,6 +30,7 @@ async def received(
     size = BodySize(engine.model.max_model_len)
     with engine.background.holding() as hold:
         raw = await _read(http, size, hold)
+        hold(size.parsed_bytes)
         if queues:
             engine.coordinator.check_room()
         yield await engine.background.run(size.parsed_bytes, lambda: parse(_decode(raw))), size.parsed_bytes
@@ -37,20 +40,23 @@ async def _read(http: Request, size: BodySize, hold: Callable[[int], None]) -> b
     """The rest of a refused body is read and dropped, since most clients see no reply until they have sent all."""
     raw, length, meter = bytearray(), 0, JsonMeter(size)
     refusal: RequestError | None = None
+    parts = http.stream()
     try:
-        async for part in http.stream():
+        while part := await asyncio.wait_for(anext(parts), _IDLE_SECONDS):  # the last is empty
             if (length := length + len(part)) > MAX_REQUEST_BYTES:
                 raise HTTPException(413, f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB")
             if not refusal:
                 try:
                     meter.add(part)
                     size.check()
-                    hold(max(length, size.parsed_bytes))
+                    hold(length)
                     raw += part
                 except RequestError as error:
                     refusal = error
                     raw.clear()
                     hold(0)
+    except TimeoutError:
+        raise HTTPException(408, f"no more of the body came for {_IDLE_SECONDS} s") from None
     except ClientDisconnect:
         raise InvalidRequestError("the client left before it had sent the body") from None
     if refusal:
@@ -59,9 +65,8 @@ async def _read(http: Request, size: BodySize, hold: Callable[[int], None]) -> b
 
 
 def _decode(raw: bytearray) -> Any:
-    """The parser lets no other thread run, except while it calls back into Python."""
     try:
-        return json.loads(raw, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
+        return parse_json(raw)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     finally:

@@ -1,7 +1,6 @@
 """What all request models share: strictness, and errors that name one field."""
 
 import functools
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -11,11 +10,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
 )
 
+from outrider.api.body_size import EmbeddedJson
 from outrider.errors import InvalidRequestError, nearest
 
 _MAX_JSON_DEPTH = 100
@@ -34,7 +35,7 @@ class Schema(BaseModel):
     @classmethod
     def parse(cls, body: object) -> Self:
         try:
-            return cls.model_validate(body)
+            return cls.model_validate(body, context=EmbeddedJson())
         except ValidationError as invalid:
             error = invalid.errors()[0]
             path, message = list(error["loc"]), error["msg"].removeprefix("Value error, ")
@@ -73,11 +74,11 @@ class FieldError(ValueError):
         self.field = field
 
 
-def decoded_json(value: object) -> object:
+def decoded_json(value: object, info: ValidationInfo) -> object:
     """An object may come as JSON text, as it does over gRPC."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
-            return json.loads(value)
+            return (info.context or EmbeddedJson()).parse(value)
         except RecursionError:
             raise ValueError("is too deep") from None
     return value

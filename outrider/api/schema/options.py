@@ -44,7 +44,7 @@ class StructuredOutputs(Schema):
     json_schema: JsonObject | None = Field(default=None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    choice: list[str] | None = Field(default=None, min_length=1, max_length=65536, fail_fast=True)
     grammar: str | None = None
     structural_tag: JsonObject | None = None
 
@@ -90,7 +90,9 @@ class Options(SamplingDefaults):
 
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    logit_bias: dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, fail_fast=True
+    )
     bad_words: list[_Phrase] = Field(default=[], max_length=1024)
 
     logprobs: Annotated[bool | _TopN, one_error(f"must be true, false or from 0 to {MAX_TOP_LOGPROBS}")] = False

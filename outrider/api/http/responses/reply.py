@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from outrider.api.generation import Generation
+from outrider.api.http.json_writer import Encoded
 from outrider.api.http.replies import Json, measurements
 from outrider.api.http.responses.request import ResponsesBody
 from outrider.api.served_model import ServedModel
@@ -25,14 +26,14 @@ class ResponsesReply:
         self._numbers = itertools.count()
         self._output: list[Json] = []
         echoed = ("instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice")
-        self._response: Json = {name: getattr(body, name) for name in (*echoed, "parallel_tool_calls")} | {
+        self._response: Json = {name: Encoded(getattr(body, name)) for name in (*echoed, "parallel_tool_calls")} | {
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
             "status": "in_progress",
             "output": self._output,
-            "text": {"format": body.text.format},
+            "text": Encoded({"format": body.text.format}),
             "reasoning": {"effort": body.reasoning.effort},
             "store": False,
             "error": None,
