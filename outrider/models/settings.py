@@ -80,6 +80,7 @@ def unknown_options(described: Mapping[str, Any], whole: Any) -> list[str]:
         known |= vars(type(config)()).keys()  # some are derived from the others
     if config.model_type not in ARCHITECTURES:  # other classes translate older keys, and then do not keep them
         known |= stated.keys() - vars(config).keys() - _NEUTRAL_GENERATION.keys()
+    known |= {name.removeprefix("_") for name in vars(config) if name.startswith("_")}  # read, and kept privately
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         known.add("sliding_window")
     unknown = _set_keys(stated, known | {"do_sample"})  # older versions wrote out all the generation defaults

@@ -24,23 +24,26 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     elif templates:
         tokenizer.chat_template = templates.removeprefix(_BOM)
     if type(tokenizer) is not PreTrainedTokenizerFast and (source.folder / "tokenizer.json").exists():
-        _compare_with_file(tokenizer, source)
+        _follow_file(tokenizer, source)
     return tokenizer
 
 
-def _compare_with_file(tokenizer: PreTrainedTokenizerBase, source: Source) -> None:
+def _follow_file(tokenizer: PreTrainedTokenizerBase, source: Source) -> None:
     """A model's own tokenizer class takes only the vocabulary from tokenizer.json, and has its own rules."""
     written = Tokenizer.from_file(str(source.folder / "tokenizer.json"))
     written.no_padding()
     written.no_truncation()
     expected = written.encode(_SAMPLE, add_special_tokens=False).ids
-    ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
-    problem = f"transformers reads it as a {type(tokenizer).__name__}, which does not follow its tokenizer.json"
-    if (
-        written.decode(expected).strip()
-        == _SAMPLE
-        != str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).strip()
-    ):
-        raise StartupError(f"{problem} and garbles text: check tokenizer_class in tokenizer_config.json")
-    if ids != expected:
-        log.warning("the tokenizer of %s may split text wrongly: %s", source.name, problem)
+
+    def agrees() -> bool:
+        ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+        text = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return ids == expected and text.strip() == written.decode(ids, skip_special_tokens=False).strip()
+
+    if not agrees():
+        problem = f"transformers reads it as a {type(tokenizer).__name__}, which does not follow its tokenizer.json"
+        for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(tokenizer.backend_tokenizer, part, getattr(written, part))
+        if not agrees():
+            raise StartupError(f"{problem}: check tokenizer_class in tokenizer_config.json")
+        log.warning("the tokenizer of %s: %s, so the file's own rules are used", source.name, problem)

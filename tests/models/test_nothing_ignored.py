@@ -374,11 +374,16 @@ def test_a_byte_order_mark_that_transformers_cannot_read_is_named(folder, file):
     assert_refused(f"{file} starts with a byte order mark", open_setup, folder)
 
 
-def test_a_tokenizer_class_that_does_not_follow_its_file_is_refused(folder):
+def test_a_tokenizer_class_that_does_not_follow_its_file_is_overruled(folder, caplog):
+    text = "the rider, it's 12345\n\n    ahead"
+    expected = open_setup(folder).target.tokenizer.encode(text)
     data = json.loads((folder / "tokenizer.json").read_text())
     edit_json(folder / "tokenizer.json", model=data["model"] | {"vocab": data["model"]["vocab"] | {"<unk>": VOCAB}})
     edit_json(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer")
-    assert_refused("GemmaTokenizer, which does not follow its tokenizer.json", open_setup, folder)
+    setup = open_setup(folder)
+    assert setup.target.tokenizer.encode(text, add_special_tokens=False) == expected
+    assert setup.vocabulary.spell(expected) == text.encode()
+    assert "GemmaTokenizer, which does not follow its tokenizer.json" in caplog.text
 
 
 def test_ids_after_a_gap_in_the_vocabulary_can_be_drawn(tmp_path):
