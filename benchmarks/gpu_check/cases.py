@@ -88,6 +88,8 @@ class Harness:
         self._check_output(case, completions, expected)
         self._check_drafts(case, completions, expected, window)
         self._check_graphs(case, window)
+        measured = window["rounds"] >= _PROFILED_ROUNDS if self.on_gpu else None
+        self.results.check(self.name(case), "the whole batch decodes together", measured, f"{window['rounds']} rounds")
         restarts = self._restarts() - before
         self.results.check(self.name(case), "no worker is reset or restarted", not restarts, f"{restarts} times")
 

@@ -55,8 +55,9 @@ def _shape(*sizes: int) -> Shape:
     return dict(zip(LLAMA_8B, sizes, strict=True))
 
 
-# Llama-3.1-8B, Llama-3.2-1B, and the vocabulary of the published EAGLE-3 heads.
-REAL = Sizes(LLAMA_8B, _shape(2048, 8192, 16, 128256, 32, 8), 32000, 131072, (1, 32, 256), 128, 128)
+# Llama-3.1-8B, Llama-3.2-1B, and the vocabulary of the published EAGLE-3 heads. The prompts are short, so that the
+# largest batch has read them all long before its first request ends.
+REAL = Sizes(LLAMA_8B, _shape(2048, 8192, 16, 128256, 32, 8), 32000, 131072, (1, 32, 256), 32, 128)
 TOY = Sizes(_shape(128, 192, 2, 1024, 4, 2), _shape(64, 96, 1, 1024, 2, 1), 512, 512, (1, 4, 16), 8, 40)
 
 
