@@ -72,7 +72,7 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerLink], drafters: Sequen
     features = drafters[0].info.features
     position_bytes = _position_bytes(setup, features, info.device)
     if position_bytes and not features.newest_only:
-        # A chunk's hidden states pass through the event loop, and leave half a call for those of decoding requests.
+        # A chunk's hidden states pass through the event loop, and the head catches up on two chunks at a time.
         chunk = min(chunk, max(1, RELAY_BYTES // 2 // position_bytes))
         if chunk < (config.prefill_chunk or 0):
             log.warning("--prefill-chunk is lowered to %d, to limit the hidden states that go to the head", chunk)
@@ -82,7 +82,6 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerLink], drafters: Sequen
         external_only=not config.has_drafter,
         ahead=config.draft_ahead if config.has_room_ahead else False,
         scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,
-        position_bytes=position_bytes,
         relay_bytes=RELAY_BYTES,
     )
 
@@ -108,7 +107,7 @@ def _position_bytes(setup: ModelSetup, features: Features, device: str) -> int:
     """Of the hidden states that a head reads for one token: in float32 from a CPU, and in 16 bits from a GPU."""
     if not isinstance(setup.draft, Head):
         return 0
-    return len(features.layers) * setup.draft.config.hidden_size * (4 if device == "cpu" else 2)
+    return len(features.layers) * setup.target.config.hidden_size * (4 if device == "cpu" else 2)
 
 
 def _warn(config: EngineConfig, workers: Sequence[ResetReply], target_kernels: Sequence[str]) -> None:

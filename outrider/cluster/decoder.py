@@ -51,7 +51,7 @@ class DecoderState:
 
     @property
     def size(self) -> int:
-        """The bytes that a worker is sent when it takes this sequence on."""
+        """What it costs a worker to take this sequence on, in bytes of tokens and settings."""
         return 4 * len(self.tokens) + self.request.settings_bytes
 
     def fork(self, choice: int = 0) -> "DecoderState":

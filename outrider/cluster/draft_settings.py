@@ -21,7 +21,6 @@ class DraftSettings:
     external_only: bool = False  # there is no drafter but for the callers' own guesses
     ahead: bool | None = None  # None leaves it to the hardware
     scratch_nodes: int = 0  # in a proposal, besides `max_nodes`
-    position_bytes: int = 0  # of the hidden states that a head reads for one token
     relay_bytes: int = RELAY_BYTES
 
     @property

@@ -1,11 +1,11 @@
 """Whose hidden states to fetch from the target for a draft head: only those of requests that are going to draft."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.draft_pool import DraftPool
 from outrider.cluster.scheduler import Plan, Work
-from outrider.wire.worker_pb2 import Features, Tree
+from outrider.wire.worker_pb2 import Features
 
 _GRACE_ROUNDS = 16  # an adaptive length can fall to 0 for a moment, and a gap in its context costs a head acceptance
 
@@ -27,15 +27,12 @@ class FeatureDemand:
                     del self._rounds_left[state]
                     self._pool.of(state).relay.forget(state)
 
-    def features(self, trees: Mapping[Work, Tree]) -> dict[Work, Features]:
-        """What to ask for in one call. The youngest requests go without, if the reply could be too large."""
-        features, settings = self._pool.info.features, self._pool.settings
-        asked, room = {}, settings.relay_bytes
-        for work, tree in trees.items():
-            depth = min(len(tree.tokens), settings.max_draft_len)
-            size = settings.position_bytes * (1 if features.newest_only else work.end - work.start + depth)
-            if work.state in self._rounds_left and size <= room and (work.decodes or not features.newest_only):
-                asked[work], room = features, room - size
+    def features(self, works: Iterable[Work]) -> dict[Work, Features]:
+        """What to ask for in one call. The prefill chunk, and the batch with its drafts, bound the reply."""
+        features, asked = self._pool.info.features, {}
+        for work in works:
+            if work.state in self._rounds_left and (work.decodes or not features.newest_only):
+                asked[work] = features
                 self._stale.discard(work.state)
             else:
                 self._stale.add(work.state)

@@ -34,7 +34,8 @@ class Request:
 
     @cached_property
     def settings_bytes(self) -> int:
-        return self.settings.ByteSize()
+        """A grammar counts for little, since a worker has loaded it beforehand and only passes over its bytes."""
+        return self.settings.ByteSize() - 15 * len(self.settings.grammar.compressed) // 16
 
     @property
     def sequences(self) -> int:

@@ -45,7 +45,7 @@ class SharedDrafter:
         is_sound: Callable[[Proposal, ProposeTask], bool],
         relay_bytes: int,
     ) -> None:
-        """`relay_bytes` of hidden states may go in one call."""
+        """`relay_bytes` of hidden states to catch up on may go in one call."""
         self.link = link
         self._relay_bytes = relay_bytes
         self.cache = mirror_of(link.epoch, link.info, eviction)
@@ -113,7 +113,7 @@ class SharedDrafter:
         tasks: dict[DecoderState, ProposeTask] = {}
         room = self._relay_bytes
         for state, task in (item for order in self._sent for item in order.tasks.items()):
-            size = self.relay.backlog_bytes(state)
+            size = 0 if task.max_len else self.relay.backlog_bytes(state)  # one that drafts lags by little
             if (size <= room or not tasks) and self._complete(state, task):
                 tasks[state], room = task, room - size
         if not tasks:
