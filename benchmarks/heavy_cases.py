@@ -91,10 +91,10 @@ def within_the_limits() -> Iterator[Case]:
     yield _completion("a full context of text", lambda: {"prompt": _words(210_000)})
     yield _chat("16,384 messages", lambda: _messages(16384, "a"))
     yield _completion("512 prompts of 2,000 ids", lambda: {"prompt": [_ids(2000)] * 512, "max_tokens": 1})
-    yield _completion("512 prompts, n 16", lambda: {"prompt": ["a"] * 512, "n": 16, "max_tokens": 1})
-    yield _completion("the same, timing out", lambda: {"prompt": ["a"] * 512, "n": 16, "timeout": 0.01})
+    yield _completion("512 prompts, n 8", lambda: {"prompt": ["a"] * 512, "n": 8, "max_tokens": 1})
+    yield _completion("the same, timing out", lambda: {"prompt": ["a"] * 512, "n": 8, "timeout": 0.01})
     yield _completion("8,192 tokens, n 128", lambda: {"prompt": _ids(8192), "n": 128})
-    yield _completion("16,384 tokens, 64 beams", lambda: {"prompt": _ids(16384), "use_beam_search": True, "n": 64})
+    yield _completion("8,192 tokens, 64 beams", lambda: {"prompt": _ids(8192), "use_beam_search": True, "n": 64})
     yield _completion(
         "64 prompts, logit_bias on 40,000", lambda: {"prompt": ["a"] * 64, "logit_bias": dict.fromkeys(range(40000), 1)}
     )

@@ -4,9 +4,10 @@ from outrider.api.body_size import TOO_LARGE
 from outrider.api.schema.options import Options
 from outrider.errors import InvalidRequestError
 
-MAX_SEQUENCES = 1 << 13
+MAX_SEQUENCES = 1 << 12  # a full garbage collection walks them all
 MAX_FORKED_TOKENS = 1 << 20  # one round gives each sequence of a prompt its own tokens and page table
-MAX_HELD_TOKENS = 1 << 24  # which are kept until the reply has been written
+MAX_BEAM_TOKENS = 1 << 19  # and beams get theirs anew at every step
+MAX_HELD_TOKENS = 1 << 24  # sequences keep their tokens until the reply has been written
 MAX_PROMPT_LOGPROBS = 1 << 20  # of one prompt, which are one message over gRPC
 MAX_LOGPROBS = 1 << 22
 MAX_BEAM_ENDS = 1 << 13  # every beam offers a candidate for each stop token, at every step
@@ -25,8 +26,9 @@ def check_options(prompts: int, options: Options) -> None:
 def check_prompt(length: int, predicted: int, options: Options) -> None:
     """For one prompt of `length` tokens, whose prediction has `predicted`."""
     field, tokens = _width_field(options), options.sequences * (length + predicted)
-    if options.sequences > 1 and tokens > MAX_FORKED_TOKENS:
-        raise _refusal(field, f"{field} * tokens of prompt and prediction", tokens, MAX_FORKED_TOKENS)
+    limit = MAX_BEAM_TOKENS if options.use_beam_search else MAX_FORKED_TOKENS
+    if options.sequences > 1 and tokens > limit:
+        raise _refusal(field, f"{field} * tokens of prompt and prediction", tokens, limit)
     if (logprobs := _prompt_logprobs(length, options)) > MAX_PROMPT_LOGPROBS:
         raise _refusal(_logprobs_field(options), "prompt tokens * (1 + alternatives)", logprobs, MAX_PROMPT_LOGPROBS)
 

@@ -4,6 +4,8 @@ Each beam is a sequence like any other, for one step: it reports its best next t
 the best continuations are forked from them, through the same commit path and onto the same KV pages.
 """
 
+import heapq
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -12,7 +14,7 @@ from outrider.cluster.family import Family, Fork, blamed
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.request import Request
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import Tree, Verdict
+from outrider.wire.worker_pb2 import Candidate, Tree, Verdict
 
 
 class BeamSearch(Family):
@@ -52,15 +54,18 @@ class BeamSearch(Family):
         heirs = {fork.parent: fork.child for fork in forks}
         return [fork._replace(inherits=heirs[fork.parent] is fork.child) for fork in forks]
 
+    def _best_offers(self, beam: DecoderState) -> Iterator[tuple[float, DecoderState, Candidate]]:
+        """Its candidates, best first, each with the cumulative score that it would have."""
+        return ((self._totals[beam] + c.score, beam, c) for c in self._offers[beam].candidates)
+
     def _select(self) -> tuple[list[Fork], dict[DecoderState, float]]:
-        offers = [
-            (self._totals[beam] + c.score, beam, c) for beam in self.members for c in self._offers[beam].candidates
-        ]
-        offers.sort(key=lambda offer: -offer[0])
+        offers = heapq.merge(*map(self._best_offers, self.members), key=lambda offer: -offer[0])
         width = self._width
+        is_last = self.members[0].output_len + 1 >= self.request.max_tokens  # then no offer past the width is kept
+        considered = width if is_last else width * max(2, 1 + len(self._ends))
         forks: list[Fork] = []
         totals = {}
-        for rank, (total, parent, candidate) in enumerate(offers[: width * max(2, 1 + len(self._ends))]):
+        for rank, (total, parent, candidate) in enumerate(itertools.islice(offers, considered)):
             if len(forks) == width:
                 break
             if rank >= width and candidate.token in self._ends:

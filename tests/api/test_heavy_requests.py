@@ -19,6 +19,7 @@ from outrider.api.guard import Guard
 from outrider.api.http import receiving
 from outrider.api.http.server import serving_http
 from outrider.api.served_model import ServedModel
+from outrider.cluster.decoder import DecoderState
 from outrider.wire.inference_pb2 import GenerateRequest
 from tests.support.local import intercept, local_engine, random_tokens, until
 from tests.support.tiny import save_model
@@ -247,6 +248,13 @@ async def test_a_call_brings_a_drafter_only_so_many_large_sequences(front):
     reply = await front.post(n=4, max_tokens=4, ignore_eos=True, speculation={"draft_len": 1}, **fields)
     new = [sum(task.sequence.HasField("settings") for task in call.tasks) for call in calls]
     assert (reply.status_code, max(new), sum(new)) == (200, 1, 4)
+
+
+async def test_a_step_of_beam_search_forks_no_more_beams_than_it_keeps(front, monkeypatch):
+    forked, fork = [], DecoderState.fork
+    monkeypatch.setattr(DecoderState, "fork", lambda state: forked.append(state) or fork(state))
+    reply = await front.post(use_beam_search=True, n=4, max_tokens=3, stop_token_ids=[*range(2, 40)])
+    assert (len(reply.json()["choices"]), len(forked) <= 3 * 2 * 4) == (4, True)
 
 
 async def test_rounds_go_on_while_a_worker_loads_a_grammar(front, monkeypatch):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SkipValidation, field_validator, model_validator
 
 from outrider.api.schema.base import FieldError, JsonObject, Schema, decoded_json, one_error
 
@@ -112,7 +112,7 @@ def is_prompt(prompt: Any) -> bool:
 
 
 class Text(Schema):
-    prompt: str | list[int]
+    prompt: SkipValidation[str | list[int]]  # checked below, without a copy of each id
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")
