@@ -113,7 +113,7 @@ def test_models_health_and_status(server):
         ({"speculation": {"draft_len": 9}}, "speculation.draft_len", "--max-draft-len is 8"),
         ({"speculation": {"draftlen": 1}}, "speculation.draftlen", "nearest is draft_len"),
         ({"max_completion_tokens": -1}, "max_completion_tokens", ""),
-        ({"messages": ["a"] * 300_000}, "messages", ""),
+        ({"messages": ["a"] * 200_000}, "messages", ""),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content", "image_url"),
         ({"logit_bias": {str(tiny.VOCAB): 1}}, "logit_bias", "outside the vocabulary"),
         ({"logit_bias": {"a": 1}}, "logit_bias", ""),
