@@ -126,9 +126,11 @@ class LogitsPipeline:
 
     def read(self, logits: Tensor, tokens: Tensor, top_ns: Sequence[int]) -> Later[list[Reading]]:
         """Raw log probabilities: for each row, its token's and those of so many of the best."""
-        logprobs = self._logprobs(logits).nan_to_num(nan=-math.inf, neginf=-math.inf)
-        best = logprobs.topk(min(max(top_ns), logprobs.shape[1]))
-        found = [*map(transfer.download, (tokens, logprobs.gather(1, tokens[:, None].long())[:, 0], *best))]
+        logprobs = self._logprobs(logits)
+        own = logprobs.gather(1, tokens[:, None].long())[:, 0]
+        best, best_tokens = logprobs.topk(min(max(top_ns), logprobs.shape[1]))
+        own, best = (values.nan_to_num(nan=-math.inf, neginf=-math.inf) for values in (own, best))
+        found = [*map(transfer.download, (tokens, own, best, best_tokens))]
         return lambda: [
             Reading(token=token, logprob=logprob, top_tokens=indices[:top_n], top_logprobs=values[:top_n])
             for token, logprob, values, indices, top_n in zip(

@@ -21,7 +21,9 @@ from outrider.workers.description import describe
 from outrider.workers.features import pack_states
 from outrider.workers.sequences import CachedSequence, SequenceTable
 
-_READ_ROWS = 48  # whose log probabilities are in memory at once
+# Rows whose log probabilities are in memory at once. A CPU is fastest while they stay in its cache.
+_CPU_READ_ROWS = 4
+_GPU_READ_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,8 @@ class TargetWorker:
             if not readout.HasField("token"):
                 tokens[place] = result.drawn[indices[place]]
         on_device, top_ns = transfer.upload(indices, device), [readout.top_n for readout in readouts]
-        slices = [slice(start, start + _READ_ROWS) for start in range(0, len(indices), _READ_ROWS)]
+        step = _CPU_READ_ROWS if device.type == "cpu" else _GPU_READ_ROWS
+        slices = [slice(start, start + step) for start in range(0, len(indices), step)]
         parts = [self.pipeline.read(result.logits[on_device[part]], tokens[part], top_ns[part]) for part in slices]
         return lambda: [reading for part in parts for reading in part()]
 

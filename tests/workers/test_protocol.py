@@ -1,5 +1,7 @@
 """The worker protocol, spoken by hand over real gRPC."""
 
+import math
+
 import grpc
 import pytest
 import torch
@@ -108,11 +110,23 @@ def test_scratch_nodes_are_computed_but_never_accepted(peer, greedy):
 
 
 def test_log_probabilities_of_a_chunk_of_the_prompt(peer, target):
-    verdict = peer.verify(opening(end=9), readouts=[wire.Readout(row=4, top_n=3, token=PROMPT[5])])
-    expected = logits_of(load(target), PROMPT)[4].log_softmax(0)
+    readouts = [wire.Readout(row=row, top_n=row % 6, token=PROMPT[row + 1]) for row in range(9)]
+    verdict = peer.verify(opening(end=9), readouts=readouts)
     assert not verdict.tokens
-    assert verdict.readings[0].logprob == expected[PROMPT[5]].item()
-    assert verdict.readings[0].top_tokens == expected.topk(3).indices.tolist()
+    for readout, reading, logits in zip(readouts, verdict.readings, logits_of(load(target), PROMPT)[:9], strict=True):
+        expected = logits.log_softmax(0)
+        assert reading.logprob == expected[readout.token].item()
+        assert reading.top_tokens == expected.topk(readout.top_n).indices.tolist()
+
+
+@pytest.mark.parametrize("broken", [math.nan, math.inf])
+def test_a_broken_row_reads_as_impossible_and_spares_its_neighbour(target, broken):
+    logits = torch.zeros(2, VOCAB)
+    logits[0, 5] = broken
+    pipeline = TargetWorker(load(target), vocabulary_of(target)).pipeline
+    bad, good = pipeline.read(logits, torch.tensor([1, 1]), [2, 2])()
+    assert [bad.logprob, *bad.top_logprobs] == [-math.inf] * 3
+    assert [good.logprob, *good.top_logprobs] == pytest.approx([-math.log(len(vocabulary_of(target)))] * 3)
 
 
 def test_a_copied_page_carries_on_another_sequence(peer, greedy):
