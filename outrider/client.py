@@ -41,6 +41,11 @@ class RequestFields(TypedDict, total=False):
     prediction: Mapping[str, str]
     external_draft: Mapping[str, Any]
     return_token_origins: bool
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    truncate_prompt_tokens: int | None
+    cache_salt: str | None
+    priority: int
     n: int
     min_p: float | None
     logit_bias: Mapping[int, float]

@@ -58,6 +58,9 @@ class EngineConfig:
     revision: str | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    allow_control_tokens: bool = False
     quantization: Quantization = "none"
     draft: str | None = None
     draft_quantization: Quantization | None = None

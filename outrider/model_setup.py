@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from outrider.api.chat_template import ChatTemplate
+from outrider.api.chat.template import ChatTemplate
 from outrider.api.schema.options import ReasoningConfig, SamplingDefaults
 from outrider.api.served_model import ServedModel
 from outrider.api.tools import TAGGED

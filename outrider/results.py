@@ -101,6 +101,7 @@ class Chunk:
     speculation: SpeculationStats | None = None
     timings: Timings | None = None
     system_fingerprint: str | None = None
+    warnings: list[str] = field(default_factory=list)  # what of the request was not honoured
 
     @staticmethod
     def of(*responses: wire.GenerateResponse) -> "Chunk":
@@ -134,6 +135,7 @@ class Chunk:
             speculation=SpeculationStats(**all_fields(summary.speculation)),
             timings=Timings(**all_fields(summary.timings)),
             system_fingerprint=summary.system_fingerprint,
+            warnings=list(summary.warnings),
         )
 
 

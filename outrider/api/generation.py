@@ -48,7 +48,9 @@ class Generation:
         model: ServedModel,
         parser: Callable[[], ToolCallParser] | None,
         pacer: Pacer,
+        warnings: Sequence[str] = (),
     ) -> None:
+        self.warnings = warnings  # what of the request is not honoured
         self.pacer = pacer  # for all that is done on the event loop to deliver the request
         self._family = family
         self._coordinator = coordinator
@@ -144,6 +146,7 @@ class Generation:
             speculation=state.stats.message(),
             timings=wire.Timings(**family.timings._asdict()),
             system_fingerprint=self._model.fingerprint,
+            warnings=self.warnings,
         )
 
 

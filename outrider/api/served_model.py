@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from outrider.api import limits, tokenizing
 from outrider.api.body_size import TOO_LARGE, max_text_bytes
-from outrider.api.chat_template import ChatTemplate
+from outrider.api.chat.template import ChatTemplate
 from outrider.api.constraints import Answer, reasoning_of
 from outrider.api.schema.options import Options, ReasoningConfig, SamplingDefaults
 from outrider.api.schema.prompts import Chat, Message, Text
@@ -82,9 +82,13 @@ class ServedModel:
             eos_token_ids=eos,
             stop_token_ids=frozenset(options.stop_token_ids),
             stop=tuple(options.stop),
+            include_stop=options.include_stop_str_in_output,
+            skip_special_tokens=options.skip_special_tokens,
             split_reasoning=isinstance(sources[0], Chat),
             prompt_logprobs=options.prompt_top_n,
             timeout=min(filter(None, [options.timeout, self.request_timeout]), default=None),
+            priority=options.priority,
+            cache_salt=options.cache_salt or "",
             max_draft_len=0 if options.use_beam_search else options.speculation.max_draft_len,
             draft_len=options.speculation.draft_len,
             draft_width=options.speculation.draft_width,

@@ -75,6 +75,13 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         option("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),
         option("--revision", help="The branch, tag or commit of MODEL on the hub."),
         option("--chat-template", metavar="FILE", help="A Jinja template, or its text, to use for the model's own."),
+        option("--tool-call-parser", metavar="NAME", help="The format of tool calls.  [default: from the template]"),
+        option("--reasoning-parser", metavar="NAME", help="The format of reasoning.  [default: from the template]"),
+        option(
+            "--allow-control-tokens",
+            is_flag=True,
+            help="Read the spelling of a control token in a message as that token. Only for callers that you trust.",
+        ),
         option(
             "--reasoning-config",
             metavar="JSON",

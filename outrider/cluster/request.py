@@ -25,9 +25,13 @@ class Request:
     eos_token_ids: frozenset[int] = frozenset()
     stop_token_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    include_stop: bool = False  # the stop string or token stays in the text
+    skip_special_tokens: bool = True
     split_reasoning: bool = False  # or else it stays in the text, with its markers
     prompt_logprobs: int | None = None
     timeout: float | None = None
+    priority: int = 0  # a lower number is served sooner
+    cache_salt: str = ""  # only requests with the same salt share cached pages
     max_draft_len: int | None = None  # caps the draft length
     draft_len: int | None = None  # fixes it
     draft_width: int | None = None

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from outrider.api.chat_template import ChatTemplate
+from outrider.api.chat.template import ChatTemplate
 from outrider.api.schema.prompts import Chat, Function
 from outrider.api.tools import LLAMA3, TAGGED, ToolCallParser
 from tests.support import tiny

@@ -24,9 +24,10 @@ class Speculation(Schema):
 
 
 class JsonSchemaFormat(Schema):
-    INERT = frozenset({"name", "description", "strict"})
+    INERT = frozenset({"name", "description"})
 
     json_schema: JsonObject = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Schema):
@@ -81,12 +82,17 @@ class Options(SamplingDefaults):
     external_draft: ExternalDraft | None = None
     return_token_origins: bool = False
     timeout: float | None = Field(default=None, gt=0, le=86400)
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1, lt=2**31)
 
     max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
     ignore_eos: bool = False
     stop_token_ids: list[int] = Field(default=[], max_length=1024)
     stop: Annotated[list[_Phrase], _listed] = Field(default=[], max_length=64)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)

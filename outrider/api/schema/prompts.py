@@ -61,11 +61,10 @@ class Message(Schema):
 
 
 class Function(Schema):
-    INERT = frozenset({"strict"})  # arguments always are
-
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str | None = None
     parameters: JsonObject | None = None
+    strict: bool = Field(default=False, exclude=True)  # which is for the grammar, and not for the prompt
 
 
 class Tool(Schema):
