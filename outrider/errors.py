@@ -1,9 +1,11 @@
 """The errors that users see. Each message is one line that names the cause."""
 
-import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 INTERNAL_ERROR = "the server failed, through no fault of the request; its log has the cause"
+
+_SHORT_NAME = 4  # letters
+_LONGEST_ENDING = 2  # that two forms of one word differ by, as in draft and drafter
 
 
 class OutriderError(Exception):
@@ -41,12 +43,71 @@ class UnavailableError(RequestError):
     """The server is loading, stopping or out of reach. Worth retrying."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0)[0]
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` is a misspelling of, if there is one. Names that only share a word are not near."""
+    given = _letters(name[:100])
+    if not given:
+        return None
+    slips = 1 if len(given) < 10 else 2
+    near = []
+    for candidate in known:
+        letters = _letters(candidate)
+        if abs(len(letters) - len(given)) > _LONGEST_ENDING:
+            continue
+        distance = _edit_distance(given, letters)
+        shorter, longer = sorted([given, letters], key=len)
+        # In a short name, one other letter makes another word: min_p is no misspelling of min_k.
+        is_slip = distance <= slips and (len(longer) > _SHORT_NAME or _is_shuffled_or_padded(shorter, longer))
+        if _is_opposite(given, letters):
+            continue
+        if is_slip or (len(shorter) > _SHORT_NAME and longer.startswith(shorter)):
+            near.append((distance, candidate))
+    if not near:
+        return None
+    distance, best = min(near)
+    return best if sum(other == distance for other, _ in near) == 1 else None
 
 
-def unknown_key(name: str, known: Iterable[str], within: str = "") -> str:
-    return f"{within}{name} is not a known key; the nearest is {within}{nearest(name, known)}"
+def hint(name: str, known: Iterable[str], within: str = "", equivalents: Mapping[str, str] | None = None) -> str:
+    """The end of a message about an unknown name: what to write instead, or nothing if we cannot tell.
+
+    `equivalents` maps other programs' names to ours, or to a phrase that can follow "use".
+    """
+    if equivalents and name in equivalents:
+        return f"; use {equivalents[name]}"
+    near = nearest(name, known)
+    return f"; the nearest is {within}{near}" if near else ""
+
+
+def unknown_key(name: str, known: Iterable[str], within: str = "", equivalents: Mapping[str, str] | None = None) -> str:
+    return f"{within}{name} is not a known key{hint(name, known, within, equivalents)}"
+
+
+def _letters(name: str) -> str:
+    """So that maxTokens, max-tokens and max_tokens are alike."""
+    return "".join(character for character in name.lower() if character not in "_- ")
+
+
+def _is_opposite(first: str, second: str) -> bool:
+    return first != second and first.replace("min", "max") == second.replace("min", "max")
+
+
+def _is_shuffled_or_padded(shorter: str, longer: str) -> bool:
+    return sorted(shorter) == sorted(longer) or 3 <= len(shorter) < len(longer)
+
+
+def _edit_distance(first: str, second: str) -> int:
+    """The fewest letters to add, drop, change or swap with a neighbour."""
+    rows = [list(range(len(second) + 1))]
+    for i, letter in enumerate(first, 1):
+        row = [i]
+        for j, other in enumerate(second, 1):
+            cost = min(row[j - 1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + (letter != other))
+            if i > 1 and j > 1 and letter == second[j - 2] and other == first[i - 2]:
+                cost = min(cost, rows[-2][j - 2] + 1)
+            row.append(cost)
+        rows.append(row)
+    return rows[-1][-1]
 
 
 def first_line(error: BaseException) -> str:

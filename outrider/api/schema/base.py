@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from outrider.api.body_size import EmbeddedJson
-from outrider.errors import InvalidRequestError, nearest
+from outrider.errors import InvalidRequestError, hint
 
 _MAX_JSON_DEPTH = 100
 
@@ -58,7 +58,7 @@ class Schema(BaseModel):
             if name in cls.UNSUPPORTED:
                 raise FieldError(name, "is not supported, except at its default")
             if name not in names:
-                raise FieldError(name[:100], f"is not a known field; the nearest is {nearest(name, names)}")
+                raise FieldError(name[:100], f"is not a known field{hint(name, names)}")
             known[name] = value
         return known
 
