@@ -12,6 +12,7 @@ install: $(READY)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f outrider/kernels/*.so
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --no-deps trl  # the tests read its chat templates, and never import it
 	touch $@
 
 demo: $(READY)
