@@ -51,6 +51,7 @@ class Coordinator:
         self._max_waiting = max_waiting
         self._vocabulary = vocabulary
         self._ids = itertools.count(1)
+        self._arrivals = itertools.count(1)
         self._reserved = 0  # places of requests that are being prepared
         self._stopping = self._stopped = False
         self._cluster_fault: str | None = None
@@ -200,6 +201,7 @@ class Coordinator:
             except UnavailableError as error:
                 family.fail(error)
                 continue
+            family.arrival = next(self._arrivals)
             family.on_finish = partial(self._enqueue_next, families)
             routing.route(family.members[0], self.replicas).enqueue(family.members[0])
             if (seconds := family.time_left) is not None:

@@ -54,6 +54,10 @@ class DecoderState:
         """What it costs a worker to take this sequence on, in bytes of tokens and settings."""
         return 4 * len(self.tokens) + self.request.settings_bytes
 
+    def outranks(self, other: "DecoderState") -> bool:
+        """By priority alone."""
+        return self.request.priority < other.request.priority
+
     def fork(self, choice: int = 0) -> "DecoderState":
         child = copy.copy(self)
         child.id, child.choice, child.parked = next(self.family.ids), choice, False
@@ -87,7 +91,7 @@ class DecoderState:
         request = self.request
         self.tokens.append(token)
         if token in request.stop_token_ids or token in request.eos_token_ids:
-            self.texts.append(Text())
+            self.texts.append(self.text.add(token, may_stop=False) if request.include_stop else Text())
             self.finish(FinishReason.STOP if token in request.stop_token_ids else FinishReason.END_OF_SEQUENCE)
             return
         self.texts.append(self.text.add(token, may_stop=self.output_len >= request.settings.sampling.min_tokens))

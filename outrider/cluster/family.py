@@ -55,6 +55,7 @@ class Family:
         self.members = [DecoderState(self)]  # those that may still run
         self.choices = self.members  # those that the client sees
         self.prompt_logprobs: list[Reading] = []  # from the second token on
+        self.arrival = 0  # its number among all that have entered a queue; a prompt of a list enters in its turn
         self.cached_tokens = 0
         self.error: RequestError | None = None
         self.timer: asyncio.TimerHandle | None = None
@@ -67,6 +68,11 @@ class Family:
     @property
     def finished(self) -> bool:
         return all(state.finished for state in self.members)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """The lowest is admitted first, and preempted last."""
+        return self.request.priority, self.arrival
 
     @property
     def time_left(self) -> float | None:

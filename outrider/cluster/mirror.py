@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from outrider.cluster.decoder import DecoderState
 from outrider.cluster.family import Fork
-from outrider.cluster.page_pool import PagePool, page_digest
+from outrider.cluster.page_pool import PagePool, page_digest, salt_digest
 from outrider.cluster.trees import follow
 from outrider.pages import PAGE_SIZE, Window, pages_for
 from outrider.wire import worker_pb2 as wire
@@ -31,6 +31,7 @@ class Eviction(NamedTuple):
 
 @dataclass
 class _Held:
+    salt: bytes  # its digest, from which those of the pages follow
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of the leading pages, which are full and final
     computed: int = 0  # entries that hold committed tokens, in their places
@@ -49,7 +50,7 @@ class _Held:
 
     def next_digest(self, tokens: list[int]) -> bytes:
         start = len(self.digests) * PAGE_SIZE
-        return page_digest(self.digests[-1] if self.digests else b"", tokens[start : start + PAGE_SIZE])
+        return page_digest(self.digests[-1] if self.digests else self.salt, tokens[start : start + PAGE_SIZE])
 
     def rewind(self, tokens: list[int]) -> Rewind:
         if not self._rewound or self._rewound[0] != len(tokens):
@@ -100,7 +101,7 @@ class CacheMirror:
 
     def cost(self, state: DecoderState, load: int) -> int:
         """Of giving a request to this worker, which has `load` others: in tokens of prefill."""
-        cached, digest = 0, b""
+        cached, digest = 0, salt_digest(state.request.cache_salt)
         while (digest := page_digest(digest, state.tokens[cached : cached + PAGE_SIZE])) in self.pool:
             cached += PAGE_SIZE
         return len(state.tokens) - cached + load * _TOKENS_PER_NEIGHBOUR
@@ -117,8 +118,8 @@ class CacheMirror:
         parent = self._held.get(fork.parent)
         if not parent or (shared < pages_for(entries) and not self.pool.available):
             return False
-        child = _Held(parent.pages[:shared], parent.digests[:full], entries, Tree(), parent.tokens_sent, shared)
-        child.evicted = parent.evicted
+        child = _Held(parent.salt, parent.pages[:shared], parent.digests[:full], computed=entries)
+        child.tokens_sent, child.pages_sent, child.evicted = parent.tokens_sent, shared, parent.evicted
         self.pool.share(child.owned())
         if shared < pages_for(entries):
             child.pages.append(self.pool.allocate())
@@ -190,7 +191,7 @@ class CacheMirror:
         return rewind.keep + len(rewind.path) + eviction.reach
 
     def _cached_prefix(self, state: DecoderState) -> _Held:
-        held, tokens, scored = _Held(), state.tokens, state.family.scored
+        held, tokens, scored = _Held(salt_digest(state.request.cache_salt)), state.tokens, state.family.scored
         reusable = len(tokens) - 1 if scored is None else scored  # rows whose logits are needed must be computed
         while held.computed + PAGE_SIZE <= reusable:
             digest = held.next_digest(tokens)

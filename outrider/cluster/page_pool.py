@@ -6,8 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def salt_digest(salt: str) -> bytes:
+    """What comes before a sequence's first page. It is another hash than a page's, so no salt can pass for a page."""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"cache_salt").digest()
+
+
 def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and, through `previous`, all those before them."""
+    """Names a full page by its tokens and, through `previous`, all those before them and the request's salt."""
     return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
 
 

@@ -95,15 +95,17 @@ class Replica:
                 state.family.fail(RequestError(f"this request keeps failing in the target worker: {error}"))
                 self.scheduler.drop(state.family)
 
-    def enqueue(self, state: DecoderState, first: bool = False) -> None:
-        self.scheduler.enqueue(state, first)
+    def enqueue(self, state: DecoderState) -> None:
+        self.scheduler.enqueue(state)
         self._stirred.set()
 
     async def run(self, rebalance: Callable[[], None]) -> None:
         """Serve until cancelled. `rebalance` may take waiting requests away, or bring some."""
         scheduler, link = self.scheduler, self.link
         while True:
-            scheduler.retire()
+            if scheduler.retire() and scheduler.waiting:
+                await asyncio.sleep(0)  # a list queues its next prompt now, which may outrank all that are waiting
+                continue
             if not link.ready or scheduler.cache.epoch != link.epoch:
                 scheduler.restart(self._blank_cache())
             rebalance()

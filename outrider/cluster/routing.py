@@ -1,5 +1,6 @@
 """Which target serves a request. Moving one costs nothing but its cache."""
 
+import itertools
 from collections.abc import Sequence
 
 from outrider.cluster.decoder import DecoderState
@@ -24,21 +25,40 @@ def fail_over(replicas: Sequence[Replica]) -> int:
         for failed in (replica for replica in replicas if not replica.link.ready and not replica.scheduler.running):
             waiting = list(failed.scheduler.waiting)
             failed.scheduler.waiting.clear()
-            # Those that have begun go to the front of their new queues, the oldest foremost.
-            for state in [*(s for s in reversed(waiting) if s.output_len), *(s for s in waiting if not s.output_len)]:
+            for state in waiting:
                 if state.family not in moved:
                     moved[state.family] = route(state, replicas)
-                moved[state.family].enqueue(state, first=bool(state.output_len))
+                moved[state.family].enqueue(state)
     return len(moved)
 
 
 def level(replicas: Sequence[Replica]) -> None:
-    """Each target that has room, and no queue, takes one request for which another has none."""
+    """Each target that has room takes requests for which another has none: any one if it has no queue, or else
+    those that outrank its own."""
     queues = [replica.scheduler.waiting for replica in replicas if replica.scheduler.is_overfull]
     for taker in replicas if any(queues) else ():
         if taker.link.ready and not taker.scheduler.is_full and not taker.scheduler.waiting:
             waiting = max(queues, key=len)
             state = next((state for state in waiting if len(state.family.members) == 1), None)
-            if state and pages_for(len(state.tokens)) <= taker.scheduler.cache.pool.available:
-                del waiting[state]
+            if state and _can_take(taker, state):
+                waiting.discard(state)
                 taker.enqueue(state)
+        elif taker.link.ready and taker.scheduler.waiting:
+            _take_urgent(taker, replicas)
+
+
+def _take_urgent(taker: Replica, replicas: Sequence[Replica]) -> None:
+    """In place of those that it would admit next, take the more urgent requests that are held up elsewhere."""
+    others = [replica.scheduler for replica in replicas if replica is not taker]
+    for displaced in reversed(list(itertools.islice(taker.scheduler.waiting, taker.scheduler.free_slots))):
+        held_up = {state: other for other in others if (state := other.blocked) and _can_take(taker, state)}
+        state = min(held_up, key=lambda state: state.family.rank, default=None)
+        if not state or not state.outranks(displaced):
+            return
+        held_up[state].waiting.discard(state)
+        taker.enqueue(state)
+
+
+def _can_take(taker: Replica, state: DecoderState) -> bool:
+    """A family stays together."""
+    return len(state.family.members) == 1 and pages_for(len(state.tokens)) <= taker.scheduler.cache.pool.available

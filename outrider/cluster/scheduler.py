@@ -1,9 +1,11 @@
 """Who runs in a round: continuous batching with chunked prefill, admission and preemption.
 
 One rule covers prefill, decoding and recovery: a request's computed tokens catch up with its known ones.
+One order, `Family.rank`, covers admission and the prefill budget, and backwards, preemption.
 """
 
-from collections import OrderedDict
+import bisect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from outrider.cluster.decoder import DecoderState
 from outrider.cluster.family import Family, Fork
 from outrider.cluster.mirror import NEW_SEQUENCE_BYTES, CacheMirror
 from outrider.cluster.trees import subtree
+from outrider.cluster.waiting import WaitingQueue
 from outrider.wire.worker_pb2 import Tree
 
 CRASHES_UNTIL_ALONE = 2
@@ -40,8 +43,8 @@ class Scheduler:
     def __init__(self, limits: Limits, cache: CacheMirror, on_leave: Callable[[DecoderState], None]) -> None:
         """`on_leave` is told of each request that stops running, for good or not."""
         self.cache = cache
-        self.waiting: OrderedDict[DecoderState, None] = OrderedDict()
-        self.running: list[DecoderState] = []  # oldest first
+        self.waiting = WaitingQueue()
+        self.running: list[DecoderState] = []  # by rank
         self.preemptions = 0
         self._lacking_pages: DecoderState | None = None
         self._limits = limits
@@ -74,22 +77,32 @@ class Scheduler:
     @property
     def is_overfull(self) -> bool:
         """Some request has to wait, for a vacancy or for pages."""
-        return self.vacancies < 0 or self._lacking_pages in self.waiting
+        return self.vacancies < 0 or (self._lacking_pages is not None and self._lacking_pages in self.waiting)
 
-    def enqueue(self, state: DecoderState, first: bool = False) -> None:
+    @property
+    def free_slots(self) -> int:
+        """How many more sequences the batch has room for, whether or not any are waiting."""
+        return self._limits.max_num_seqs - sum(not state.finished for state in self.running)
+
+    @property
+    def blocked(self) -> DecoderState | None:
+        """The first of the queue, if it cannot be admitted now."""
+        first = self.waiting.first
+        return first if first is self._lacking_pages or len(self.running) >= self._limits.max_num_seqs else None
+
+    def enqueue(self, state: DecoderState) -> None:
         if state is self._lacking_pages:  # it has been elsewhere since
             self._lacking_pages = None
-        self.waiting[state] = None
-        self.waiting.move_to_end(state, last=not first)
+        self.waiting.add(state)
 
     def plan(self) -> Plan:
         self._grow_or_preempt()
         self._make_way_for_beams()
         suspects = [state for state in self.running if len(state.crashes) >= CRASHES_UNTIL_ALONE]
         plan: list[Work] = []
-        budget, admissions = self._limits.prefill_chunk, self._admissions()
-        candidates = iter(suspects[:1] or [state for state in self.running if not state.parked])
-        while state := next(candidates, None) or (next(admissions, None) if budget and not suspects else None):
+        budget = self._limits.prefill_chunk
+        candidates = suspects[:1] or self._candidates(has_budget=lambda: budget > 0)
+        for state in candidates:
             if len(state.crashes) >= CRASHES_UNTIL_ALONE and not suspects:
                 return self.plan()  # just admitted; it runs alone, so that another crash is surely its own
             start, known = self.cache.computed(state), len(state.tokens)
@@ -110,8 +123,12 @@ class Scheduler:
         return tree
 
     def fork(self, forks: Sequence[Fork]) -> None:
-        """A child runs beside its parent if there is room. If not, it is as if it had been preempted."""
-        vacancies = self._limits.max_num_seqs - sum(not state.finished for state in self.running) if forks else 0
+        """A child runs beside its parent if there is room that no more urgent request is waiting for. If not, it
+        is as if it had been preempted."""
+        if not forks:
+            return
+        vacancies = self.free_slots
+        vacancies -= sum(state.outranks(forks[0].parent) for state in itertools.islice(self.waiting, vacancies))
         for fork in forks:
             if fork.child.finished:
                 continue
@@ -119,34 +136,37 @@ class Scheduler:
                 self.running.insert(self.running.index(fork.parent), fork.child)
                 vacancies -= 1
             else:
-                self.enqueue(fork.child, first=True)
+                self.enqueue(fork.child)
 
     def drop(self, family: Family) -> None:
         """Forget a finished request's waiting sequences. Those that are running go at the next `retire`."""
         for state in family.members:
-            self.waiting.pop(state, None)
+            self.waiting.discard(state)
 
-    def retire(self) -> None:
-        for state in [state for state in self.running if state.finished]:
+    def retire(self) -> bool:
+        """Returns whether any sequence had finished."""
+        finished = [state for state in self.running if state.finished]
+        for state in finished:
             self._leave(state)
         if not self.running and self.cache.pool.available != self.cache.pool.size:
             raise AssertionError(f"{self.cache.pool.size - self.cache.pool.available} pages have leaked")
+        return bool(finished)
 
     def restart(self, cache: CacheMirror) -> None:
         """The target has lost its cache, which is the same as preempting everything."""
         while self.running:
-            self._preempt_youngest()
+            self._preempt_last()
         self.cache = cache
 
     def _grow_or_preempt(self) -> None:
-        """Give each running request a slot for its newest token, at the expense of the youngest."""
+        """Give each running request a slot for its newest token, at the expense of the last in rank."""
         index = 0
         while index < len(self.running):
             state = self.running[index]
             if self.cache.reserve(state, len(state.tokens)):
                 index += 1
             else:
-                self._preempt_youngest()
+                self._preempt_last()
                 self.preemptions += 1
 
     def _make_way_for_beams(self) -> None:
@@ -155,31 +175,39 @@ class Scheduler:
             if any(beam in self.waiting for beam in state.family.members):
                 self._leave(state)
 
-    def _admissions(self) -> Iterator[DecoderState]:
-        """A sequence costs both sides time by its size, even if the prefix cache leaves it no prefill to do."""
-        admitted_bytes = 0
-        while admitted_bytes < NEW_SEQUENCE_BYTES and (state := self._admit()):
-            admitted_bytes += state.size
-            yield state
+    def _candidates(self, has_budget: Callable[[], bool]) -> Iterator[DecoderState]:
+        """The running sequences and then the newly admitted, except that a more urgent one is admitted first."""
+        admitted_bytes, has_room = 0, True
+        for running in [*(state for state in self.running if not state.parked), None]:
+            while has_room and has_budget() and (first := self.waiting.first):
+                if running and not first.outranks(running):
+                    break
+                # A sequence costs both sides time by its size, even if the prefix cache leaves it no prefill to do.
+                has_room = admitted_bytes < NEW_SEQUENCE_BYTES and self._admit(first)
+                if has_room:
+                    admitted_bytes += first.size
+                    yield first
+            if running:
+                yield running
 
-    def _admit(self) -> DecoderState | None:
-        """In order of arrival, and only with pages for the whole prompt, so that no prefill is wasted."""
-        if not self.waiting or len(self.running) >= self._limits.max_num_seqs:
-            return None
-        state = next(iter(self.waiting))
+    def _admit(self, state: DecoderState) -> bool:
+        """Only with pages for the whole prompt, so that no prefill is wasted."""
+        if len(self.running) >= self._limits.max_num_seqs:
+            return False
         self._lacking_pages = None if self.cache.reserve(state, len(state.tokens)) else state
         if self._lacking_pages:
-            return None
-        del self.waiting[state]
-        self.running.append(state)
+            return False
+        self.waiting.discard(state)
+        bisect.insort(self.running, state, key=lambda each: each.family.rank)
         state.family.admit(self.cache.computed(state))
-        return state
+        return True
 
-    def _preempt_youngest(self) -> None:
+    def _preempt_last(self) -> None:
+        """The youngest of the least urgent sequences."""
         state = self.running[-1]
         self._leave(state)
         if not state.finished and not state.parked:
-            self.enqueue(state, first=True)
+            self.enqueue(state)
 
     def _leave(self, state: DecoderState) -> None:
         self.running.remove(state)

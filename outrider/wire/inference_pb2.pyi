@@ -1085,7 +1085,7 @@ class StatusResponse(_message.Message):
     running: _builtins.int
     waiting: _builtins.int
     preemptions: _builtins.int
-    """Times that a running request gave up its pages to an older one, since the server started."""
+    """Times that a running request gave up its pages to an older or more urgent one, since the server started."""
     speculation_enabled: _builtins.bool
     draining: _builtins.bool
     """It is finishing its requests, and takes no more."""

@@ -88,3 +88,13 @@ def test_a_sentencepiece_vocabulary():
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     vocabulary = Vocabulary.of(PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>"), 4, [])
     assert [vocabulary.text(token) for token in range(4)] == [b" a", b"\n", b"", "é".encode()]
+
+
+@pytest.mark.parametrize(
+    ("last", "include_stop", "kept"), [(50, False, [40]), (50, True, [40, 50]), (tiny.EOS, True, [40])]
+)
+def test_a_stop_token_keeps_its_text_on_request_unless_it_is_special(last, include_stop, kept):
+    state = new_state(stop_token_ids=frozenset({50}), eos_token_ids=VOCABULARY.eos, include_stop=include_stop)
+    state.commit(Tree(), Verdict(tokens=[40, last]))
+    assert state.finished
+    assert "".join(text.content for text in state.texts) == tiny.tokenizer().decode(kept)
