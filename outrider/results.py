@@ -37,6 +37,30 @@ class SpeculationStats:
     replays: int
     acceptance_rate: float | None
     mean_accepted_length: float | None
+    passes: int = 0
+    tokens: int = 0
+    forced: int = 0
+    tokens_per_pass: float | None = None
+    unforced_tokens_per_pass: float | None = None
+
+    @staticmethod
+    def total(parts: Sequence["SpeculationStats"]) -> "SpeculationStats":
+        rounds, drafted, accepted = (sum(getattr(s, name) for s in parts) for name in ("rounds", "drafted", "accepted"))
+        passes, tokens, forced = (sum(getattr(s, name) for s in parts) for name in ("passes", "tokens", "forced"))
+        return SpeculationStats(
+            rounds=rounds,
+            drafted=drafted,
+            accepted=accepted,
+            accepted_per_position=[*map(sum, zip_longest(*(s.accepted_per_position for s in parts), fillvalue=0))],
+            replays=sum(s.replays for s in parts),
+            acceptance_rate=accepted / drafted if drafted else None,
+            mean_accepted_length=1 + accepted / rounds if rounds else None,
+            passes=passes,
+            tokens=tokens,
+            forced=forced,
+            tokens_per_pass=tokens / passes if passes else None,
+            unforced_tokens_per_pass=(tokens - forced) / passes if passes else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -168,9 +192,7 @@ class Totals:
     def of(last_chunks: Sequence[Chunk], n: int) -> "Totals":
         """Each run of `n` choices has one prompt."""
         usages = [chunk.usage for chunk in last_chunks if chunk.usage]
-        stats = [chunk.speculation for chunk in last_chunks if chunk.speculation]
         prompts = [chunk.usage for chunk in last_chunks if chunk.usage and chunk.index % n == 0]
-        rounds, drafted, accepted = (sum(getattr(s, name) for s in stats) for name in ("rounds", "drafted", "accepted"))
         usage = Usage(
             prompt_tokens=sum(u.prompt_tokens for u in prompts),
             completion_tokens=sum(u.completion_tokens for u in usages),
@@ -179,12 +201,6 @@ class Totals:
             accepted_prediction_tokens=sum(u.accepted_prediction_tokens for u in usages),
             rejected_prediction_tokens=sum(u.rejected_prediction_tokens for u in usages),
         )
-        speculation = SpeculationStats(
-            *(rounds, drafted, accepted),
-            accepted_per_position=[*map(sum, zip_longest(*(s.accepted_per_position for s in stats), fillvalue=0))],
-            replays=sum(s.replays for s in stats),
-            acceptance_rate=accepted / drafted if drafted else None,
-            mean_accepted_length=1 + accepted / rounds if rounds else None,
-        )
+        speculation = SpeculationStats.total([chunk.speculation for chunk in last_chunks if chunk.speculation])
         slowest = max((c.timings for c in last_chunks if c.timings), key=lambda t: t.queue + t.prefill + t.decode)
         return Totals(usage, speculation, slowest)

@@ -12,6 +12,8 @@ _COLUMNS = {
     "decode_tok_s": ("decode tok/s", ".1f"),
     "prefill_tok_s": ("prefill tok/s", ".1f"),
     "median_first_token_s": ("first token s", ".2f"),
+    "tokens_per_pass": ("tok/pass", ".2f"),
+    "unforced_tokens_per_pass": ("unforced", ".2f"),
     "acceptance_rate": ("accepted", ".0%"),
     "mean_accepted_length": ("tok/round", ".2f"),
 }
@@ -24,8 +26,8 @@ def _ratio(above: float, below: float) -> float | None:
 def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
     """Decoding is the tokens after the first over the time after the first. Prefill leaves out cached tokens."""
     tokens = sum(s.output_tokens for s in samples)
-    rounds, drafted, accepted = (
-        sum(s.speculation.get(k, 0) for s in samples) for k in ("rounds", "drafted", "accepted")
+    rounds, drafted, accepted, passes, forced = (
+        sum(s.speculation.get(k, 0) for s in samples) for k in ("rounds", "drafted", "accepted", "passes", "forced")
     )
     return {
         "requests": len(samples),
@@ -36,6 +38,8 @@ def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
             sum(s.prompt_tokens - s.cached_tokens for s in samples), sum(s.first_token_seconds for s in samples)
         ),
         "median_first_token_s": statistics.median(s.first_token_seconds for s in samples),
+        "tokens_per_pass": _ratio(tokens, passes),
+        "unforced_tokens_per_pass": _ratio(tokens - forced, passes),
         "acceptance_rate": _ratio(accepted, drafted),
         "mean_accepted_length": _ratio(rounds + accepted, rounds),
     }

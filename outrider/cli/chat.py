@@ -10,7 +10,8 @@ import click
 
 from outrider.cli.connection import client_options, connect
 from outrider.cli.engine_flags import engine_options
-from outrider.cli.sampling import describe, sampling_options, split_fields
+from outrider.cli.figures import describe
+from outrider.cli.sampling import sampling_options, split_fields
 from outrider.cluster.start_log import StartLog
 from outrider.errors import OutriderError, RequestError
 

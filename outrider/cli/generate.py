@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from outrider.cli.engine_flags import engine_options
-from outrider.cli.sampling import describe, sampling_options, split_fields
+from outrider.cli.figures import describe
+from outrider.cli.sampling import sampling_options, split_fields
 from outrider.cli.signals import run_until_signal
 from outrider.config import EngineConfig
 
@@ -16,7 +17,7 @@ from outrider.config import EngineConfig
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @sampling_options
 def generate(prompt: str, raw: bool, **flags: Any) -> None:
-    """Stream one answer from MODEL, then print its speed and acceptance.
+    """Stream one answer from MODEL, then print its tokens for each pass of the target, its speed and its acceptance.
 
     Unless told otherwise it is greedy, and stops after 256 tokens.
     """

@@ -8,6 +8,7 @@ import click
 
 from outrider.cli.config_file import config_option
 from outrider.cli.connection import client_options, connect
+from outrider.cli.figures import describe_drafts, describe_passes
 from outrider.errors import OutriderError, UnavailableError
 
 _COLUMNS = ("role", "index", "state", "node", "pid", "device", "kernels", "running", "restarts")
@@ -36,10 +37,14 @@ def status(wait: float, as_json: bool, **where: Any) -> None:
 
 
 def _describe(found: dict[str, Any]) -> str:
-    stats, ahead = found["speculation"], found["draft_ahead"]
-    speculation = "on" if found["speculation_enabled"] else "off"
-    if stats["drafted"]:
-        speculation += f", {stats['acceptance_rate']:.0%} accepted, {stats['mean_accepted_length']:.2f} tokens a round"
+    from outrider.results import SpeculationStats
+
+    stats, ahead = SpeculationStats(**found["speculation"]), found["draft_ahead"]
+    speculation = [
+        f"speculation  {'on' if found['speculation_enabled'] else 'off'}"
+        + (f"; {describe_passes(stats)}" if stats.passes else ""),
+        f"acceptance   {describe_drafts(stats)}",
+    ]
     hits = f", {ahead['hit_rate']:.0%} of rounds hit" if ahead["hits"] else ""
     rows = [[*_COLUMNS, "KV tokens"]]
     rows += [
@@ -50,7 +55,7 @@ def _describe(found: dict[str, Any]) -> str:
         [
             f"model        {found['model']}, {found['max_model_len']} tokens",
             f"requests     {found['running']} running, {found['waiting']} waiting{', draining' * found['draining']}",
-            f"speculation  {speculation}",
+            *speculation,
             f"draft-ahead  {'on' if ahead['enabled'] else 'off'}{hits}",
             *(f"degraded     {problem}" for problem in found.get("problems", ())),
             "",

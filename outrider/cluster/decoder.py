@@ -76,6 +76,8 @@ class DecoderState:
             self.logprobs += verdict.logprobs[committed : committed + 1]
             self._commit_token(verdict.tokens[committed])
             committed += 1
+        if committed:
+            self.stats.record_pass(committed, sum(verdict.forced[:committed]))
         drafts = depths(without_scratch(tree))[1:]
         if self.finished:
             drafts = [depth for depth in drafts if depth <= committed]

@@ -116,11 +116,15 @@ class Family:
         for stats in (state.stats, self.metrics.speculation):
             stats.replays += state.replay
         if not decoded:
+            if state.replay:  # which speculation has cost, where a chunk of a prompt is needed in any case
+                state.stats.record_pass(tokens=0, forced=0)
+                self.metrics.count_pass(tokens=0, forced=0)
             return []
         self._clock(state)
         length = len(state.tokens)
         forks = self._advance(state, tree, verdict)
-        self.metrics.generation_tokens.inc(1 if self.request.beams else len(state.tokens) - length)
+        if committed := 1 if self.request.beams else len(state.tokens) - length:
+            self.metrics.count_pass(committed, sum(verdict.forced[:committed]))
         if verdict.error and not state.finished:
             self.fail(blamed(verdict.error, verdict.error_code))
         self._notify()

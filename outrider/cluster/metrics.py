@@ -14,7 +14,7 @@ _PHASES = ("plan", "propose", "verify", "commit")
 
 
 class Metrics:
-    """Whatever can be read from the server's status is left to `api/monitoring.py`."""
+    """The gauges, and the counters of drafts, are read from the server's status by `api/monitoring.py`."""
 
     def __init__(self, model_name: str) -> None:
         self.registry = registry = CollectorRegistry()
@@ -33,7 +33,9 @@ class Metrics:
             return histogram(name, meaning).labels(model_name)
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the requests that got a first token")
-        self.generation_tokens = counter("generation_tokens", "Tokens committed")
+        self._generation_tokens = counter("generation_tokens", "Tokens committed")
+        self._forced_tokens = counter("forced_tokens", "Committed tokens that a constraint left no choice about")
+        self._passes = counter("target_passes", "The target's passes over each sequence, from its first token on")
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache")
         self.failovers = counter("num_failovers", "Requests moved from a failed target to another")
@@ -57,6 +59,12 @@ class Metrics:
         started = time.monotonic()
         yield
         self._phases[phase].observe(time.monotonic() - started)
+
+    def count_pass(self, tokens: int, forced: int) -> None:
+        self.speculation.record_pass(tokens, forced)
+        self._passes.inc()
+        self._generation_tokens.inc(tokens)
+        self._forced_tokens.inc(forced)
 
     def count_finish(self, reason: str) -> None:
         self._finished.labels(self._model_name, reason).inc()

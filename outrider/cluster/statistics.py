@@ -13,6 +13,14 @@ class AcceptanceStats:
     drafted: int = 0
     accepted_per_position: list[int] = field(default_factory=list)  # [i]: rounds that accepted more than i
     replays: int = 0  # steps that recomputed accepted tokens, none of which is counted again
+    passes: int = 0  # of the target, with a draft or without; the chunks of a prompt before its last do not count
+    tokens: int = 0
+    forced: int = 0
+
+    def record_pass(self, tokens: int, forced: int) -> None:
+        self.passes += 1
+        self.tokens += tokens
+        self.forced += forced
 
     def record(self, drafted: int, depth: int, accepted: int) -> None:
         if drafted:
@@ -33,6 +41,14 @@ class AcceptanceStats:
     @property
     def mean_accepted_length(self) -> float | None:
         return 1 + self.accepted / self.rounds if self.rounds else None
+
+    @property
+    def tokens_per_pass(self) -> float | None:
+        return self.tokens / self.passes if self.passes else None
+
+    @property
+    def unforced_tokens_per_pass(self) -> float | None:
+        return (self.tokens - self.forced) / self.passes if self.passes else None
 
     def message(self) -> SpeculationStats:
         return SpeculationStats(**{name: getattr(self, name) for name in SpeculationStats.DESCRIPTOR.fields_by_name})

@@ -983,6 +983,11 @@ class SpeculationStats(_message.Message):
     REPLAYS_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_RATE_FIELD_NUMBER: _builtins.int
     MEAN_ACCEPTED_LENGTH_FIELD_NUMBER: _builtins.int
+    PASSES_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_PASS_FIELD_NUMBER: _builtins.int
+    UNFORCED_TOKENS_PER_PASS_FIELD_NUMBER: _builtins.int
     rounds: _builtins.int
     """Verifications that had a draft."""
     drafted: _builtins.int
@@ -993,6 +998,14 @@ class SpeculationStats(_message.Message):
     acceptance_rate: _builtins.float
     """accepted / drafted, and 1 + accepted / rounds. Absent when nothing was drafted."""
     mean_accepted_length: _builtins.float
+    passes: _builtins.int
+    """The target's passes over a sequence, with a draft or without, from the one that gave its first token."""
+    tokens: _builtins.int
+    """The output of those passes, and those of its tokens that a grammar or a thinking budget left no choice about."""
+    forced: _builtins.int
+    tokens_per_pass: _builtins.float
+    """tokens / passes, which is 1 in plain decoding, and (tokens - forced) / passes. Absent before the first token."""
+    unforced_tokens_per_pass: _builtins.float
     @_builtins.property
     def accepted_per_position(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Entry i: rounds that accepted more than i tokens."""
@@ -1007,19 +1020,32 @@ class SpeculationStats(_message.Message):
         replays: _builtins.int = ...,
         acceptance_rate: _builtins.float | None = ...,
         mean_accepted_length: _builtins.float | None = ...,
+        passes: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        forced: _builtins.int = ...,
+        tokens_per_pass: _builtins.float | None = ...,
+        unforced_tokens_per_pass: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate", "_mean_accepted_length", b"_mean_accepted_length", "acceptance_rate", b"acceptance_rate", "mean_accepted_length", b"mean_accepted_length"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate", "_mean_accepted_length", b"_mean_accepted_length", "_tokens_per_pass", b"_tokens_per_pass", "_unforced_tokens_per_pass", b"_unforced_tokens_per_pass", "acceptance_rate", b"acceptance_rate", "mean_accepted_length", b"mean_accepted_length", "tokens_per_pass", b"tokens_per_pass", "unforced_tokens_per_pass", b"unforced_tokens_per_pass"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate", "_mean_accepted_length", b"_mean_accepted_length", "acceptance_rate", b"acceptance_rate", "accepted", b"accepted", "accepted_per_position", b"accepted_per_position", "drafted", b"drafted", "mean_accepted_length", b"mean_accepted_length", "replays", b"replays", "rounds", b"rounds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate", "_mean_accepted_length", b"_mean_accepted_length", "_tokens_per_pass", b"_tokens_per_pass", "_unforced_tokens_per_pass", b"_unforced_tokens_per_pass", "acceptance_rate", b"acceptance_rate", "accepted", b"accepted", "accepted_per_position", b"accepted_per_position", "drafted", b"drafted", "forced", b"forced", "mean_accepted_length", b"mean_accepted_length", "passes", b"passes", "replays", b"replays", "rounds", b"rounds", "tokens", b"tokens", "tokens_per_pass", b"tokens_per_pass", "unforced_tokens_per_pass", b"unforced_tokens_per_pass"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__acceptance_rate: _TypeAlias = _typing.Literal["acceptance_rate"]  # noqa: Y015
     _WhichOneofArgType__acceptance_rate: _TypeAlias = _typing.Literal["_acceptance_rate", b"_acceptance_rate"]  # noqa: Y015
     _WhichOneofReturnType__mean_accepted_length: _TypeAlias = _typing.Literal["mean_accepted_length"]  # noqa: Y015
     _WhichOneofArgType__mean_accepted_length: _TypeAlias = _typing.Literal["_mean_accepted_length", b"_mean_accepted_length"]  # noqa: Y015
+    _WhichOneofReturnType__tokens_per_pass: _TypeAlias = _typing.Literal["tokens_per_pass"]  # noqa: Y015
+    _WhichOneofArgType__tokens_per_pass: _TypeAlias = _typing.Literal["_tokens_per_pass", b"_tokens_per_pass"]  # noqa: Y015
+    _WhichOneofReturnType__unforced_tokens_per_pass: _TypeAlias = _typing.Literal["unforced_tokens_per_pass"]  # noqa: Y015
+    _WhichOneofArgType__unforced_tokens_per_pass: _TypeAlias = _typing.Literal["_unforced_tokens_per_pass", b"_unforced_tokens_per_pass"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__acceptance_rate) -> _WhichOneofReturnType__acceptance_rate | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_accepted_length) -> _WhichOneofReturnType__mean_accepted_length | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens_per_pass) -> _WhichOneofReturnType__tokens_per_pass | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unforced_tokens_per_pass) -> _WhichOneofReturnType__unforced_tokens_per_pass | None: ...
 
 Global___SpeculationStats: _TypeAlias = SpeculationStats  # noqa: Y015
 

@@ -155,7 +155,7 @@ class TargetWorker:
                 verdict.logprobs.extend(logprobs()[: 1 if ranked else len(verdict.tokens)])
             if readings:
                 verdict.readings.extend(readings())
-            if settings.report_forced:
+            if rows.sequence.history.guide:
                 verdict.forced.extend(rows.sequence.history.forced(verdict.tokens))
             if states:
                 verdict.hidden_states.CopyFrom(states(len(verdict.path)))

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from outrider.bench.plot import plot
 from outrider.bench.prompts import Prompt, read_prompts
 from outrider.cli import main
-from outrider.cli.sampling import describe
+from outrider.cli.figures import describe
 from outrider.errors import OutriderError
 from outrider.results import Chunk, SpeculationStats, Timings, Usage
 from tests.support.server import OUTRIDER
@@ -31,7 +31,7 @@ def test_bench_prints_a_table_and_writes_json(server, tmp_path):
     extra = json.dumps({"ignore_eos": True, "speculation": {"draft_len": 2}})
     flags = ["--limit", "6", "--concurrency", "3", "--max-tokens", "10", "--extra-body", extra]
     result = CliRunner().invoke(main, ["bench", f"{server.url}/v1", *flags, "--json", str(tmp_path / "out.json")])
-    assert re.search(r"^all +6 +60 .* 100% +3\.00$", result.stdout, re.MULTILINE)
+    assert re.search(r"^all +6 +60 .* 2\.50 +2\.50 +100% +3\.00$", result.stdout, re.MULTILINE)
     figures = json.loads((tmp_path / "out.json").read_text())
     assert (figures["model"], figures["tokens"], figures["by_category"]["writing"]["requests"]) == ("tiny", 60, 2)
     assert figures["output_tok_s"] == 60 / figures["seconds"]
@@ -72,7 +72,7 @@ def test_a_bad_line_of_a_prompt_file_is_named(tmp_path, line):
 def test_chat_keeps_the_conversation_until_it_is_cleared(server):
     flags = ["--address", server.grpc, "--max-tokens", "6", "--temperature", "0"]
     result = CliRunner().invoke(main, ["chat", *flags], input="one\none\n/clear\none\n/exit\n")
-    first, second, third = re.findall(r"> ([^>]+?)\nprefill", result.output.replace("> \n", ""), re.DOTALL)
+    first, second, third = re.findall(r"> ([^>]+?)\ntarget  ", result.output.replace("> \n", ""), re.DOTALL)
     assert result.exit_code == 0
     assert first == third != second
 
@@ -88,6 +88,18 @@ def test_an_answer_that_timed_out_in_the_queue_is_described():
     figures = {"usage": Usage(9, 0, 0, 0, 0, 0), "speculation": SpeculationStats(0, 0, 0, [], 0, None, None)}
     last = Chunk(finish_reason="length", stop_reason="timeout", timings=Timings(2, 0, 0), **figures)
     assert describe(last) == "timed out before the first token, after 2.0 s in the queue"
+
+
+def test_an_answers_figures_lead_with_every_pass_and_end_with_its_warnings():
+    stats = SpeculationStats.total([SpeculationStats(2, 3, 3, [2, 1], 0, None, None, passes=21, tokens=24, forced=3)])
+    figures = {"usage": Usage(9, 24, 0, 0, 0, 0), "speculation": stats, "timings": Timings(0, 1, 1)}
+    assert describe(Chunk(warnings=["not\nenforced: é\x1b[2J"], **figures)).splitlines() == [
+        "target      1.14 tokens a pass (24 in 21), or 1.00 without the 3 forced",
+        "prefill     9 tokens, 9.0 tokens/s",
+        "decode      24 tokens, 23.0 tokens/s",
+        "acceptance  3 of 3 drafted tokens (100%), in 2 of the passes",
+        "warning     not\\nenforced: é\\x1b[2J",
+    ]
 
 
 def test_any_label_makes_a_valid_plot():

@@ -133,6 +133,7 @@ def test_the_metrics_count_what_replies_report(server, client):
     expected = {"spec_decode_num_drafts_total": 10, "spec_decode_num_draft_tokens_total": 20}
     expected |= {"spec_decode_num_accepted_tokens_total": 20, "spec_decode_num_accepted_tokens_per_pos_total1": 10}
     expected |= {"prompt_tokens_total": 80, "generation_tokens_total": 32, "prefix_cache_hits_total": 32}
+    expected |= {"target_passes_total": 12, "forced_tokens_total": 0}
     expected |= {"time_to_first_token_seconds_count": 2, "inter_token_latency_seconds_count": 10}
     expected |= {"request_success_total": 2, "round_phase_seconds_count": pytest.approx(4 * 12, abs=20)}
     assert {name: rise[name] for name in expected} == expected
@@ -170,11 +171,15 @@ def test_speculation_is_switched_off_and_on_under_a_stream(server, client):
     assert server.http.post("/speculation", json={"enabled": "no"}).status_code == 400
 
 
-def test_the_status_command_shows_each_worker(server, certificate):
+def test_the_status_command_shows_each_worker(server, client, certificate):
+    client.generate("a", max_tokens=2)
+    server.wait_idle()
     command = [*OUTRIDER, "status", "--address", server.grpc, "--tls-ca", certificate]
     shown = subprocess.run([*command, "--api-key", KEY], capture_output=True, text=True, check=True).stdout
     rows = [line.split()[:3] for line in shown.splitlines()[-4:]]
     assert rows == [[role, index, "ready"] for role in ("target", "draft") for index in "01"]
+    stats = server.status()["speculation"]
+    assert f"speculation  on; {stats['tokens_per_pass']:.2f} tokens a pass ({stats['tokens']} in " in shown
     refused = subprocess.run(command, capture_output=True, text=True)
     assert (refused.returncode, "an API key is needed" in refused.stderr) == (1, True)
 
@@ -196,7 +201,11 @@ def test_the_page_asks_for_the_key_and_shows_each_token_as_text(server, client):
         assert page.text_content("#answer") == answer
         assert markup in "".join(page.locator("#answer .forced").all_text_contents())
         assert page.locator("img, #answer b").count() == 0
+        assert re.match(r"[\d.]+ tokens a pass, or [\d.]+ without the \d+ forced · ", page.text_content("#summary"))
         page.wait_for_selector(".position")
+        stats = server.status()["speculation"]
+        page.wait_for_selector(f"#passes:has-text('all {stats['passes']} passes')")
+        assert float(page.text_content("#per-pass")) == pytest.approx(stats["tokens_per_pass"], abs=0.006)
 
         page.get_by_label("JSON schema").fill(json.dumps({"type": markup}))
         page.get_by_role("button", name="Send").click()

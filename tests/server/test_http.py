@@ -39,6 +39,11 @@ def test_chat(server):
         "replays": 0,
         "acceptance_rate": 1,
         "mean_accepted_length": 4,
+        "passes": 6,
+        "tokens": 21,
+        "forced": 0,
+        "tokens_per_pass": 3.5,
+        "unforced_tokens_per_pass": 3.5,
     }
     assert (plain.speculation["drafted"], plain.speculation["acceptance_rate"]) == (0, None)
     assert reply.timings.keys() == {"queue", "prefill", "decode"}
