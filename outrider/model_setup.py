@@ -55,8 +55,12 @@ class ModelSetup:
             raise StartupError(f"{flag} is above the {target.config.max_positions} positions of {config.model}")
         if config.chat_template:
             target.tokenizer.chat_template = _chat_template(config.chat_template)
-        template = ChatTemplate(target.tokenizer)
-        reasoning, defaults = _reasoning(config, template), _defaults(target)
+        reasoning, defaults = _reasoning(config, str(target.tokenizer.chat_template or "")), _defaults(target)
+        template = ChatTemplate(
+            target.tokenizer,
+            allow_control_tokens=config.allow_control_tokens,
+            reasoning_markers=(reasoning.start, reasoning.end) if reasoning else (),
+        )
         draft = _open_draft(config, target)
         _check_features(config, target, draft)
         visible = [TAGGED.trigger, TAGGED.closing.strip()]
@@ -112,6 +116,8 @@ class ModelSetup:
             kernels,
         )
         identity += (config.tensor_parallel_size,)
+        if config.allow_control_tokens:
+            identity += ("allow_control_tokens",)
         return ServedModel(
             name=config.served_model_name or config.model,
             tokenizer=target.tokenizer,
@@ -182,10 +188,10 @@ def _chat_template(file_or_text: str) -> str:
     return text
 
 
-def _reasoning(config: EngineConfig, template: ChatTemplate) -> ReasoningConfig | None:
+def _reasoning(config: EngineConfig, template: str) -> ReasoningConfig | None:
     given, usual = config.reasoning_config, ReasoningConfig()
     if given is None:
-        return usual if usual.start in template.source or usual.end in template.source else None
+        return usual if usual.start in template or usual.end in template else None
     try:
         return ReasoningConfig.parse(json.loads(given) if isinstance(given, str) else dict(given))
     except (ValueError, InvalidRequestError) as error:

@@ -172,13 +172,19 @@ class ServedModel:
         """The tokens, and the text that the model is to go on from."""
         if isinstance(source, Chat):
             tokenizing.check_characters(_length(source), "messages", self.max_model_len)  # before it is copied
-            text, turn = self.template.render(source)
-            return self._encode(text, "messages", must_fit=must_fit), turn
+            text, turn, placed = self.template.render(source)
+            controls = self.template.controls
+            tokens = tokenizing.encode_chat(self.tokenizer, controls, text, placed, self.max_model_len, must_fit)
+            self._check_ids(tokens, "messages")
+            return tokens, turn
         if isinstance(source.prompt, str):
             return self._encode(source.prompt, "prompt", source.add_special_tokens, must_fit), source.prompt
         self._check_ids(source.prompt, "prompt")
-        fits = len(source.prompt) <= self.max_model_len
-        return source.prompt, self.vocabulary.spell(source.prompt).decode(errors="replace") if fits else ""
+        return source.prompt, self._spell(source.prompt)
+
+    def _spell(self, prompt: Sequence[int]) -> str:
+        """Nothing for a prompt that is too long to be served."""
+        return self.vocabulary.spell(prompt).decode(errors="replace") if len(prompt) <= self.max_model_len else ""
 
     def _encode(self, text: str, param: str, add_special_tokens: bool = False, must_fit: bool = True) -> list[int]:
         tokens = tokenizing.encode(self.tokenizer, text, param, add_special_tokens, self.max_model_len, must_fit)

@@ -1,9 +1,10 @@
 """Text to tokens and back, for no more work than a full context is worth."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from outrider.api.chat.control_tokens import ALIAS_LENGTH, ControlTokens, Placed
 from outrider.errors import InvalidRequestError
 
 _MAX_CHARACTERS, _CHARACTERS_PER_TOKEN = 1 << 20, 16
@@ -14,6 +15,10 @@ _TOKENS_PER_CUT = 16  # the most that cutting a text in two is taken to add to i
 def too_long(param: str, max_model_len: int, detail: str) -> InvalidRequestError:
     message = f"{param}: the maximum context length is {max_model_len} tokens, but {detail}"
     return InvalidRequestError(message, param, "context_length_exceeded")
+
+
+def lone_surrogate(param: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{param}: has a lone surrogate, which is not valid Unicode", param)
 
 
 def check_characters(characters: int, param: str, max_model_len: int) -> None:
@@ -33,19 +38,44 @@ def encode(
     try:
         size = len(text.encode())
     except UnicodeEncodeError:
-        raise InvalidRequestError(f"{param}: has a lone surrogate, which is not valid Unicode", param) from None
-    if size > max(max_model_len, _SLICE) and (count := _count_past(tokenizer, text, max_model_len)):
+        raise lone_surrogate(param) from None
+    if count := _count_past(lambda part: _encode_in_backend(tokenizer, part, False), text, size, max_model_len):
         if must_fit or size > _MAX_CHARACTERS:
             raise too_long(param, max_model_len, f"it has more than {count}")
         return _encode_in_backend(tokenizer, text, special)
     return list(tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
 
-def _count_past(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> int | None:
-    """A number of tokens above the limit that the text is sure to have, if there is one."""
+def encode_chat(
+    tokenizer: PreTrainedTokenizerBase,
+    controls: ControlTokens,
+    text: str,
+    placed: Placed,
+    max_model_len: int,
+    must_fit: bool,
+) -> list[int]:
+    """As `encode`, but the only control tokens are those `placed`. Text that spells no others is encoded just once."""
+    tokens = encode(tokenizer, text, "messages", False, max_model_len, must_fit)
+    if controls.are_all_placed(tokens, text, placed):
+        return tokens
+    encoder, size = controls.encoder, len(text.encode())
+    aliased = encoder.with_aliases(text, placed)
+    if must_fit or size > _MAX_CHARACTERS:  # spelled out, it has more tokens than were counted
+        per_cut = _TOKENS_PER_CUT + ALIAS_LENGTH
+        if count := _count_past(encoder.encode, aliased, size, max_model_len, per_cut):
+            raise too_long("messages", max_model_len, f"it has more than {count}")
+    return encoder.encode(aliased)
+
+
+def _count_past(
+    encode_part: Callable[[str], list[int]], text: str, size: int, limit: int, per_cut: int = _TOKENS_PER_CUT
+) -> int | None:
+    """A number of tokens above the limit that a long text of `size` bytes is sure to have, if there is one."""
+    if size <= max(limit, _SLICE):
+        return None
     at_least = 0
     for start in range(0, len(text), _SLICE):
-        at_least += len(_encode_in_backend(tokenizer, text[start : start + _SLICE], False)) - _TOKENS_PER_CUT
+        at_least += len(encode_part(text[start : start + _SLICE])) - per_cut
         if at_least > limit:
             return at_least
     return None

@@ -12,6 +12,7 @@ import xgrammar
 
 import outrider
 from outrider.api import background, limits, tokenizing
+from outrider.api.chat.template import ChatTemplate
 from outrider.api.engine import EngineSlot
 from outrider.api.generation import Generation
 from outrider.api.grpc_service import serving_grpc
@@ -366,7 +367,9 @@ async def test_draining_waits_for_a_slow_reader(front, protocol):
 
 
 async def test_our_own_failures_are_not_the_requests(front, monkeypatch):
-    front.engine.model.tokenizer.chat_template = "{% broken"
+    model = front.engine.model
+    model.tokenizer.chat_template = "{% broken"
+    monkeypatch.setitem(vars(model), "template", ChatTemplate(model.tokenizer))
     reply = await front.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "a"}]})
     assert (reply.status_code, "chat template is broken" in reply.text) == (500, True)
 

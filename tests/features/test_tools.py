@@ -90,7 +90,7 @@ def test_tools_calls_and_results_reach_the_prompt_of_a_template_that_drops_some(
         {"role": "assistant", "content": None, "tool_calls": calls},
         {"role": "tool", "tool_call_id": "1", "content": "19 degrees"},
     ]
-    prompt, turn = ChatTemplate(open_checkpoint(name).tokenizer).render(
+    prompt, turn, _ = ChatTemplate(open_checkpoint(name).tokenizer).render(
         Chat.parse({"messages": messages, "tools": TOOLS})
     )
     for part in ("Be brief.", "Oslo", TAGGED.write("weather", '{"city": "Lima"}'), "<tool_response>\n19 degrees"):

@@ -1,130 +1,161 @@
-"""Rendering a conversation. What a model's template would silently drop is written into the messages instead."""
+"""Rendering a conversation, so that all of it reaches the prompt and none of it becomes a control token."""
 
-import contextlib
-import itertools
 import json
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from outrider.api.body_size import EmbeddedJson
-from outrider.api.schema.prompts import Chat, Message, ToolCall
-from outrider.api.tools import LLAMA3, TAGGED
-from outrider.errors import InvalidRequestError, RequestError, first_line
-
-Json = dict[str, Any]
+from outrider.api.chat.control_tokens import ControlTokens, Placed
+from outrider.api.chat.conversation import RESULT_TAGS, Fitter, alternating, as_dicts
+from outrider.api.chat.marking import literal_text, marked_source
+from outrider.api.chat.tool_descriptions import has_definitions, plainer_forms
+from outrider.api.chat.traits import Json, Prober, with_parts
+from outrider.api.schema.prompts import Chat
+from outrider.api.tokenizing import lone_surrogate
+from outrider.api.tools import LLAMA3, TAGGED, ToolFormat
+from outrider.errors import InvalidRequestError, RequestError, StartupError, first_line
 
 _RESERVED = {
     *("conversation", "messages", "tools", "documents", "chat_template", "tokenize", "tokenizer_kwargs"),
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask", "self"),
+    "sanitize_control_tokens",
 }
-_TOOL_INSTRUCTIONS = """You can call the following functions:
-{tools}
+_THINK_TAGS = ("<think>", "</think>")
+_STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format }}{% endmacro %}\n"
 
-To call one, write exactly this, once for each call:
-{example}"""
+
+class Rendered(NamedTuple):
+    text: str
+    turn: str  # the end of the text that belongs to the turn that the model is to write
+    placed: Placed  # the control tokens; any other spelling of one is text
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        allow_control_tokens: bool = False,
+        reasoning_markers: Collection[str] = (),
+        tool_format: ToolFormat | None = None,
+    ) -> None:
+        """`reasoning_markers`, like <think> and </think>, stay control tokens in the content of an assistant's turn."""
         self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template or "")
-        self.tool_format = LLAMA3 if "ipython" in self.source and TAGGED.trigger not in self.source else TAGGED
+        self.tool_format = tool_format or (
+            LLAMA3 if "ipython" in self.source and TAGGED.trigger not in self.source else TAGGED
+        )
+        self._prober = Prober(self._probe)
+        self.traits = self._prober.traits(self.tool_format)
 
-        user = {"role": "user", "content": "?"}
-        tool = {"type": "function", "function": {"name": "probe_name", "description": "", "parameters": {}}}
-        call = {"id": "probe0000", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
-        result = {"role": "tool", "tool_call_id": "probe0000", "content": "probe_result"}
-        described = self._probe([user], tools=[tool])
-        self._shows_tools = "probe_name" in described and self.tool_format.trigger in described
-        self._shows_system = "probe_system" in self._probe([{"role": "system", "content": "probe_system"}, user])
-        shown = self._probe([user, {"role": "assistant", "content": "", "tool_calls": [call] * 2}])
-        self._shows_calls = self._shows_tools and shown.count("probe_call") == 2
-        asked = [user, {"role": "assistant", "content": "!"}]
-        shown, as_user = (self._probe([*asked, result | {"role": role}]) for role in ("tool", "user"))
-        self._shows_results = self._shows_tools and "probe_result" in shown and shown != as_user
+        named = tokenizer.chat_template
+        sources = list(named.values()) if isinstance(named, dict) else [self.source]
+        samples = {source: Prober(partial(self._probe, chat_template=source)).samples() for source in sources}
+        own = [*_THINK_TAGS, *RESULT_TAGS, *reasoning_markers, self.tool_format.write("f", '{"a": "b"}')]
+        written = "\0".join([*own, *map(literal_text, sources), *samples.values()])
+        self.controls = ControlTokens(tokenizer, None if allow_control_tokens else written)
+        self._token_variables: Json = {
+            name: self.controls.mark(token)
+            for name, token in tokenizer.special_tokens_map.items()
+            if isinstance(token, str)
+        }
+        self._marked = {
+            source: source if allow_control_tokens else self._mark(source, samples[source]) for source in sources
+        }
+        in_use = {spelling for _, spelling in self.controls.find(written)}
+        markers = sorted({*_THINK_TAGS, *reasoning_markers, *filter(self._prober.cuts_answers_at, in_use)})
+        self._fitter = Fitter(self.traits, self.tool_format, self.controls, markers)
 
-    def render(self, chat: Chat) -> tuple[str, str]:
-        """The prompt, and the end of it that belongs to the turn that the model is to write."""
+    def render(self, chat: Chat) -> Rendered:
         if not self.source:
             advice = "send a prompt instead, or start the server with --chat-template"
             raise InvalidRequestError(f"messages: the model has no chat template; {advice}", "messages")
         for name in sorted(_RESERVED & chat.chat_template_kwargs.keys()):
             raise InvalidRequestError(f"chat_template_kwargs: {name} cannot be set here", "chat_template_kwargs")
-        effort = chat.reasoning_effort
-        settings: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        settings |= chat.chat_template_kwargs
-
-        messages = self._messages(chat.messages)
-        tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
-        if tools and self._shows_tools:
-            settings["tools"] = tools
-        elif tools:
-            messages = self._with_instructions(messages, tools)
+        messages, tools = as_dicts(chat.messages), [tool.model_dump(exclude_none=True) for tool in chat.tools]
         try:
-            if chat.continue_final_message:
-                prompt = self._apply(messages, continue_final_message=True, **settings)
-                return prompt, messages[-1]["content"]
-            prompt = self._apply(messages, add_generation_prompt=chat.add_generation_prompt is not False, **settings)
-            return prompt, _beyond(self._apply(messages, **settings), prompt)
+            if not self.controls.has_mark(json.dumps([messages, tools, chat.chat_template_kwargs], ensure_ascii=False)):
+                marked, turn = self._first_accepted(chat, messages, tools)
+                return Rendered(self.controls.unmark(marked), self.controls.unmark(turn), self.controls.placed(marked))
         except jinja2.TemplateSyntaxError as error:
             advice = "start the server with --chat-template"
             raise RequestError(f"the model's chat template is broken ({first_line(error)}); {advice}") from error
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and refuses a conversation in any way it likes
-            raise InvalidRequestError(f"messages: the chat template says: {first_line(error)}", "messages") from error
+            reason = self.controls.unmark(first_line(error))
+            raise InvalidRequestError(f"messages: the chat template says: {reason}", "messages") from error
+        raise lone_surrogate("messages")
 
-    def _messages(self, messages: Sequence[Message]) -> list[Json]:
-        rendered: list[Json] = []
-        embedded = EmbeddedJson()
-        for are_results, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
-            if are_results and not self._shows_results:  # as one turn, since roles may have to alternate
-                results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
-                rendered.append({"role": "user", "content": "\n".join(results)})
-            else:
-                rendered += [self._message(message, embedded) for message in run]
-        return rendered
+    def _first_accepted(self, chat: Chat, messages: list[Json], tools: list[Json]) -> tuple[str, str]:
+        """The marked prompt and turn. If the template refuses every form, its first refusal is raised."""
+        settings = self._token_variables | self._effort(chat.reasoning_effort) | chat.chat_template_kwargs
+        refusals = []
+        for fitted, shown in self._forms(messages, tools, chat.continue_final_message):
+            source = self._marked[self._tokenizer.get_chat_template(None, shown or None)]
+            given = fitted if self.traits.string_content else with_parts(fitted)
+            apply = partial(self._apply, given, chat_template=source, tools=shown or None, **settings)
+            try:
+                if chat.continue_final_message:
+                    return apply(continue_final_message=True), fitted[-1]["content"]
+                prompt = apply(add_generation_prompt=chat.add_generation_prompt is not False)
+                return prompt, _beyond(apply(), prompt)
+            except MemoryError:
+                raise
+            except Exception as error:
+                refusals.append(error)
+        raise refusals[0]
 
-    def _message(self, message: Message, embedded: EmbeddedJson) -> Json:
-        optional = {"name": message.name, "tool_call_id": message.tool_call_id}
-        fields: Json = {name: value for name, value in optional.items() if value is not None}
-        fields |= {"role": "system" if message.role == "developer" else message.role, "content": message.content or ""}
-        if reasoning := message.reasoning or message.reasoning_content:
-            fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if message.tool_calls and self._shows_calls:
-            fields["tool_calls"] = [_with_decoded_arguments(call, embedded) for call in message.tool_calls]
-        elif message.tool_calls:
-            calls = [self.tool_format.write(c.function.name, c.function.arguments) for c in message.tool_calls]
-            fields["content"] = "\n".join(filter(None, [fields["content"], *calls]))
-        return fields
+    def _forms(
+        self, messages: list[Json], tools: list[Json], continued: bool
+    ) -> Iterator[tuple[list[Json], list[Json]]]:
+        """The messages and the template's tools, in ever plainer forms. Probes find what a template drops in silence,
+        but it may refuse in more ways than they can try."""
+        described, shown = ([], tools) if self.traits.tools else (tools, [])
+        if not self.traits.definitions:
+            shown = [self._plainer(tool) if has_definitions(tool) else tool for tool in shown]
+        fitted = self._fitter.fit(messages, described, continued)
+        yield fitted, shown
+        if shown and not self._prober.takes(shown):
+            shown = [tool if self._prober.takes([tool]) else self._plainer(tool) for tool in shown]
+            yield fitted, shown
+        strictest = replace(self.traits, calls=False, results=False, later_system=frozenset())
+        for fitter in (self._fitter, replace(self._fitter, traits=strictest)):
+            if (plainer := alternating(fitter.fit(messages, described, continued), self.traits.opening)) != fitted:
+                fitted = plainer
+                yield fitted, shown
 
-    def _with_instructions(self, messages: list[Json], tools: Sequence[Json]) -> list[Json]:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self.tool_format.write("function_name", '{"argument_name": "value"}')
-        instructions = _TOOL_INSTRUCTIONS.format(tools=listed, example=example)
-        first, *rest = messages
-        if first["role"] != "system" and self._shows_system:
-            return [{"role": "system", "content": instructions}, *messages]
-        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
+    def _plainer(self, tool: Json) -> Json:
+        return next((form for form in plainer_forms(tool) if self._prober.takes([form])), tool)
+
+    def _effort(self, wanted: str | None) -> Json:
+        if not wanted:
+            return {}
+        nearest = self.traits.effort(wanted)
+        return {"enable_thinking": wanted != "none"} | ({"reasoning_effort": nearest} if nearest else {})
+
+    def _mark(self, source: str, expected: str) -> str:
+        def render_samples(source: str) -> str:
+            return Prober(partial(self._probe, chat_template=source, **self._token_variables)).samples()
+
+        marked = marked_source(source, self.controls, render_samples)
+        rendered = render_samples(marked)
+        if self.controls.unmark(rendered) != expected or any(self.controls.find(rendered)):
+            problem = "the chat template's own control tokens cannot be told from a user's text"
+            raise StartupError(f"{problem}: give another --chat-template, or --allow-control-tokens")
+        return marked
+
+    def _probe(self, messages: list[Json], chat_template: str | None = None, **settings: Any) -> str:
+        """The clock stands still, so that two renderings can be compared."""
+        source = chat_template or self._tokenizer.get_chat_template(None, settings.get("tools"))
+        return self._apply(messages, chat_template=_STOPPED_CLOCK + source, **settings)
 
     def _apply(self, messages: list[Json], **settings: Any) -> str:
         return cast(str, self._tokenizer.apply_chat_template(messages, tokenize=False, **settings))
-
-    def _probe(self, messages: list[Json], **settings: Any) -> str:
-        with contextlib.suppress(Exception):
-            return self._apply(messages, **settings)
-        return ""
-
-
-def _with_decoded_arguments(call: ToolCall, embedded: EmbeddedJson) -> Json:
-    """Templates expect an object. A call that was cut short is left as it was written."""
-    fields = call.model_dump()
-    with contextlib.suppress(ValueError, RecursionError):
-        fields["function"]["arguments"] = embedded.parse(call.function.arguments or "{}")
-    return fields
 
 
 def _beyond(conversation: str, prompt: str) -> str:

@@ -1,0 +1,171 @@
+"""What a template can take, found by rendering small conversations and seeing what comes out."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from outrider.api.tools import ToolFormat
+
+Json = dict[str, Any]
+Apply = Callable[..., str]
+"""Renders a list of messages, with the template's settings as keywords."""
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_ID, _OTHER_ID = "probe0000", "probe0001"
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Each flag is true if the template renders such a conversation without refusing it or leaving anything out."""
+
+    string_content: bool  # and not only a list of parts
+    system: bool
+    lone_system: bool  # with no user message
+    later_system: frozenset[tuple[str, bool]]  # the role before it, and whether a system message came earlier
+    repeated_roles: bool
+    efforts: tuple[str, ...]
+    opening: str  # the least that a user can say, where one must speak first
+
+    tools: bool
+    definitions: bool  # a schema's $defs
+    calls: bool
+    calls_first: bool  # before any user's message
+    parallel_calls: bool
+    calls_are_text: bool  # a call written into the content comes out just as the template would write it
+    object_arguments: bool
+    string_arguments: bool
+    any_ids: bool  # and not only those of nine characters
+    content_with_calls: bool
+    content_with_answered_calls: bool  # when a turn without calls comes later
+    content_with_calls_and_reasoning: bool
+    results: bool
+    unnamed_results: bool
+    results_without_calls: bool
+    results_after_system: bool  # when a system message stands between a call and its result
+
+    def effort(self, wanted: str) -> str | None:
+        """The nearest that the template takes. Asking for some reasoning never turns it off."""
+        candidates = [effort for effort in reversed(self.efforts) if effort != "none" or wanted == "none"]
+        return min(candidates, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=None)
+
+
+def with_parts(messages: list[Json]) -> list[Json]:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+def _said(role: str, word: str, **fields: Any) -> Json:
+    return {"role": role, "content": word and f"probe_{word}", **fields}
+
+
+def _call(arguments: object, call_id: str = _ID, name: str = "probe_call") -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _tool(**parameters: Any) -> Json:
+    schema = {"type": "object", "properties": {}, **parameters}
+    return {"type": "function", "function": {"name": "probe_name", "description": "", "parameters": schema}}
+
+
+_SYSTEM, _USER, _ANSWER = _said("system", "system"), _said("user", "user"), _said("assistant", "answer")
+_NEXT_USER = _said("user", "next")
+_RESULT = _said("tool", "result", tool_call_id=_ID, name="probe_call")
+_OBJECT, _STRING = {"key": "probe_value"}, '{"key": "probe_value"}'
+
+
+class Prober:
+    def __init__(self, apply: Apply) -> None:
+        self._apply = apply
+        self._string_content = True
+        if not self.shows([_USER]):
+            self._string_content = False
+            self._string_content = not self.shows([_USER])
+
+    def render(self, messages: list[Json], **settings: Any) -> str:
+        """Nothing if the template refuses."""
+        with contextlib.suppress(Exception):
+            messages = messages if self._string_content else with_parts(messages)
+            return self._apply(messages, **{"add_generation_prompt": True} | settings)
+        return ""
+
+    def shows(self, messages: list[Json], *more: str, **settings: Any) -> bool:
+        rendered = self.render(messages, **settings)
+        return all(text in rendered for text in (*(message["content"] for message in messages), *more))
+
+    def takes(self, tools: list[Json]) -> bool:
+        return bool(self.render([_USER], tools=tools))
+
+    def cuts_answers_at(self, marker: str) -> bool:
+        """Whether an earlier answer loses what comes before the marker, which is how templates drop reasoning."""
+        plain, marked = (
+            self.render([_USER, _said("assistant", f"before{each}probe_after"), _NEXT_USER]) for each in (" ", marker)
+        )
+        return "probe_before" in plain and "probe_after" in marked and "probe_before" not in marked
+
+    def samples(self) -> str:
+        """Renderings that between them take most of the ways through a template."""
+        thought = {"reasoning_content": "probe_thought"}
+        conversations = [[_USER], [_SYSTEM, _USER, _ANSWER, _NEXT_USER], [_USER, _ANSWER | thought]]
+        for arguments in (_OBJECT, _STRING):
+            loop = [_USER, _said("assistant", "", tool_calls=[_call(arguments)], **thought), _RESULT]
+            conversations += [loop, [*loop, _ANSWER, _NEXT_USER]]
+        variants: list[Json] = [{"enable_thinking": False}, {"enable_thinking": True, "tools": [_tool()]}]
+        return "\0".join(self.render(messages, **settings) for messages in conversations for settings in variants)
+
+    def traits(self, style: ToolFormat) -> Traits:
+        defined = _tool(properties={"key": {"$ref": "#/$defs/a"}}, **{"$defs": {"a": {"enum": ["probe_value"]}}})
+
+        def calling(*calls: Json, word: str = "", **fields: Any) -> list[Json]:
+            return [_USER, _said("assistant", word, tool_calls=list(calls), **fields)]
+
+        as_object, as_string = (self.shows(calling(_call(each)), "probe_value") for each in (_OBJECT, _STRING))
+        call = _call(_OBJECT if as_object else _STRING)
+        # The template's own description would mislead the model if calls are to be written in another format.
+        described = self.render([_USER], tools=[_tool()])
+        tools = "probe_name" in described and style.trigger in described + self.render(calling(call))
+        calls = tools and self.shows(calling(call), "probe_call")
+        other = _call(call["function"]["arguments"], _OTHER_ID, "probe_other")
+        written = [_USER, {"role": "assistant", "content": style.write("probe_call", _STRING)}]
+
+        asked = calling(call) if calls else [_USER, _ANSWER]
+        named, as_user = (self.render([*asked, _RESULT | {"role": role}]) for role in ("tool", "user"))
+        unnamed = self.render([*asked, _RESULT | {"name": None}])
+        # A template that does without a name leaves out the words around it too, and not just the name.
+        name_is_optional = named == unnamed or len(named) - len(unnamed) > len(_RESULT["name"])
+        long_id = "call_" + _ID
+        with_content = [*calling(call, word="beside"), _RESULT]
+        reasoned = calling(call, word="beside", reasoning_content="probe_thought")
+
+        before = {"system": [], "user": [_USER], "assistant": [_USER, _ANSWER], "tool": [*asked, _RESULT]}
+        later_system = {
+            (role, bool(first))
+            for role, messages in before.items()
+            for first in ([], [_SYSTEM])
+            if self.shows([*first, *messages, _said("system", "later"), *([] if role == "user" else [_NEXT_USER])])
+        }
+        return Traits(
+            string_content=self._string_content,
+            system=self.shows([_SYSTEM, _USER]),
+            lone_system=self.shows([_SYSTEM]),
+            later_system=frozenset(later_system),
+            repeated_roles=self.shows([_USER, _NEXT_USER, _ANSWER, _said("assistant", "more"), _said("user", "last")]),
+            efforts=tuple(e for e in EFFORTS if self.render([_USER], reasoning_effort=e, enable_thinking=e != "none")),
+            opening="" if self.render([_said("user", ""), _ANSWER, _NEXT_USER]) else " ",
+            tools=tools,
+            definitions=self.shows([_USER], "probe_value", tools=[defined]),
+            calls=calls,
+            calls_first=self.shows([*calling(call)[1:], _RESULT], "probe_call", tools=[_tool()]),
+            parallel_calls=self.shows(calling(call, other), "probe_call", "probe_other"),
+            calls_are_text=self.render(written) == self.render(calling(call)),
+            object_arguments=as_object or not as_string,
+            string_arguments=as_string,
+            any_ids=not calls
+            or bool(self.render([*calling(call | {"id": long_id}), _RESULT | {"tool_call_id": long_id}])),
+            content_with_calls=self.shows(with_content[:2], "probe_call"),
+            content_with_answered_calls=self.shows([*with_content, _ANSWER, _NEXT_USER], "probe_call"),
+            content_with_calls_and_reasoning=self.shows(reasoned, "probe_call"),
+            results=tools and "probe_result" in named and named != as_user,
+            unnamed_results=bool(unnamed) and name_is_optional,
+            results_without_calls=self.shows([_USER, _ANSWER, _RESULT]),
+            results_after_system=self.shows([*asked, _said("system", "later"), _RESULT]),
+        )
