@@ -96,9 +96,13 @@ class ServedModel:
 
         requests, trigger = {}, self.template.tool_format.trigger
         prompt_tokens = output_tokens = 0
+        keep = self._tokens_to_keep(options, default_max_tokens)
         # The longest is the likeliest to be refused, and then the others need not be tokenised.
         for index, source in sorted(enumerate(sources), key=lambda each: -_length(each[1])):
-            prompt, turn = self._prompt(source, must_fit=True)
+            prompt, turn = self._prompt(source, must_fit=keep is None)
+            if keep and len(prompt) > keep:
+                prompt = prompt[-keep:]
+                turn = turn if isinstance(source, Chat) else self._spell(prompt)
             max_tokens = self._max_tokens(source, len(prompt), options, default_max_tokens)
             prompt_tokens, output_tokens = prompt_tokens + len(prompt), output_tokens + max_tokens
             limits.check_prompt(len(prompt), len(shared.external_draft.tokens), options)
@@ -109,6 +113,16 @@ class ServedModel:
             settings.sampling.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
             requests[index] = replace(common, prompt=tuple(prompt), max_tokens=max_tokens, settings=settings)
         return [requests[index] for index in range(len(sources))]
+
+    def _tokens_to_keep(self, options: Options, default_max_tokens: int | None) -> int | None:
+        """Of the end of a prompt."""
+        if (keep := options.truncate_prompt_tokens) == 0:
+            param = "truncate_prompt_tokens"
+            raise InvalidRequestError(f"{param}: must be at least 1, or -1 for as many as there is room for", param)
+        if keep != -1:
+            return keep
+        output = max(default_max_tokens or 1, options.min_tokens) if options.max_tokens is None else options.max_tokens
+        return max(self.max_model_len - output, 1)
 
     def _max_tokens(self, source: Chat | Text, length: int, options: Options, default: int | None) -> int:
         """After a prompt of `length` tokens."""

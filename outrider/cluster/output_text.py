@@ -1,12 +1,13 @@
 """Turning committed tokens into reasoning and answer text, and finding stop strings in the answer."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from outrider.cluster.request import Request
 from outrider.text.phases import Kind, Phases, Segment, overlap
 from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import PHASE_THINKING
 
 
 class Text(NamedTuple):
@@ -31,13 +32,18 @@ class OutputText:
         # The blank lines that models put after reasoning are layout, unless a grammar asked for them.
         self._trims = request.split_reasoning and not request.settings.HasField("grammar")
         self._after_marker = False
+        # Control tokens to write out, each with the length of the text before it that the phases still hold.
+        self._controls: tuple[tuple[int, Segment], ...] = ()
 
     @property
     def reasoning_tokens(self) -> int:
         return self._place.spent - self._place.held_tokens * self._phases.is_closing(self._place)
 
     def add(self, token: int, may_stop: bool) -> Text:
-        advanced = self._phases.advance(self._place, self._vocabulary.text(token, self._phases.markers))
+        piece = self._vocabulary.text(token, self._phases.markers)
+        if not piece and not self._request.skip_special_tokens:
+            self._note_control(token)
+        advanced = self._phases.advance(self._place, piece)
         assert advanced, "the target's masks keep to the same phases"
         self._place, segments = advanced
         return self._emit(segments, may_stop, final=False)
@@ -46,9 +52,31 @@ class OutputText:
         """What was held back, now that nothing follows."""
         return Text() if self.stop else self._emit(self._phases.unclaimed(self._place), may_stop=False, final=True)
 
+    def _note_control(self, token: int) -> None:
+        """The phases never see it, since the workers' do not. Nor is it any part of a grammar's answer."""
+        kind = Kind.REASONING if self._place.phase == PHASE_THINKING else Kind.ANSWER
+        if kind is Kind.REASONING or not self._request.settings.HasField("grammar"):
+            waiting, offset = dict(self._controls), len(self._place.held)
+            _, earlier = waiting.get(offset, (kind, b""))
+            waiting[offset] = kind, earlier + self._vocabulary.pieces[token]
+            self._controls = tuple(waiting.items())
+
+    def _with_controls(self, segments: Iterable[Segment]) -> Iterator[Segment]:
+        """Each control token where it was written, or before the marker that it was written inside."""
+        for kind, data in [(Kind.ANSWER, b""), *segments]:  # those with nothing before them need not wait
+            done = 0
+            for offset, control in self._controls:
+                if offset <= len(data):
+                    if kind is not Kind.MARKER and offset > done:
+                        yield kind, data[done:offset]
+                        done = offset
+                    yield control
+            self._controls = tuple((at - len(data), control) for at, control in self._controls if at > len(data))
+            yield kind, data[done:]
+
     def _emit(self, segments: Iterable[Segment], may_stop: bool, final: bool) -> Text:
         reasoning = content = ""
-        for kind, data in segments:
+        for kind, data in self._with_controls(segments) if self._controls else segments:
             data = self._bytes + data
             text, used = codecs.utf_8_decode(data, "replace", final or kind is Kind.MARKER)
             self._bytes = data[used:]
@@ -69,8 +97,8 @@ class OutputText:
         text, stops = self._held + text, self._request.stop
         found = [(index, len(stop), stop) for stop in stops if may_stop and (index := text.find(stop)) >= 0]
         if found and not self.stop:
-            cut, _, self.stop = min(found)
-            return text[:cut]
+            cut, length, self.stop = min(found)
+            return text[: cut + length if self._request.include_stop else cut]
         cut = len(text) - overlap(text, stops)
         self._held = text[cut:]
         return "" if self.stop else text[:cut]

@@ -25,7 +25,7 @@ class Request:
     eos_token_ids: frozenset[int] = frozenset()
     stop_token_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
-    include_stop: bool = False  # the stop string or token stays in the text
+    include_stop: bool = False  # the stop string stays in the text
     skip_special_tokens: bool = True
     split_reasoning: bool = False  # or else it stays in the text, with its markers
     prompt_logprobs: int | None = None
