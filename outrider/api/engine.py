@@ -15,7 +15,8 @@ from outrider.api.tools import ToolCallParser
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.request import Request
 from outrider.errors import UnavailableError
-from outrider.grammars.compiler import GrammarCompiler, grammar_source
+from outrider.grammars.compiler import GrammarCompiler
+from outrider.grammars.source import GrammarSource
 from outrider.results import Completion
 from outrider.wire.inference_pb2 import StatusResponse
 from outrider.wire.worker_pb2 import Grammar
@@ -56,7 +57,7 @@ class Engine:
                 size, self._prepare, sources, options, default_max_tokens
             )
             if source:
-                await self._add_grammar(requests, await self.grammars.compile(source, answer.param))
+                await self._add_grammar(requests, (await self.grammars.compile(source, answer.param)).grammar)
             families = self.coordinator.submit_all([replace(request, id=request_id) for request in requests])
         functions = sources[0].callable_tools if isinstance(sources[0], Chat) else []
         style = self.model.template.tool_format
@@ -81,11 +82,11 @@ class Engine:
     ) -> tuple[Answer, bytes | None, list[Request]]:
         """Runs in a thread. The bytes are the grammar's source."""
         answer = answer_of(sources[0], options, self.model.template.tool_format)
-        source = None if answer.structure is None else grammar_source(answer.structure, answer.param)
+        source = None if answer.structure is None else GrammarSource(structure=answer.structure).encode(answer.param)
         return answer, source, self.model.requests(sources, options, answer, default_max_tokens)
 
     async def _add_grammar(self, requests: Sequence[Request], grammar: Grammar) -> None:
-        limits.check_settings(len(requests), requests[0].settings.ByteSize() + len(grammar.compressed))
+        limits.check_settings(len(requests), requests[0].settings.ByteSize() + grammar.ByteSize())
         await self.coordinator.load_grammar(grammar)
         pacer = self.background.pacer()
         for request in requests:

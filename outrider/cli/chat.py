@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outrider.cli.command import OutriderCommand
 from outrider.cli.connection import client_options, connect
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.figures import describe
@@ -24,11 +23,11 @@ if TYPE_CHECKING:
 _HELP = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."
 
 
-@click.command(cls=OutriderCommand)
+@click.command()
+@engine_options(model_required=False)
 @client_options
 @click.option("--system", help="A system message.")
 @sampling_options
-@engine_options(model_required=False)
 def chat(system: str | None, **flags: Any) -> None:
     """Talk to MODEL, or without it, to a running server.
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from outrider.cli.command import section
+import click
+
 from outrider.cli.common import Command
 
 _SAMPLING = {
@@ -17,7 +18,7 @@ _SAMPLING = {
 
 def sampling_options(command: Command) -> Command:
     for name, kind in reversed(_SAMPLING.items()):
-        command = section("Sampling")(f"--{name.replace('_', '-')}", type=kind)(command)
+        command = click.option(f"--{name.replace('_', '-')}", type=kind)(command)
     return command
 
 

@@ -13,7 +13,7 @@ from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Reasoning
 
 if TYPE_CHECKING:
-    from xgrammar import GrammarMatcher
+    from outrider.grammars.matching import Matcher
 
 Mask = NDArray[np.bool_]
 
@@ -28,7 +28,7 @@ class GuideError(Exception):
 class Guide:
     """Tokens are pushed and popped as a tree is walked. The matcher sees only the answer's text."""
 
-    def __init__(self, vocabulary: Vocabulary, rules: Reasoning, matcher: "GrammarMatcher | None") -> None:
+    def __init__(self, vocabulary: Vocabulary, rules: Reasoning, matcher: "Matcher | None") -> None:
         self._vocabulary = vocabulary
         self._phases = Phases(rules)
         self._matcher = matcher
@@ -119,7 +119,7 @@ class Guide:
         # The last one often merges with what follows, so it is left to the model.
         return tokens if self._phases.is_closing(self._place) else tokens[:-1]
 
-    def _accepts(self, matcher: "GrammarMatcher", item: bytes | int) -> bool:
+    def _accepts(self, matcher: "Matcher", item: bytes | int) -> bool:
         if isinstance(item, bytes):
             return bool(matcher.accept_string(item))
         return (item in self._vocabulary.eos or item not in self._vocabulary.control) and matcher.accept_token(item)

@@ -2,35 +2,61 @@
 
 import lzma
 import threading
+import zlib
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import xgrammar
 
-from outrider.grammars.tokenizer import tokenizer_info
+from outrider.grammars.matching import EitherMatcher, LarkMatcher, Matcher
+from outrider.grammars.tokenizer import STACK_BYTES, LarkTokenizer, tokenizer_info
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Grammar
 
 _CACHE_BYTES = 128 << 20
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    starters: list[Callable[[], Matcher]]  # one for each engine
+    size: int  # in memory, roughly
+
+
 class Matchers:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = tokenizer_info(vocabulary)
-        self._grammars: OrderedDict[str, xgrammar.CompiledGrammar] = OrderedDict()  # least recently used first
+        self._xgrammar_tokenizer = tokenizer_info(vocabulary)
+        self._lark_tokenizer = LarkTokenizer(vocabulary)
+        self._grammars: OrderedDict[str, _Loaded] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
-    def start(self, grammar: Grammar) -> xgrammar.GrammarMatcher:
-        return xgrammar.GrammarMatcher(self.load(grammar))
+    def start(self, grammar: Grammar) -> Matcher:
+        matchers = [start() for start in self.load(grammar).starters]
+        return matchers[0] if len(matchers) == 1 else EitherMatcher(matchers)
 
-    def load(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
+    def load(self, grammar: Grammar) -> _Loaded:
         """A grammar that is not cached can take a second, during which other threads may use those that are."""
         with self._lock:
             if grammar.key in self._grammars:
                 self._grammars.move_to_end(grammar.key)
                 return self._grammars[grammar.key]
-        serialized = grammar.compiled or lzma.decompress(grammar.compressed)
-        compiled = xgrammar.CompiledGrammar.deserialize_json(serialized.decode(), self._tokenizer)
+        loaded = self._read(grammar)
         with self._lock:
-            while sum(cached.memory_size_bytes for cached in self._grammars.values()) > _CACHE_BYTES:
+            while sum(cached.size for cached in self._grammars.values()) > _CACHE_BYTES:
                 self._grammars.popitem(last=False)
-            return self._grammars.setdefault(grammar.key, compiled)
+            return self._grammars.setdefault(grammar.key, loaded)
+
+    def _read(self, grammar: Grammar) -> _Loaded:
+        starters: list[Callable[[], Matcher]] = []
+        size = 0
+        if grammar.lark:
+            text = zlib.decompress(grammar.lark).decode()
+            matcher = self._lark_tokenizer.matcher_on_own_stack(text, 2 * STACK_BYTES)
+            starters.append(LarkMatcher(self._lark_tokenizer, matcher).fork)
+            size += (1 << 20) + 100 * len(text)
+        if grammar.compiled or grammar.compressed or not grammar.lark:
+            serialized = grammar.compiled or lzma.decompress(grammar.compressed)
+            compiled = xgrammar.CompiledGrammar.deserialize_json(serialized.decode(), self._xgrammar_tokenizer)
+            starters.append(lambda: xgrammar.GrammarMatcher(compiled))
+            size += compiled.memory_size_bytes
+        return _Loaded(starters, size)

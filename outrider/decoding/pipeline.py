@@ -17,6 +17,7 @@ from torch import Tensor
 from outrider.decoding.classic import classic_draw
 from outrider.decoding.guide import Guide, GuideError, Mask
 from outrider.decoding.history import History
+from outrider.grammars.source import GrammarError
 from outrider.kernels import transfer
 from outrider.kernels.interface import DrawRule, Draws, Kernels, RowEdit
 from outrider.text.vocabulary import Vocabulary
@@ -165,7 +166,7 @@ class LogitsPipeline:
         if history.guide and history.walk_to(path) and not history.guide.ended:
             try:
                 allowed = history.guide.mask()
-            except GuideError as error:
+            except (GuideError, GrammarError) as error:
                 return Failure(str(error), "grammar_too_slow")
         if banned := history.banned(path):
             allowed = self._without(allowed, banned)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import enum
 import hashlib
-import json
 import logging
 import os
 import pickle
@@ -17,13 +16,12 @@ from collections import OrderedDict
 import psutil
 
 from outrider.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
+from outrider.grammars.source import CompiledGrammar
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import Grammar
 
 log = logging.getLogger(__name__)
 
 HEADER = struct.Struct("<BI")  # an `Outcome`, and the length of what follows
-MAX_SOURCE_BYTES = 1 << 20
 
 _PROCESSES = 2  # so that one slow grammar holds up no other
 _MAX_PENDING = 64
@@ -48,16 +46,6 @@ class _ProcessLostError(Exception):
         self.crashed = crashed
 
 
-def grammar_source(structure: object, param: str) -> bytes:
-    """`structure` is an xgrammar structural format. Errors name `param`."""
-    source = bytearray()
-    for piece in json.JSONEncoder().iterencode(structure):
-        source += piece.encode()
-        if len(source) > MAX_SOURCE_BYTES:
-            raise InvalidRequestError(f"{param}: is too large: the limit is {MAX_SOURCE_BYTES >> 20} MiB", param)
-    return bytes(source)
-
-
 class GrammarCompiler:
     """Processes start when they are first needed."""
 
@@ -70,8 +58,8 @@ class GrammarCompiler:
         self._pending: dict[str, asyncio.Task[bytes | str]] = {}
         self._cache: OrderedDict[str, bytes | str] = OrderedDict()  # a grammar or why not; least recently used first
 
-    async def compile(self, source: bytes, param: str) -> Grammar:
-        """`source` is from `grammar_source`. Errors name `param`."""
+    async def compile(self, source: bytes, param: str) -> CompiledGrammar:
+        """`source` is an encoded `GrammarSource`. Errors name `param`."""
         key = hashlib.sha256(source).hexdigest()
         if key in self._cache:
             self._cache.move_to_end(key)
@@ -89,7 +77,9 @@ class GrammarCompiler:
             outcome = job.result()
         if isinstance(outcome, str):
             raise InvalidRequestError(f"{param}: {outcome}", param, "invalid_grammar")
-        return Grammar(key=key, compressed=outcome)
+        compiled: CompiledGrammar = pickle.loads(outcome)
+        compiled.grammar.key = key
+        return compiled
 
     async def close(self) -> None:
         jobs = list(self._pending.values())

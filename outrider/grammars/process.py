@@ -1,7 +1,6 @@
 """A compiler's process. It reads a vocabulary and then jobs from standard input, and answers on standard output."""
 
 import contextlib
-import json
 import os
 import pickle
 import resource
@@ -11,11 +10,12 @@ import traceback
 
 import psutil
 
-from outrider.grammars.build import Builder, explain
+from outrider.grammars.build import Builder
 from outrider.grammars.compiler import HEADER, Outcome
-from outrider.grammars.schema import GrammarError
+from outrider.grammars.source import GrammarError, GrammarSource
 
 _MEMORY_BYTES = 4 << 30  # beyond what the process starts with
+_MAX_MESSAGE = 500  # characters
 
 
 def _read() -> bytes:
@@ -38,15 +38,17 @@ def main(seconds: float) -> None:
     _write(Outcome.DONE, b"")
     while True:
         job = _read()
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills, even in native code with the server gone
         try:
-            _write(Outcome.DONE, builder.build(json.loads(job)))
+            source = GrammarSource.decode(job)
+            builder.prepare(source)
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills, even in native code with the server gone
+            _write(Outcome.DONE, pickle.dumps(builder.build(source)))
         except RecursionError:
             _write(Outcome.REFUSED, b"the grammar is too deep")
         except MemoryError:
             _write(Outcome.REFUSED, b"the grammar is too large: compiling it ran out of memory")
         except GrammarError as error:
-            _write(Outcome.REFUSED, explain(error).encode(errors="replace"))
+            _write(Outcome.REFUSED, " ".join(str(error).split())[:_MAX_MESSAGE].encode(errors="replace"))
         except Exception as error:  # its message may quote the request, which no log may
             place = traceback.extract_tb(error.__traceback__)[-1]
             _write(Outcome.FAILED, f"{type(error).__name__} in {place.name}, line {place.lineno}".encode())

@@ -578,22 +578,26 @@ class Grammar(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     COMPILED_FIELD_NUMBER: _builtins.int
     COMPRESSED_FIELD_NUMBER: _builtins.int
+    LARK_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Equal keys mean equal grammars."""
     compiled: _builtins.bytes
     """As xgrammar serialises a compiled one."""
     compressed: _builtins.bytes
     """The same as an xz stream, in place of `compiled`."""
+    lark: _builtins.bytes
+    """A grammar in llguidance's Lark, as a zlib stream. With one of the above too, the answer may keep to either."""
     def __init__(
         self,
         *,
         key: _builtins.str = ...,
         compiled: _builtins.bytes = ...,
         compressed: _builtins.bytes = ...,
+        lark: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiled", b"compiled", "compressed", b"compressed", "key", b"key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiled", b"compiled", "compressed", b"compressed", "key", b"key", "lark", b"lark"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,8 +8,9 @@ import pytest
 from outrider.decoding.guide import Guide
 from outrider.decoding.matchers import Matchers
 from outrider.grammars.build import Builder
+from outrider.grammars.source import GrammarSource
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import PHASE_OPENING, PHASE_THINKING, Grammar, Reasoning
+from outrider.wire.worker_pb2 import PHASE_OPENING, PHASE_THINKING, Reasoning
 from tests.support import tiny
 from tests.support.local import local_engine, outcome, script
 
@@ -104,7 +105,7 @@ def test_masks_agree_with_the_phases_for_tokens_that_cross_them(seed):
     tags, budget, opening = rng.choice([[], [b"<a>", b"<b>"]]), rng.choice([None, 0, 3]), rng.random() < 0.5
     rules = Reasoning(start=b"<t>", end=b"</t>", separator=b"\n", answer_tags=tags, budget=budget)
     rules.first_phase = PHASE_OPENING if opening else PHASE_THINKING
-    grammar = Grammar(compressed=Builder(vocabulary).build({"type": "regex", "pattern": "<?[12]{1,4}"}))
+    grammar = Builder(vocabulary).build(GrammarSource(structure={"type": "regex", "pattern": "<?[12]{1,4}"})).grammar
     guide, tokens = Guide(vocabulary, rules, Matchers(vocabulary).start(grammar)), []
     while not guide.ended:
         allowed = guide.mask()

@@ -7,19 +7,19 @@ from outrider.decoding import guide as guide_module
 from outrider.errors import InvalidRequestError, RequestError, UnavailableError
 from outrider.grammars import build
 from outrider.grammars import compiler as compiler_module
-from outrider.grammars.compiler import GrammarCompiler, grammar_source
-from outrider.grammars.schema import GrammarError
-from tests.grammars.test_schemas import VOCABULARY
+from outrider.grammars.compiler import GrammarCompiler
+from outrider.grammars.source import GrammarError, GrammarSource, SchemaRule
+from tests.support.grammars import BYTES
 from tests.support.local import local_engine, random_tokens
 
 
 def regex(pattern):
-    return grammar_source({"type": "regex", "pattern": pattern}, "p")
+    return GrammarSource(structure={"type": "regex", "pattern": pattern}).encode("p")
 
 
 @pytest.fixture
 async def compiler():
-    compiler = GrammarCompiler(VOCABULARY, seconds=1)
+    compiler = GrammarCompiler(BYTES, seconds=1)
     yield compiler
     processes = list(compiler._idle)
     await compiler.close()
@@ -38,9 +38,9 @@ async def test_slow_and_bad_grammars_leave_the_compiler_working(compiler, monkey
         regex("a" * 2**20)
     assert compiler._idle == [process]
 
-    patterns = {f"p{i}": {"type": "string", "pattern": f"^[a-z]{{300}}{i}$"} for i in range(5000)}
+    backtracking = SchemaRule({"enum": ["a" * 99], "pattern": "(a+)+b"})
     with pytest.raises(InvalidRequestError, match="did not compile within 1 s"):
-        await compiler.compile(grammar_source({"type": "json_schema", "json_schema": {"properties": patterns}}, ""), "")
+        await compiler.compile(GrammarSource("start: value", {"value": backtracking}).encode(""), "")
     assert process.returncode is not None
 
     assert await compiler.compile(regex("b"), "p")
@@ -53,13 +53,15 @@ def scripted(monkeypatch):
     fates, start = [], asyncio.create_subprocess_exec
     program = """
 import os, signal, sys, types
+from outrider.grammars.source import CompiledGrammar, Grammar
 class Builder:
     def __init__(self, vocabulary): pass
-    def build(self, structure):
+    def prepare(self, source): pass
+    def build(self, source):
         if sys.argv[1] == "bug": raise KeyError("a user's text")
         if sys.argv[1] != "fine": os.kill(os.getpid(), getattr(signal, sys.argv[1]))
-        return b"compiled"
-sys.modules["outrider.grammars.build"] = types.SimpleNamespace(Builder=Builder, explain=str)
+        return CompiledGrammar(Grammar())
+sys.modules["outrider.grammars.build"] = types.SimpleNamespace(Builder=Builder)
 from outrider.grammars.process import main
 main(10)
 """
@@ -106,7 +108,7 @@ async def test_a_grammar_that_crashes_two_processes_is_to_blame(compiler, script
 def test_a_grammar_that_is_slow_at_every_token_is_refused(monkeypatch):
     monkeypatch.setattr(build, "_MASK_SECONDS", -1)
     with pytest.raises(GrammarError, match="too slow"):
-        build.Builder(VOCABULARY).build({"type": "regex", "pattern": "a+"})
+        build.Builder(BYTES).build(GrammarSource.decode(regex("a+")))
 
 
 async def test_a_grammar_that_turns_slow_fails_alone(target, monkeypatch):

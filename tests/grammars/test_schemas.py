@@ -1,23 +1,19 @@
-"""Whatever a schema's grammar can write, an independent validator accepts."""
+"""A schema's grammar has JSON Schema's own meaning, or says what it leaves out."""
 
 import json
 import math
 import random
+from typing import Annotated, Literal
 
 import jsonschema
-import numpy as np
 import pytest
+from pydantic import BaseModel, Field, HttpUrl
 
-from outrider.decoding.guide import Guide
-from outrider.decoding.matchers import Matchers
-from outrider.grammars.build import Builder
-from outrider.grammars.schema import GrammarError
-from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import Grammar, Reasoning
-from tests.support.schemas import INTEGER, SCHEMAS, STRING, obj
+from outrider.grammars.source import GrammarError, GrammarSource, SchemaRule
+from tests.support.grammars import byte_grammars, schema_language
+from tests.support.schemas import INTEGER, SCHEMAS, STRING, ZOD_EMAIL, obj
 
-PIECES = [*(bytes([byte]) for byte in range(128)), "é".encode(), b"<|im_start|>", b"<|im_end|>"]
-VOCABULARY = Vocabulary(PIECES, frozenset({129, 130}), frozenset({130}))
+NUMBER = {"type": "number"}
 AWKWARD = [
     {"minimum": 3},
     {"type": "string", "pattern": r"^[A-Z]{2}(-\d+)?$"},
@@ -44,88 +40,230 @@ AWKWARD = [
     {"type": "array", "items": False, "maxItems": 10**400},
     {"type": "number", "minimum": 1.5, "maximum": 1.5},
     {"enum": [1, 2, 3], "not": {"const": 2}},
+    {"enum": [[1, {"a": None}], {"b": [True]}]},
     obj(**{"not": INTEGER, "uniqueItems": STRING}),
     obj(children={"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
 ]
 
 
-def build(schema):
-    return Builder(VOCABULARY).build({"type": "json_schema", "json_schema": schema})
+def in_a_structural_tag(schema):
+    return byte_grammars().compile(GrammarSource(structure={"type": "json_schema", "json_schema": schema}))
 
 
+@pytest.mark.parametrize("compile_schema", [schema_language, in_a_structural_tag])
 @pytest.mark.parametrize("schema", [*SCHEMAS.values(), *AWKWARD], ids=lambda schema: json.dumps(schema)[:60])
-def test_random_sentences_are_valid(schema):
-    grammar, matchers, rng, ended = Grammar(compressed=build(schema)), Matchers(VOCABULARY), random.Random(0), 0
-    weights = np.array(
-        [0.3 if piece.isspace() else 12 if piece in b'"]},@.a' or i == 130 else 1 for i, piece in enumerate(PIECES)]
-    )
-    for _ in range(30):
-        guide, tokens = Guide(VOCABULARY, Reasoning(), matchers.start(grammar)), []
-        while not guide.ended and len(tokens) < 500:
-            allowed = guide.mask()
-            assert not allowed[129]
-            tokens += rng.choices(range(len(PIECES)), (weights * allowed).tolist())
-            assert guide.push(tokens[-1])
-        if guide.ended:
-            jsonschema.validate(json.loads(VOCABULARY.spell(tokens[:-1])), schema, jsonschema.Draft202012Validator)
-            ended += 1
-    assert ended > 20
+def test_random_sentences_are_valid(schema, compile_schema):
+    language, rng = compile_schema(schema), random.Random(0)
+    sentences = list(filter(None, (language.sentence(rng, limit=1000) for _ in range(8))))
+    for sentence in sentences:
+        jsonschema.validate(json.loads(sentence), schema, jsonschema.Draft202012Validator)
+    assert len(sentences) >= 4
 
 
-def test_the_keywords_of_older_drafts():
-    old = {"type": "array", "items": [{"minimum": 0, "exclusiveMinimum": True}], "additionalItems": False}
-    assert build(old) == build({"type": "array", "prefixItems": [{"exclusiveMinimum": 0}], "items": False})
+class Everyday(BaseModel):
+    page: HttpUrl = "http://a.b"
+    sizes: set[Literal["s", "m", "l"]] = set()
+    price: Annotated[float, Field(multiple_of=0.01, ge=0)] = 0
+    code: Annotated[str, Field(pattern=r"^[a-z]+\d+$", max_length=4)] = "a1"
+    amount: Annotated[str, Field(json_schema_extra={"pattern": r"^(?!^[-+.]*$)[+-]?\d*\.?\d*$"})] = "0"
 
 
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else INTEGER
+def string(**keywords):
+    return STRING | keywords
+
+
+def array(items, **keywords):
+    return {"type": "array", "items": items} | keywords
+
+
+AB = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
+MEANINGS = [  # a schema, valid values, invalid values
+    (string(minLength=1), ['Buy "oat" milk\nCall home', "\\", "é😀"], [""]),
+    (string(maxLength=3), ['"\n\\', "😀😀😀", "\x00"], ["abcd", "😀😀😀😀"]),
+    (string(pattern=r"\S"), ["Water the plants", ' "a'], ["", " \n"]),
+    (string(pattern="^a|b$"), ["ax", "xb"], ["xa", "bx", "b\n"]),
+    (string(pattern=r"(^|/)a(\.|$)"), ["a", "x/a.y"], ["xa", "ab"]),
+    (string(pattern='^a"b\\\\\n$'), ['a"b\\\n'], ["ab"]),
+    (string(pattern=r"^(?=.*\d)(?!.*x).{3,}$"), ["ab1"], ["abc", "ax1", "a1"]),
+    (string(pattern=r"^(?<word>\p{L}+)\u{21}[\w-.]$"), ["Zoë!-", "名前!a"], ["a1!-"]),
+    (string(pattern=r"(?i)^ab[^c]$"), ["aBd"], ["abC"]),
+    (string(pattern="^a+b+$", maxLength=3), ["aab", "ab"], ["aabb"]),
+    (string(format="email", pattern=ZOD_EMAIL), ["o'neil+x@mail.example.org"], [".a@b.cd", "a..b@c.de"]),
+    (string(format="email"), ["first.last+tag@sub-domain.example.co.uk"], ["a@", "a b@c.d"]),
+    (string(format="date"), ["2024-02-29", "2000-02-29"], ["2023-02-31", "2023-02-29", "1900-02-29", "2023-04-31"]),
+    (string(format="date", pattern="^2023"), ["2023-01-31"], ["2024-01-31", "2023x"]),
+    (string(format="date-time"), ["2023-01-31T23:59:59.123+05:30"], ["2023-01-31T24:00:00Z", "2023-01-31"]),
+    (string(format="duration"), ["P1Y2D", "PT1H30S", "P2W"], ["P", "PT"]),
+    (string(format="ipv6"), ["::", "2001:db8::1", "::ffff:1.2.3.4", "1:2:3:4:5:6:7::"], ["1::2::3", "1:2:3"]),
+    (string(format="uri"), ["urn:isbn:1", "https://u:p@[::1]:80/a%20b?c=d&e#f", "file:///a"], ["a b:c", "/a"]),
+    (
+        Everyday.model_json_schema(),
+        [
+            {
+                "page": "http://example.org:8080/menu",
+                "sizes": ["l", "s"],
+                "price": 19.99,
+                "code": "ab12",
+                "amount": "1.5",
+            }
+        ],
+        [{"sizes": ["s", "s"]}, {"price": 0.001}, {"code": "abc12"}, {"amount": "."}],
+    ),
+    (NUMBER | {"minimum": 1e-9, "maximum": 2e-9}, [1.5e-9, 2e-9], [2.1e-9, 0]),
+    (NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, [1e-30, 0.1234567890123], [0, 0.0, 1, 1.0, -0.5]),
+    (NUMBER | {"minimum": 0, "exclusiveMinimum": True}, [1e30], [0]),
+    (NUMBER | {"multipleOf": 0.25}, [2.0, 1.5, -0.75, 3], [0.2, 1.125]),
+    (NUMBER | {"multipleOf": 2.5}, [2.5, 10, 107.5], [2, 101]),
+    (NUMBER | {"multipleOf": 0.3, "minimum": 0, "maximum": 3}, [0.9, 3], [1, 3.3]),
+    (INTEGER | {"multipleOf": 60, "minimum": 1}, [60, 86400], [0, 90]),
+    (INTEGER | {"minimum": 2**63}, [2**63, 10**30], [2**63 - 1]),
+    ({"enum": [12345678901234567890, 1.0, "é"]}, [12345678901234567890, 1, 1.0, "é"], [True, 2]),
+    ({"oneOf": [INTEGER, NUMBER]}, [1.5], [1, 1.0]),
+    ({"oneOf": [string(maxLength=2), string(pattern="^a")]}, ["b", "abc"], ["ab", "bcd"]),
+    (AB | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"a": 1}, {"b": 1}], [{}, {"a": 1, "b": 1}]),
+    ({"oneOf": [array(STRING), array(INTEGER)]}, [["a"], [1, 2]], [[], ["a", 1]]),
+    ({"oneOf": [{"additionalProperties": STRING}, {"additionalProperties": INTEGER}]}, [{"a": 1}], [{}]),
+    ({"not": {"enum": ["a", 2, None]}}, ["b", 2.5, 3, [1]], ["a", 2, None]),
+    (AB | {"if": {"required": ["a"]}, "then": {"required": ["b"]}}, [{}, {"a": 1, "b": 1}], [{"a": 1}]),
+    (AB | {"dependencies": {"a": ["b"]}}, [{"b": 1}, {"a": 1, "b": 1}], [{"a": 1}]),
+    (AB | {"dependentSchemas": {"a": {"maxProperties": 1}}}, [{"a": 1}], [{"a": 1, "b": 1}]),
+    (AB | {"additionalProperties": STRING}, [{"a": 1, "ab": "x", "": "y"}], [{"a": "x"}, {"c": 1}]),
+    (AB | {"patternProperties": {"^a": {"minimum": 5}}}, [{"a": 5, "ax": 6}], [{"a": 4}, {"ax": 4}]),
+    (AB | {"minProperties": 2}, [{"a": 1, "b": 1}], [{"a": 1}]),
+    ({"allOf": [AB], "unevaluatedProperties": STRING}, [{"a": 1, "c": "x"}], [{"c": 1}]),
+    ({"allOf": [{"minimum": 1}, {"minimum": 2}]}, [2], [1]),
+    (array(INTEGER, contains={"const": 0}, maxContains=1), [[1, 0, 2]], [[], [1], [0, 0]]),
+    (array([STRING], additionalItems=INTEGER), [[], ["a", 1]], [[1], ["a", "b"]]),
+    ({"$id": "http://a.b/c", "$ref": "d#e", "$defs": {"x": {"$id": "d", "$anchor": "e"} | INTEGER}}, [1], ["a"]),
+]
+
+
+@pytest.mark.parametrize(("schema", "valid", "invalid"), MEANINGS, ids=[json.dumps(row[0])[:60] for row in MEANINGS])
+@pytest.mark.parametrize("any_order", [False, True])
+def test_keywords_mean_what_json_schema_says(schema, valid, invalid, any_order):
+    language = schema_language(schema, any_order=any_order)
+    for options in ({}, {"ensure_ascii": False, "indent": 4}, {"separators": ",:"}):
+        assert [value for value in valid + invalid if language.allows(json.dumps(value, **options))] == valid
+
+
+def test_keys_come_in_any_order_only_if_asked_and_never_twice():
+    schema = obj(start=INTEGER, count=INTEGER)
+    assert not schema_language(schema).allows('{"count": 1, "start": 2}')
+    language = schema_language(schema, any_order=True)
+    assert language.allows('{"count": 1, "start": 2}')
+    assert not language.allows('{"count": 1}')
+    assert not language.allows('{"count": 1, "start": 2, "count": 3}')
+
+
+@pytest.mark.parametrize("any_order", [False, True])
+def test_an_object_may_have_thousands_of_properties(any_order):
+    schema = {"properties": {f"k{index}": INTEGER for index in range(3000)}, "required": ["k2999"]}
+    language = schema_language(schema, any_order=any_order)
+    assert language.allows('{"k5": 1, "k2000": 2, "k2999": 3}')
+    assert language.allows('{"k2999": 3, "k2000": 2}') == any_order
+    assert not language.allows('{"k5": 1}')
+
+
+def test_a_listed_key_cannot_be_spelled_as_an_unlisted_one():
+    language = schema_language({"properties": {"a/é": INTEGER}, "additionalProperties": True})
+    assert language.allows('{"a/è": "x"}')
+    assert not any(language.allows(f'{{"{key}": "x"}}') for key in ("a/é", r"\u0061/é", r"a\/é", r"a/\u00E9"))
+
+
+def test_white_space_is_bounded():
+    language = schema_language(array(INTEGER))
+    assert language.allows("[1," + " " * 16 + "2]")
+    assert not language.allows("[1," + " " * 17 + "2]")
 
 
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        (obj(a={"type": "array", "uniqueItems": True}), "'uniqueItems' at #/properties/a"),
-        ({"not": STRING}, "'not'"),
-        ({"if": STRING, "then": {"maxLength": 1}}, "'if'"),
-        ({"type": "array", "contains": STRING}, "'contains'"),
-        ({"dependentRequired": {"a": ["b"]}}, "'dependentRequired'"),
-        ({"allOf": [{"minimum": 1}, {"minimum": 2}]}, "'allOf'"),
-        ({"allOf": [obj(a=STRING), {"properties": {"b": STRING}}]}, "'allOf'"),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, "'oneOf'"),
-        ({"type": "number", "multipleOf": 0.5}, "'multipleOf'"),
-        ({"type": "integer", "multipleOf": 5, "minimum": 1}, "'multipleOf'"),
-        ({"type": "number", "minimum": 1e-9, "maximum": 2e-9}, "'maximum'"),
-        ({"type": "string", "pattern": "^(?!a)[ab]$"}, "'pattern'"),
-        ({"type": "string", "pattern": '^a"b$'}, "'pattern'"),
-        ({"type": "string", "pattern": "(a"}, "'pattern'"),
-        ({"type": "string", "pattern": "^a+b+$", "maxLength": 3}, "'maxLength'"),
-        ({"type": "string", "pattern": '^a{450}"$'}, "'pattern'"),
-        ({"type": "string", "pattern": "a^b"}, "'pattern'"),
-        ({"enum": [12345678901234567890]}, "'enum'"),
-        ({"type": "string", "format": "email", "maxLength": 9}, "'maxLength'"),
-        ({"type": "string", "format": "date", "maxLength": 9}, "'format'"),
-        ({"patternProperties": {"^a": INTEGER}, "properties": {"a": STRING}}, "'patternProperties'"),
-        ({"type": "object", "minProperties": 2}, "'minProperties'"),
-        ({"$ref": "other.json"}, "'\\$ref'"),
+        (obj(a=array(STRING, uniqueItems=True)), "'uniqueItems' at #/properties/a"),
+        (array(STRING, contains={"const": "a"}, maxItems=3), "'contains' at #"),
+        (NUMBER | {"multipleOf": 0.3}, "'multipleOf' at #"),
+        (string(pattern=r"(a)\1"), "'pattern' at # .* back reference"),
+        (string(pattern=r"\bword"), "'pattern' at # .* word boundary"),
+        (string(pattern="[[:alpha:]]"), "'pattern' at # .* POSIX"),
+        (string(pattern="(a"), "'pattern' at # .* not a valid"),
+        (string(pattern="a{99999999999}"), "'pattern' at #"),
+        (string(pattern="(?a)(?u)a"), "'pattern' at #"),
+        ({"enum": ["a"], "pattern": "(a"}, "'pattern' at #"),
+        ({"not": {"pattern": "(?<=a)b"}, "type": "string"}, "'pattern' at #/not"),
+        ({"patternProperties": {"(a": INTEGER}}, "'patternProperties' at #"),
+        ({"type": "object", "minProperties": 2}, "'minProperties' at #"),
+        ({"$ref": "other.json"}, "'\\$ref' at #"),
+        ({"$dynamicRef": "#a"}, "'\\$dynamicRef' at #"),
+        ({"properties": {"a": {"required": True}}}, "'required' at #/properties/a"),
+        ({"type": "object", "dependentRequired": {f"a{i}": [f"b{i}"] for i in range(9)}}, "more than 64 cases"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_if_strict_and_reported_if_not(schema, named):
+    with pytest.raises(GrammarError, match=f"^the tool 't': the keyword .*{named}"):
+        schema_language(schema, owner="the tool 't'")
+    language = schema_language(schema, owner="the tool 't'", strict=False)
+    assert language.warnings[0].startswith("the tool 't': the keyword")
+    json.loads(language.sentence(random.Random(1), limit=5000))
+
+
+def test_the_rest_of_a_schema_is_enforced_beside_a_warning():
+    language = schema_language(array(INTEGER, uniqueItems=True, maxItems=2), strict=False)
+    assert [language.allows(text) for text in ("[1, 1]", "[1, 2, 3]", '["a"]')] == [True, False, False]
+
+
+def test_warnings_are_bounded():
+    schema = obj(**{f"{index}" + "k" * 1000: array(STRING, uniqueItems=True) for index in range(100)})
+    warnings = schema_language(schema, strict=False).warnings
+    assert (len(warnings), max(map(len, warnings)), warnings[-1]) == (33, 500, "68 more keywords cannot be enforced")
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
         ({"$ref": "#/$defs/missing"}, "points to nothing"),
-        ({"type": "text"}, "invalid at \\$.type"),
-        ({"type": "string", "enum": [1]}, "allows no value"),
-        (nested(40), "too deep"),
+        ({"$ref": "#"}, "defined by itself"),
+        ({"allOf": [{"$ref": "#"}]}, "defined by itself"),
+        ({"type": "text"}, "'type' at # is invalid"),
+        ({"type": "string", "enum": [1]}, "at # allows no value"),
+        (obj(a=obj(b=string(pattern="a^b"))), "at #/properties/a/properties/b allows no value"),
+        (string(format="date", maxLength=9), "allows no value"),
+        (obj(next={"$ref": "#"}), "allows no value"),
+        (array({"enum": [1, 2]}, uniqueItems=True, minItems=3), "allows no value"),
         *(({"type": kind, "minimum": 10**400}, "'minimum' at #") for kind in ("number", "integer")),
         ({"type": "integer", "exclusiveMaximum": -math.inf}, "'exclusiveMaximum' at #"),
         ({"type": "number", "maximum": math.nan}, "'maximum' at #"),
-        ({"type": "integer", "minimum": 2**63}, "'minimum' at #"),
         ({"type": "array", "minItems": 10**400}, "'minItems' at #"),
         ({"$ref": "#/title", "title": "text"}, "the schema at #/title is invalid"),
-        ({"$ref": "#/parts/a", "parts": {"a": {"properties": 1}}}, "the schema at #/parts/a is invalid"),
-        ({"enum": ["a"], "$ref": "#/missing"}, "cannot be used"),
-        ({"enum": ["a"], "pattern": "(a"}, "cannot be used"),
-        ({"enum": [math.inf], "multipleOf": 0.5}, "cannot be used"),
-        ({"properties": {"a": {"enum": [1], "$ref": "#/x"}}, "x": 5}, "cannot be used"),
-        ({"type": "string", "pattern": "a{99999999999}"}, "'pattern'"),
-        ({"type": "string", "pattern": "(?a)(?u)a"}, "'pattern'"),
+        ({"$ref": "#/parts/a", "parts": {"a": {"properties": 1}}}, "'properties' at #/parts/a is invalid"),
+        ({"enum": [math.inf], "multipleOf": 0.5}, "'enum' at #"),
     ],
 )
-def test_what_cannot_be_enforced_is_named(schema, named):
+def test_a_schema_that_is_wrong_is_refused_even_if_not_strict(schema, named):
     with pytest.raises(GrammarError, match=named):
-        build(schema)
+        schema_language(schema, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        (array({"enum": [1, 2]}, uniqueItems=True), "'uniqueItems'"),
+        (string(pattern="^a+b+$", maxLength=3), "'maxLength'"),
+        (string(pattern="^(?!a)[ab]$"), "'pattern'"),
+        (NUMBER | {"multipleOf": 0.5}, "'multipleOf'"),
+    ],
+)
+def test_a_structural_tag_refuses_what_xgrammar_cannot_enforce(schema, named):
+    with pytest.raises(GrammarError, match=named):
+        in_a_structural_tag(schema)
+
+
+def test_a_string_in_a_structural_tag_keeps_its_escapes_and_its_pattern_may_match_anywhere():
+    assert in_a_structural_tag(string(maxLength=500)).allows(json.dumps('Buy "oat" milk\nCall home'))
+    assert in_a_structural_tag(string(pattern=r"\S")).allows('"Water the plants"')
+
+
+def test_an_answer_may_keep_to_either_engine():
+    source = GrammarSource("start: value", {"value": SchemaRule(array(INTEGER))}, {"type": "regex", "pattern": r"\[a+"})
+    language = byte_grammars().compile(source)
+    assert [language.allows(text) for text in ("[1]", "[aa", "[a]", "[1")] == [True, True, False, False]
+    assert {language.sentence(random.Random(seed))[1] == "a" for seed in range(20)} == {True, False}

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import random
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from outrider.cluster.link import Deadlines
 from outrider.config import EngineConfig
 from outrider.coordination import coordinate
 from outrider.grammars.build import Builder
+from outrider.grammars.source import GrammarSource
 from outrider.kernels.cpu import CpuKernels
 from outrider.kernels.layout import RowLayout, Span
 from outrider.model_setup import ModelSetup
@@ -24,7 +24,7 @@ from outrider.models.weights import Weights
 from outrider.pages import pages_for
 from outrider.results import Completion
 from outrider.wire.transport import Access
-from outrider.wire.worker_pb2 import Grammar, Proposal, ProposeReply, Tree
+from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
 from outrider.workers.service import WorkerServer
@@ -150,13 +150,15 @@ async def until(condition):
 
 
 class InlineCompiler:
-    """Real xgrammar, without the seconds that a compiler's process takes to start."""
+    """The real builder, without the seconds that a compiler's process takes to start."""
 
     def __init__(self, vocabulary):
         self.builder = Builder(vocabulary)
 
     async def compile(self, source, param):
-        return Grammar(key=source.decode(), compressed=self.builder.build(json.loads(source)))
+        compiled = self.builder.build(GrammarSource.decode(source))
+        compiled.grammar.key = source.decode()
+        return compiled
 
 
 def script(local, prompt_len, text):

@@ -1,0 +1,232 @@
+"""Reading a schema as a union of shapes. The reading is exact, but for the gaps that each shape records."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from outrider.grammars.document import Document, Place
+from outrider.grammars.keywords import constant_shapes, own_shapes, with_gap
+from outrider.grammars.shapes import (
+    ANYTHING,
+    KINDS,
+    NOTHING,
+    KeyRules,
+    Negation,
+    Node,
+    Shape,
+    allows_scalar,
+    both,
+    forbidding,
+    gap,
+    kind_of,
+    meet,
+    requiring,
+)
+from outrider.grammars.source import GrammarError
+
+MAX_SHAPES = 64  # that combining two unions may give, where neither had as many
+TOO_MANY_CASES = f"it makes more than {MAX_SHAPES} cases"
+_LOOKAHEAD = 3  # levels into required members, when looking for a contradiction
+
+
+class NormalForm:
+    def __init__(self, schema: Any) -> None:
+        self._document = Document(schema)
+        self._shapes: dict[Node, list[Shape]] = {}
+        self._reading: set[Node] = set()
+        self._contradictory: dict[tuple[Node, int], bool] = {}
+        self._everything = own_shapes(Place("true", True), self.node_of)
+        self.root = self.node_of(self._document.root)
+
+    def node_of(self, place: Place) -> Node:
+        """A reference gives the node of its target, so that both share one rule of the grammar."""
+        followed = {place}
+        while place.keywords.keys() == {"$ref"} and (target := self._document.target(place)):
+            if target in followed:
+                raise _circular(place)
+            followed.add(place := target)
+        return NOTHING if place.schema is False else (place,) if place.keywords else ANYTHING
+
+    def shapes(self, node: Node) -> list[Shape]:
+        if node not in self._shapes:
+            if node in self._reading:
+                raise _circular(node[0])
+            self._reading.add(node)
+            try:
+                self._shapes[node] = self._read(node)
+            finally:
+                self._reading.discard(node)
+        return self._shapes[node]
+
+    def may_allow(self, node: Node, value: Any) -> bool:
+        """`value` is no array or object. True where a gap leaves it in doubt."""
+        return any(
+            shape.kind == kind_of(value)
+            and (shape.values is None or value in shape.values)
+            and allows_scalar(shape, value)
+            and not self._negates(shape, value)
+            for shape in self.shapes(node)
+        )
+
+    def _negates(self, shape: Shape, value: Any) -> bool:
+        negated = (other for negation in shape.negations for other in self.shapes(negation.node))
+        return any(other.kind == shape.kind and self._surely_has(other, value) for other in negated)
+
+    def _surely_has(self, shape: Shape, value: Any) -> bool:
+        return (
+            (shape.values is None or value in shape.values)
+            and not shape.gaps
+            and allows_scalar(shape, value)
+            and not any(self.may_allow(negation.node, value) for negation in shape.negations)
+        )
+
+    def is_contradictory(self, shape: Shape, depth: int = _LOOKAHEAD) -> bool:
+        """True only if no value has the shape. It may miss that."""
+        if shape.values is not None:
+            return not any(allows_scalar(shape, value) and not self._negates(shape, value) for value in shape.values)
+        if shape.max_size is not None and shape.max_size < max(shape.min_size, len(shape.required)):
+            return True
+        if shape.low and shape.high and shape.low.value >= shape.high.value:
+            return shape.low.value > shape.high.value or shape.low.exclusive or shape.high.exclusive
+        return any(self._has_no_value(node, depth) for node in _needed(shape))
+
+    def _has_no_value(self, node: Node, depth: int) -> bool:
+        if NOTHING[0] in node:
+            return True
+        if depth == 0:
+            return False
+        if (node, depth) not in self._contradictory:
+            try:
+                shapes = self.shapes(node)
+            except _CircularError:  # it is being read further up, so it is not known yet
+                return False
+            self._contradictory[node, depth] = all(self.is_contradictory(shape, depth - 1) for shape in shapes)
+        return self._contradictory[node, depth]
+
+    def _read(self, node: Node) -> list[Shape]:
+        if not node:
+            return self._everything
+        if len(node) > 1:
+            last = node[-1]
+            keyword = last.keyword if isinstance(last, Negation) else "allOf"
+            return self._combine(self.shapes(node[:-1]), self.shapes(node[-1:]), keyword, last.pointer)
+        [term] = node
+        if isinstance(term, Negation):
+            return [replace(shape, negations=(term,)) for shape in self._everything]
+        if term.schema is False:
+            return []
+        shapes = own_shapes(term, self.node_of)
+        for keyword, others in self._applied(term):
+            shapes = self._combine(shapes, others, keyword, term.pointer)
+        return [self._with_unevaluated(shape, term) for shape in shapes]
+
+    def _combine(self, shapes: list[Shape], others: Sequence[Shape], keyword: str, pointer: str) -> list[Shape]:
+        combined = []
+        for shape in shapes:
+            for other in others:
+                if shape.kind == other.kind and not self.is_contradictory(met := meet(shape, other)):
+                    combined.append(met)
+            if len(combined) > max(MAX_SHAPES, len(shapes), len(others)) + len(KINDS):
+                return with_gap(shapes, gap(keyword, pointer, TOO_MANY_CASES))
+        return combined
+
+    def _applied(self, place: Place) -> Iterator[tuple[str, list[Shape]]]:
+        """Each keyword that applies further schemas to the same value, and what it allows."""
+        keywords, pointer = place.keywords, place.pointer
+
+        def node(*path: str | int) -> Node:
+            return self.node_of(place.child(*path)) if path[0] in keywords else ANYTHING
+
+        def branches(keyword: str) -> list[Node]:
+            return [node(keyword, index) for index in range(len(keywords[keyword]))]
+
+        for keyword in ("const", "enum"):
+            if keyword in keywords:
+                yield keyword, constant_shapes(place, keyword)
+        if "$ref" in keywords:
+            if target := self._document.target(place):
+                yield "$ref", self.shapes(self.node_of(target))
+            else:
+                yield "$ref", with_gap(self._everything, gap("$ref", pointer, "it points outside the schema"))
+        for keyword in ("$dynamicRef", "$recursiveRef"):
+            if keyword in keywords:
+                yield keyword, with_gap(self._everything, gap(keyword, pointer, "only '$ref' is followed"))
+        if "allOf" in keywords:
+            yield from (("allOf", self.shapes(branch)) for branch in branches("allOf"))
+        if "anyOf" in keywords:
+            yield "anyOf", [shape for branch in branches("anyOf") for shape in self.shapes(branch)]
+        if "oneOf" in keywords:
+            yield "oneOf", self._exactly_one(branches("oneOf"), pointer)
+        if "not" in keywords:
+            yield "not", self.shapes((Negation(node("not"), "not", pointer),))
+        if "if" in keywords and ("then" in keywords or "else" in keywords):
+            otherwise = both((Negation(node("if"), "if", pointer),), node("else"))
+            yield "if", self.shapes(both(node("if"), node("then"))) + self.shapes(otherwise)
+        for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+            for key, needs in keywords.get(keyword, {}).items():
+                if isinstance(needs, list):
+                    present = [requiring(key, *needs)]
+                else:
+                    objects = [shape for shape in self.shapes(node(keyword, key)) if shape.kind == "object"]
+                    present = [meet(requiring(key), shape) for shape in objects]
+                others = [shape for shape in self._everything if shape.kind != "object"]
+                yield keyword, [*others, forbidding(key), *present]
+
+    def _exactly_one(self, branches: Sequence[Node], pointer: str) -> list[Shape]:
+        """Each branch without the others. Constants that tell two branches apart spare them the comparison."""
+        shapes = [(index, shape) for index, branch in enumerate(branches) for shape in self.shapes(branch)]
+        tags = [self._tags(shape) for _, shape in shapes]
+        result = []
+        for (index, shape), own in zip(shapes, tags, strict=True):
+            rivals = {
+                other_index: Negation(branches[other_index], "oneOf", pointer)
+                for (other_index, other), theirs in zip(shapes, tags, strict=True)
+                if other.kind == shape.kind
+                and other_index != index
+                and not any(key in theirs and values.isdisjoint(theirs[key]) for key, values in own.items())
+            }
+            result.append(replace(shape, negations=(*shape.negations, *rivals.values())))
+        return result
+
+    def _tags(self, shape: Shape) -> dict[str | None, set[Any]]:
+        """The constants that a value can be, under None, or that its required members can be."""
+        if shape.values is not None:
+            return {None: set(shape.values)}
+        tags: dict[str | None, set[Any]] = {}
+        for key in shape.required:
+            for place in shape.node_of(key):
+                if isinstance(place, Place) and (given := place.keywords.keys() & {"const", "enum"}):
+                    constants = constant_shapes(place, min(given))
+                    if all(constant.values is not None for constant in constants):
+                        tags[key] = {value for constant in constants for value in constant.values or ()}
+        return tags
+
+    def _with_unevaluated(self, shape: Shape, place: Place) -> Shape:
+        """The shape has met all that applies to the value at this place, so it knows what has been evaluated."""
+        if shape.kind == "array" and "unevaluatedItems" in place.keywords and shape.items is None:
+            return replace(shape, items=self.node_of(place.child("unevaluatedItems")))
+        if shape.kind != "object" or "unevaluatedProperties" not in place.keywords:
+            return shape
+        if any(rules.additional is not None for rules in shape.key_rules):
+            return shape
+        rest = KeyRules(
+            {key: ANYTHING for rules in shape.key_rules for key in rules.properties},
+            tuple((pattern, ANYTHING) for rules in shape.key_rules for pattern, _ in rules.patterns),
+            self.node_of(place.child("unevaluatedProperties")),
+        )
+        return replace(shape, key_rules=(*shape.key_rules, rest), invites_keys=rest.additional != NOTHING)
+
+
+class _CircularError(GrammarError):
+    pass
+
+
+def _circular(term: Place | Negation) -> GrammarError:
+    return _CircularError(f"the schema at {term.pointer} is defined by itself, through '$ref'")
+
+
+def _needed(shape: Shape) -> Iterator[Node]:
+    """The nodes of the members that every value of the shape has."""
+    if shape.kind == "array":
+        yield from map(shape.item, range(min(shape.min_size, len(shape.prefix) + 1)))
+    yield from map(shape.node_of, shape.required)

@@ -1,0 +1,210 @@
+"""The JSON schemas inside a structural tag, restated in the few keywords that xgrammar enforces in full.
+
+xgrammar ignores or weakens the others without an error. What comes out may allow less than the schema, never more.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from outrider.grammars import regex
+from outrider.grammars.cases import Cases, string_regex
+from outrider.grammars.emptiness import TooComplexError, has_text
+from outrider.grammars.lark import Spelling, as_json, as_unescaped
+from outrider.grammars.numbers import bounds_of, step_of
+from outrider.grammars.patterns import PatternError, read_pattern
+from outrider.grammars.regex import ANY_TEXT, Characters, Choice, Complement, Concatenation, Regex, Repeat
+from outrider.grammars.schemas import check_has_value
+from outrider.grammars.shapes import Node, Shape
+from outrider.grammars.source import GrammarError
+
+Schema = dict[str, Any]
+
+_MAX_WHITE_SPACE = 16  # in a run, so that a model cannot stall in it
+_MAX_INTEGER = 2**63 - 1
+_EVERYDAY = {
+    "email": r"^[A-Za-z0-9]{1,24}([._-][A-Za-z0-9]{1,24}){0,2}@([A-Za-z0-9]{1,24}\.){1,2}[a-z]{2,8}$",
+    "uri": r"^https?://[a-z0-9][a-z0-9.-]{0,39}(:\d{1,5})?(/[A-Za-z0-9._~/?=&-]{0,79})?$",
+}
+"""Values of a format, for where it stands beside a length or a pattern."""
+
+
+def enforceable(structure: Any) -> Any:
+    if isinstance(structure, list):
+        return [enforceable(item) for item in structure]
+    if not isinstance(structure, dict):
+        return structure
+    if structure.get("type") != "json_schema":
+        return {key: enforceable(value) for key, value in structure.items()}
+    spelling = as_json if structure.get("style", "json") == "json" else as_unescaped
+    try:
+        schema = _Restatement(structure.get("json_schema"), spelling).schema()
+    except PatternError as error:
+        raise GrammarError(f"a 'pattern' cannot be used: {error}") from None
+    return structure | {"json_schema": schema, "max_whitespace_cnt": _MAX_WHITE_SPACE}
+
+
+def _refusal(shape: Shape, *keywords: str) -> GrammarError:
+    keyword = next((keyword for keyword in keywords if keyword in shape.pointers), keywords[0])
+    return GrammarError(shape.gap(keyword, "xgrammar, which follows structural tags, cannot do so in this case"))
+
+
+class _Restatement:
+    def __init__(self, schema: Any, spelling: Spelling) -> None:
+        self._cases = Cases(schema)
+        self._spelling = spelling
+        self._open: set[Node] = set()
+        self._names: dict[Node, str] = {}
+        self._done: dict[Node, Schema] = {}
+
+    def schema(self) -> Schema:
+        check_has_value(self._cases)
+        root = self._node(self._cases.root)
+        return root | {"$defs": {name: self._done[node] for node, name in self._names.items()}}
+
+    def _node(self, node: Node) -> Schema:
+        """Arrays and objects are written out once, and referred to after that."""
+        if not node:
+            return {}
+        cases = self._cases.of(node)
+        if node in self._open and any(case.kind in ("array", "object") for case in cases):
+            return {"$ref": "#/$defs/" + self._names.setdefault(node, f"d{len(self._names)}")}
+        self._open.add(node)
+        options = [self._shape(case) for case in cases]
+        self._done[node] = options[0] if len(options) == 1 else {"anyOf": options}
+        return self._done[node]
+
+    def _shape(self, shape: Shape) -> Schema:
+        if shape.gaps:
+            raise GrammarError(shape.gaps[0])
+        if shape.kind in ("null", "boolean") and len(shape.values or ()) == 1 + (shape.kind == "boolean"):
+            return {"type": shape.kind}
+        if shape.values is not None:
+            if any(type(value) is int and abs(value) > _MAX_INTEGER for value in shape.values):
+                raise _refusal(shape, "enum", "const")
+            return {"enum": list(shape.values)}
+        writers = {"number": _number, "string": self._string, "array": self._array, "object": self._object}
+        return writers[shape.kind](shape)
+
+    def _string(self, shape: Shape) -> Schema:
+        texts = string_regex(shape)
+        if texts == ANY_TEXT:
+            return {"type": "string"}
+        longest = math.inf if shape.max_size is None else shape.max_size
+        for candidate in _candidates(shape):
+            least, most = _widths(candidate)
+            if shape.min_size <= least <= most <= longest and _keeps_to_patterns(candidate, shape):
+                return {"type": "string", "pattern": f"^{self._pattern(candidate)}$"}
+        raise _refusal(shape, "maxLength", "minLength", "pattern")
+
+    def _pattern(self, texts: Regex) -> str:
+        """xgrammar applies a pattern to a string's JSON text, not to its value."""
+        match texts:
+            case Characters(ranges):
+                spelled = re.sub(r"\\x\{(\w+)}", lambda code: _escaped(int(code[1], 16)), self._spelling(ranges))
+                return f"({spelled})" if "|" in spelled else spelled
+            case Concatenation(parts):
+                return "".join(map(self._pattern, parts))
+            case Choice(parts):
+                return f"({'|'.join(map(self._pattern, parts))})"
+            case Repeat(part, least, most):  # never `?`, with which xgrammar lets a loop inside a skipped group run
+                return f"({self._pattern(part)}){{{least},{'' if most is None else most}}}"
+        raise AssertionError("its widths would have been unknown")
+
+    def _array(self, shape: Shape) -> Schema:
+        most = self._cases.longest_array(shape)
+        if shape.contains or (shape.unique and most not in (0, 1)):
+            raise _refusal(shape, "contains" if shape.contains else "uniqueItems")
+        prefix = [self._node(node) for node in shape.prefix[:most]]
+        items = self._node(shape.item(len(prefix))) if most is None or most > len(prefix) else False
+        schema = {"type": "array", "items": items, "minItems": shape.min_size}
+        return schema | ({"prefixItems": prefix} if prefix else {}) | ({} if most is None else {"maxItems": most})
+
+    def _object(self, shape: Shape) -> Schema:
+        members = self._cases.members(shape)
+        if shape.min_size > max(1, len(members.listed)):  # keys could repeat
+            raise _refusal(shape, "minProperties")
+        schema: Schema = {"type": "object", "additionalProperties": False}
+        schema |= {"minProperties": shape.min_size} if shape.min_size else {}
+        schema |= {} if shape.max_size is None else {"maxProperties": shape.max_size}
+        if members.listed:  # then no others, which xgrammar would let spell a listed key again
+            properties = {key: self._node(node) for key, node in members.listed.items()}
+            return schema | {"properties": properties, "required": list(shape.required)}
+        if not members.others:
+            return schema
+        keys, node = members.others[0]
+        names = [case for case in self._cases.of(shape.key_names) if case.kind == "string"]
+        if keys == string_regex(names[0]):
+            named = {} if keys == ANY_TEXT else {"propertyNames": self._shape(names[0])}
+            return schema | named | {"additionalProperties": self._node(node)}
+        if members.others[1:] or math.isnan(_widths(keys)[0]):
+            raise _refusal(shape, "patternProperties", "propertyNames", "not")
+        return schema | {"patternProperties": {f"^{self._pattern(keys)}$": self._node(node)}}
+
+
+def _escaped(code: int) -> str:
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\u{{{code:x}}}"
+
+
+def _candidates(shape: Shape) -> Iterator[Regex]:
+    """Sets of strings that may lie within all that the shape demands, since xgrammar cannot intersect them."""
+    if not shape.patterns:
+        yield string_regex(shape)
+    for pattern in shape.patterns:
+        if isinstance(texts := pattern.regex, Repeat) and isinstance(texts.part, Characters):
+            limits = [limit for limit in (texts.most, shape.max_size) if limit is not None]
+            yield Repeat(texts.part, max(texts.least, shape.min_size), min(limits, default=None))
+        elif texts:
+            yield texts
+        if pattern.format in _EVERYDAY:
+            yield read_pattern(_EVERYDAY[pattern.format]).regex or regex.NO_TEXT
+
+
+def _keeps_to_patterns(texts: Regex, shape: Shape) -> bool:
+    """A format that stands beside a pattern is left as an annotation."""
+    patterns = [pattern for pattern in shape.patterns if not pattern.format] or shape.patterns
+    outside = [Complement(pattern.regex) for pattern in patterns if pattern.regex and pattern.regex != texts]
+    try:
+        return not any(has_text(regex.intersection(texts, others)) for others in outside)
+    except TooComplexError:
+        return False
+
+
+def _widths(texts: Regex) -> tuple[float, float]:
+    """Of the shortest and the longest text. NaN if there is an intersection or a complement."""
+    match texts:
+        case Characters():
+            return 1, 1
+        case Repeat(part, least, most):
+            shortest, longest = _widths(part)
+            return shortest * least, longest and most != 0 and longest * (most or math.inf)
+        case Concatenation(parts) | Choice(parts):
+            lows, highs = zip(*map(_widths, parts), strict=True) if parts else ((0,), (0,))
+            if isinstance(texts, Concatenation) or any(map(math.isnan, lows)):
+                return sum(lows), sum(highs)
+            return min(lows), max(highs)
+    return math.nan, math.nan
+
+
+def _number(shape: Shape) -> Schema:
+    low, high = bounds_of(shape)
+    step = step_of(shape)
+    if shape.avoided_steps:
+        raise _refusal(shape, "multipleOf", "type")
+    if step is None:
+        if low is not None and high is not None and high - low < 2e-6:  # it writes bounded numbers with six decimals
+            return {"enum": [float(low)]}
+        bounds = {("minimum", "exclusiveMinimum"): shape.low, ("maximum", "exclusiveMaximum"): shape.high}
+        return {"type": "number"} | {key[b.exclusive]: float(b.value) for key, b in bounds.items() if b}
+    if (low or 0) > _MAX_INTEGER or (high or 0) < -_MAX_INTEGER:
+        raise _refusal(shape, "minimum", "maximum")
+    if step == 1:
+        lowest = {} if low is None else {"minimum": max(int(low), -_MAX_INTEGER)}
+        return {"type": "integer"} | lowest | ({} if high is None else {"maximum": min(int(high), _MAX_INTEGER)})
+    if low is None and high is None and step.denominator == 1 and step <= 1024:
+        return {"type": "integer", "multipleOf": int(step)}
+    if low is not None and high is not None and (high - low) / step < 1000:
+        values = [low + step * index for index in range((high - low) // step + 1)]
+        return {"enum": [int(value) if value.denominator == 1 else float(value) for value in values]}
+    raise _refusal(shape, "multipleOf")

@@ -1,0 +1,61 @@
+"""Arguments in the notations that are not JSON: between tags, or with a delimiter for quotes."""
+
+from outrider.grammars.source import GrammarSource, SchemaRule, TaggedParameters
+from tests.support.grammars import byte_grammars, schema_language
+from tests.support.schemas import INTEGER, STRING
+
+TAGS = TaggedParameters("<parameter=", [">\n", ">"], "\n</parameter>")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": STRING,
+        "code": STRING | {"pattern": "^a", "maxLength": 3},
+        "count": {"type": ["integer", "null"]},
+        "minutes": INTEGER | {"multipleOf": 15},
+        "either": {"anyOf": [STRING, {"type": "array", "items": INTEGER}, {"type": "boolean"}]},
+    },
+    "required": ["text"],
+    "additionalProperties": INTEGER,
+}
+
+
+def tagged(tags=TAGS):
+    rule = SchemaRule(SCHEMA, any_order=True, parameters=tags)
+    return byte_grammars().compile(GrammarSource('start: arguments WS "</function>"', {"arguments": rule}))
+
+
+def call(**arguments):
+    return "".join(f"\n<parameter={name}>\n{text}\n</parameter>" for name, text in arguments.items()) + "\n</function>"
+
+
+def test_a_tagged_string_is_any_text_up_to_its_end():
+    language = tagged()
+    for text in ("", 'if a < b:\n\tprint("é\\n")\n', "</function>", "\n</paramete", "5"):
+        assert language.allows(call(count=1, text=text))
+    assert not language.allows(call(text="a\n</parameter>b"))
+    assert not language.allows(call(count=1))
+
+
+def test_tagged_values_keep_to_their_schemas():
+    language = tagged()
+    valid = [{"code": 'a"'}, {"count": None}, {"count": "null"}, {"minutes": 45}, {"other": 1}]
+    valid += [{"either": text} for text in ("[1, 2]", "[a]", "True", "true story", "5")]
+    invalid = [{"code": "b"}, {"code": "abcd"}, {"count": 1.5}, {"minutes": 40}, {"other": "x"}, {"either": '["a"]'}]
+    assert [given for given in valid + invalid if language.allows(call(text="x", **given))] == valid
+    types = language.compiled.parameter_types["arguments"]
+    assert (types.of("count"), types.of("other")) == ({"number", "null"}, {"number"})
+
+
+def test_a_format_may_say_which_values_are_strings():
+    language = tagged(TaggedParameters("<p name=", [" string>"], "</p>", after_name_of_json=[" json>"]))
+    start = "<p name=text string>x</p>"
+    assert language.allows(start + '<p name=either string>["a"]</p></function>')
+    assert language.allows(start + "<p name=either json>[1]</p></function>")
+    assert not language.allows(start + "<p name=either json>x</p></function>")
+
+
+def test_strings_may_stand_between_delimiters():
+    language = schema_language(SCHEMA, any_order=True, quote="<q>")
+    assert language.allows('{count:None,text:<q>a "b",\n}<q>,either:[1,2],an other:3}')
+    assert not language.allows('{text:"a"}')
+    assert not language.allows("{text:<q>a<q>,count:<q>1<q>}")
