@@ -63,6 +63,11 @@ def test_other_commands_take_what_concerns_them():
     ("text", "message"),
     [
         ("quantisation: int8", "quantisation is not a known key; the nearest is quantization"),
+        ("dtype: bfloat16", "own precision, unless quantization is int8"),
+        ("speculative-config: {method: ngram}", "; use draft, with a draft model"),
+        ("num_speculative_tokens: 3", "; use max_draft_len to cap"),
+        ("enable_prefix_caching: true", "; leave it out: "),
+        ("compilation_config: {}", "compilation_config is not a known key\n"),
         ("port: eighty", "port must be a whole number, not 'eighty'"),
         ("port: true", "port must be a whole number, not True"),
         ("port: 70000", "port: 70000 is not in the range"),

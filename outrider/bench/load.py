@@ -91,7 +91,7 @@ async def _checked(response: httpx.Response) -> httpx.Response:
 
 
 async def _ask(http: httpx.AsyncClient, prompt: Prompt, fields: Mapping[str, Any]) -> Sample:
-    body = {**fields, **prompt.request, "messages": [{"role": "user", "content": prompt.text}]}
+    body = {**fields, **prompt.request, "messages": prompt.messages}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     started, first, usage, speculation = time.perf_counter(), None, None, None
     async with http.stream("POST", "chat/completions", json=body) as response:

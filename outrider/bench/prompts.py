@@ -1,6 +1,7 @@
 """Prompt files."""
 
 import codecs
+import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,18 @@ class Prompt:
     text: str
     category: str = "other"
     request: dict[str, Any] = field(default_factory=dict)  # further fields of the request
+    conversation: list[Any] | None = None  # in place of the text
+
+    @property
+    def messages(self) -> list[Any]:
+        return self.conversation or [{"role": "user", "content": self.text}]
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """JSON lines with `prompt`, and optionally `category` and `request`; or, in a .txt file, a prompt a line."""
+def read_prompts(path: Path, conversations: bool = False) -> list[Prompt]:
+    """JSON lines with `prompt`, and optionally `category` and `request`; or, in a .txt file, a prompt a line.
+
+    With `conversations`, a line may have `messages` instead, beside other fields of a chat request.
+    """
     raw = path.read_bytes()
     try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
@@ -28,7 +37,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     # Not splitlines, which also splits at characters that JSON strings may hold.
     lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
     prompts = [
-        Prompt(line) if path.suffix.lower() == ".txt" else _parse(line, f"{path}, line {number}")
+        Prompt(line) if path.suffix.lower() == ".txt" else _parse(line, f"{path}, line {number}", conversations)
         for number, line in lines
         if line.strip()
     ]
@@ -37,13 +46,29 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def _parse(line: str, where: str) -> Prompt:
+@functools.cache
+def request_fields() -> frozenset[str]:
+    """The names that belong to a request over HTTP, as opposed to the other columns of a data set."""
+    from outrider.api.http.bodies import ChatBody, CompletionBody
+
+    return frozenset(name for body in (ChatBody, CompletionBody) for name in (*body.model_fields, *body.UNSUPPORTED))
+
+
+def _parse(line: str, where: str, conversations: bool) -> Prompt:
     try:
         row = json.loads(line)
     except ValueError as error:
         raise OutriderError(f"{where}: not JSON ({error}); for plain text, name the file .txt") from None
-    if not isinstance(row, dict) or not isinstance(row.get("prompt"), str):
-        raise OutriderError(f'{where}: expected an object with a string "prompt"')
+    row = row if isinstance(row, dict) else {}
+    category = str(row.get("category") or Prompt.category)
     if not isinstance(request := row.get("request") or {}, dict):
         raise OutriderError(f'{where}: "request" must be an object')
-    return Prompt(row["prompt"], str(row.get("category") or Prompt.category), request)
+    if isinstance(row.get("prompt"), str):
+        return Prompt(row["prompt"], category, request)
+    if not conversations:
+        raise OutriderError(f'{where}: expected an object with a string "prompt"')
+    messages = row.get("messages")
+    if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
+        raise OutriderError(f'{where}: expected an object with a string "prompt", or a list of objects as "messages"')
+    fields = {name: row[name] for name in row.keys() & request_fields() - {"prompt", "messages", "model"}}
+    return Prompt("", category, fields | request, messages)

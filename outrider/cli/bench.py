@@ -12,6 +12,7 @@ from outrider.bench.load import run_load
 from outrider.bench.plot import plot
 from outrider.bench.prompts import BUILT_IN, read_prompts
 from outrider.bench.report import summarize, table
+from outrider.cli.command import OutriderCommand
 from outrider.cli.common import POSITIVE
 from outrider.cli.signals import run_until_signal
 
@@ -34,7 +35,7 @@ def _earlier_runs(_context: click.Context, _option: click.Parameter, files: Sequ
     return runs
 
 
-@click.command()
+@click.command(cls=OutriderCommand)
 @click.argument("url", default="http://127.0.0.1:8000")
 @click.argument("prompts", type=click.Path(exists=True, dir_okay=False, path_type=Path), default=BUILT_IN)
 @click.option("--concurrency", type=POSITIVE, default=1, help="Requests in flight.")
@@ -72,8 +73,8 @@ def bench(
 ) -> None:
     """Time the OpenAI-compatible server at URL.
 
-    PROMPTS has a JSON object on each line, with "prompt" and optionally "category" and "request" (more request
-    fields). A .txt file has a prompt on each line. A few prompts are built in.
+    PROMPTS has a JSON object on each line, with "prompt" or "messages", and optionally "category" and "request"
+    (more request fields). A .txt file has a prompt on each line. A few prompts are built in.
     """
     if compare and not plot_file:
         raise click.UsageError("--compare needs --plot")
@@ -84,7 +85,7 @@ def bench(
         return
 
     async def run() -> None:
-        chosen = read_prompts(prompts)[:limit]
+        chosen = read_prompts(prompts, conversations=True)[:limit]
         with tqdm(total=len(chosen), unit="request", leave=False, disable=None) as bar:
             summary = summarize(await run_load(url, chosen, fields | extra_body, concurrency, api_key, bar.update))
         click.echo(table(summary), err=json_file is not None and json_file.name in ("-", "<stdout>"))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from outrider.cli.command import OutriderCommand
 from outrider.cli.connection import client_options, connect
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.figures import describe
@@ -23,11 +24,11 @@ if TYPE_CHECKING:
 _HELP = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."
 
 
-@click.command()
-@engine_options(model_required=False)
+@click.command(cls=OutriderCommand)
 @client_options
 @click.option("--system", help="A system message.")
 @sampling_options
+@engine_options(model_required=False)
 def chat(system: str | None, **flags: Any) -> None:
     """Talk to MODEL, or without it, to a running server.
 

@@ -9,6 +9,7 @@ import click
 from outrider.config import Quantization
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Option = Callable[..., Callable[[Any], Any]]  # `click.option`, or one like it
 
 POSITIVE = click.IntRange(min=1)
 SECONDS = click.FloatRange(0, min_open=True)

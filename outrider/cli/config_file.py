@@ -11,8 +11,9 @@ import click
 import yaml
 
 from outrider.cli.common import Command
+from outrider.cli.flag_hints import key_hint
 from outrider.config import GRPC_PORT
-from outrider.errors import first_line, unknown_key
+from outrider.errors import first_line
 
 FORMAT_VERSION = 1
 
@@ -57,8 +58,8 @@ def read_config(file: Path, command: click.Command) -> dict[str, Any]:
     if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ValueError(f"version: this release reads version {FORMAT_VERSION}, not {version!r}")
     parameters = {each.name: each for each in command.params if each.name and each.name not in _NOT_SETTINGS}
-    for name in settings.keys() - parameters.keys():
-        raise ValueError(unknown_key(name, parameters))
+    for name in (name for name in settings if name not in parameters):
+        raise ValueError(f"{name} is not a known key{key_hint(name, parameters)}")
     # A blank is the default, but a blank key would open the server.
     return {n: _checked(parameters[n], value) for n, value in settings.items() if value is not None or n == "api_key"}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from outrider.cli.common import Command, decorated
+from outrider.cli.common import Command, Option, decorated
 from outrider.config import API_KEY_VARIABLE, GRPC_PORT
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ def _check_key(_context: click.Context, _option: click.Parameter, key: str | Non
     return key
 
 
-def api_key_option(meaning: str) -> Callable[[Command], Command]:
-    return click.option("--api-key", envvar=API_KEY_VARIABLE, show_envvar=True, callback=_check_key, help=meaning)
+def api_key_option(meaning: str, option: Option = click.option) -> Callable[[Command], Command]:
+    return option("--api-key", envvar=API_KEY_VARIABLE, show_envvar=True, callback=_check_key, help=meaning)
 
 
 def client_options(command: Command) -> Command:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import click
 
+from outrider.cli.command import OutriderCommand
 from outrider.errors import OutriderError
 
 
-@click.command()
+@click.command(cls=OutriderCommand)
 @click.argument("cluster", type=click.Path(exists=True, dir_okay=False, path_type=Path), required=False)
 @click.option("--ray-address", default="auto", help="Without CLUSTER, the Ray that this host belongs to.")
 def down(cluster: Path | None, ray_address: str) -> None:

@@ -1,17 +1,15 @@
 """The flags of every command that starts an engine."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 import click
 
+from outrider.cli.command import section
 from outrider.cli.common import POSITIVE, PRECISION, SECONDS, Command, decorated
 from outrider.cli.config_file import config_option
 from outrider.config import Device, DraftDevice, EngineConfig
 from outrider.shapes import LONGEST_DRAFT, MOST_DRAFT_NODES, WIDEST_DRAFT, Schedule
-
-if TYPE_CHECKING:
-    pass
 
 
 def _check_schedule(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -25,110 +23,128 @@ def _check_schedule(_context: click.Context, _option: click.Parameter, text: str
 
 def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
     """The fields of `EngineConfig`."""
-    option = click.option
+    model = section("Model")
+    speculation = section("Speculation")
+    chat = section("Chat, tools and reasoning")
+    batching = section("Batching and memory")
+    hardware = section("Hardware")
+    cluster = section("Replicas and clusters")
     decorators = [
         click.argument("model", required=model_required),
         config_option("A YAML file with MODEL and any of these flags. The command line overrides it."),
-        option(
+        model("--revision", help="The branch, tag or commit of MODEL on the hub."),
+        model("--quantization", type=PRECISION, default="none", help="'none' is the checkpoint's own precision."),
+        model("--max-model-len", type=click.IntRange(min=2), help="Prompt plus output.  [default: the model's]"),
+        model("--trust-remote-code", is_flag=True, help="Run Python code that comes with a checkpoint."),
+        model("--attention-window", type=POSITIVE, help="Attend to this many tokens only, in bounded memory."),
+        model("--attention-sinks", type=click.IntRange(min=0), default=4, help="How many of them are the first."),
+        speculation(
             "--draft",
             metavar="DRAFTER",
             help="A small model with the same tokenizer, an EAGLE-3, Medusa or ReDrafter head, ngram or lookahead.",
         ),
-        option("--draft-ngram", is_flag=True, help="Add n-gram guesses to the drafter's."),
-        option("--quantization", type=PRECISION, default="none", help="'none' is the checkpoint's own precision."),
-        option(
+        speculation("--draft-ngram", is_flag=True, help="Add n-gram guesses to the drafter's."),
+        speculation(
             "--draft-quantization",
             type=PRECISION,
             help="The drafter's.  [default: int8 for a small model on a CPU, else as --quantization]",
         ),
-        option(
+        speculation(
             "--max-draft-len",
             type=click.IntRange(0, LONGEST_DRAFT),
             help="[default: 8, or more if the schedule needs it]",
         ),
-        option(
+        speculation(
             "--draft-len-schedule",
             metavar="BATCH:LEN,...",
             callback=_check_schedule,
             help="Draft lengths by batch size, such as 4:4,8:2,32:1.  [default: adaptive]",
         ),
-        option(
+        speculation(
             "--draft-width",
             type=click.IntRange(1, WIDEST_DRAFT),
             help="The most children of a node; 1 gives chains.  [default: 4, or 1 where the length is fixed]",
         ),
-        option(
+        speculation(
             "--max-draft-nodes",
             type=click.IntRange(1, MOST_DRAFT_NODES),
             help="In one tree.  [default: 16, or --max-draft-len]",
         ),
-        option("--lookahead", metavar="W,N,G", help="Lanes, n-gram length and guesses.  [default: 4,3,4]"),
-        option(
+        speculation("--lookahead", metavar="W,N,G", help="Lanes, n-gram length and guesses.  [default: 4,3,4]"),
+        speculation(
             "--medusa-choices", metavar="JSON", help="A fixed tree, such as [[0],[0,0],[1]].  [default: by confidence]"
         ),
-        option("--max-model-len", type=click.IntRange(min=2), help="Prompt plus output.  [default: the model's]"),
-        option("--kv-cache-tokens", type=POSITIVE, help="Each target's KV pool.  [default: from free memory]"),
-        option(
-            "--max-num-seqs", type=POSITIVE, default=EngineConfig.max_num_seqs, help="Sequences on a target at once."
+        speculation(
+            "--draft-ahead/--no-draft-ahead",
+            default=None,
+            help="Draft while the target verifies.  [default: if the drafter has hardware of its own]",
         ),
-        option("--max-waiting", type=click.IntRange(min=0), default=EngineConfig.max_waiting, help="Queued ones."),
-        option("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),
-        option("--revision", help="The branch, tag or commit of MODEL on the hub."),
-        option("--chat-template", metavar="FILE", help="A Jinja template, or its text, to use for the model's own."),
-        option("--tool-call-parser", metavar="NAME", help="The format of tool calls.  [default: from the template]"),
-        option("--reasoning-parser", metavar="NAME", help="The format of reasoning.  [default: from the template]"),
-        option(
-            "--allow-control-tokens",
-            is_flag=True,
-            help="Read the spelling of a control token in a message as that token. Only for callers that you trust.",
+        chat("--chat-template", metavar="FILE", help="A Jinja template, or its text, to use for the model's own."),
+        chat("--tool-call-parser", metavar="NAME", help="The format of tool calls.  [default: from the template]"),
+        chat(
+            "--enable-auto-tool-choice", is_flag=True, expose_value=False, help="Accepted, as in vLLM. It is always on."
         ),
-        option(
+        chat("--reasoning-parser", metavar="NAME", help="The format of reasoning.  [default: from the template]"),
+        chat(
             "--reasoning-config",
             metavar="JSON",
             help="start, end, separator, answer_tags.  [default: from the template]",
         ),
-        option("--attention-window", type=POSITIVE, help="Attend to this many tokens only, in bounded memory."),
-        option("--attention-sinks", type=click.IntRange(min=0), default=4, help="How many of them are the first."),
-        option("--device", type=click.Choice(get_args(Device)), default="auto"),
-        option(
+        chat(
+            "--allow-control-tokens",
+            is_flag=True,
+            help="Read the spelling of a control token in a message as that token. Only for callers that you trust.",
+        ),
+        batching(
+            "--max-num-seqs", type=POSITIVE, default=EngineConfig.max_num_seqs, help="Sequences on a target at once."
+        ),
+        batching(
+            "--max-waiting",
+            type=click.IntRange(min=0),
+            default=EngineConfig.max_waiting,
+            help="Requests that may queue beyond those.",
+        ),
+        batching("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),
+        batching("--kv-cache-tokens", type=POSITIVE, help="Each target's KV pool.  [default: from free memory]"),
+        batching(
+            "--gpu-memory-utilization",
+            type=click.FloatRange(0, 1, min_open=True),
+            default=0.9,
+            help="The share of a GPU that may be in use once the KV pool is made.",
+        ),
+        hardware("--device", type=click.Choice(get_args(Device)), default="auto", help="The target's."),
+        hardware(
             "--draft-device",
             type=click.Choice(get_args(DraftDevice)),
             default="auto",
             help="'cuda' is a GPU of its own, and 'shared' the target's first.",
         ),
-        option("--tensor-parallel-size", type=click.IntRange(1, 64), default=1, help="Ranks that split the target."),
-        option("--gpu-memory-utilization", type=click.FloatRange(0, 1, min_open=True), default=0.9),
-        option(
-            "--deterministic", is_flag=True, help="Row-invariant GPU kernels: a seed then always gives the same text."
-        ),
-        option("--enforce-eager", is_flag=True, help="Use no CUDA graphs."),
-        option(
+        hardware("--tensor-parallel-size", type=click.IntRange(1, 64), default=1, help="Ranks that split the target."),
+        hardware(
             "--threads",
             type=click.IntRange(1, 1024),
             help="For each worker.  [default: its share of the physical cores]",
         ),
-        option("--trust-remote-code", is_flag=True, help="Run Python code that comes with a checkpoint."),
-        option("--data-parallel-size", type=click.IntRange(1, 1024), default=1, help="Replicas of the target."),
-        option("--draft-replicas", type=click.IntRange(1, 1024), default=1, help="Drafters, which the targets share."),
-        option(
-            "--draft-ahead/--no-draft-ahead",
-            default=None,
-            help="Draft while the target verifies.  [default: if the drafter has hardware of its own]",
+        hardware(
+            "--deterministic", is_flag=True, help="Row-invariant GPU kernels: a seed then always gives the same text."
         ),
-        option("--ray-address", help="Join this Ray cluster: 'auto' or HOST:PORT.  [default: a private Ray]"),
-        option("--placement", metavar="JSON", help='Ray resources by role: {"draft": {"resources": {"small": 1}}}.'),
-        option(
+        hardware("--enforce-eager", is_flag=True, help="Use no CUDA graphs."),
+        cluster("--data-parallel-size", type=click.IntRange(1, 1024), default=1, help="Replicas of the target."),
+        cluster("--draft-replicas", type=click.IntRange(1, 1024), default=1, help="Drafters, which the targets share."),
+        cluster("--ray-address", help="Join this Ray cluster: 'auto' or HOST:PORT.  [default: a private Ray]"),
+        cluster("--placement", metavar="JSON", help='Ray resources by role: {"draft": {"resources": {"small": 1}}}.'),
+        cluster(
             "--placement-timeout",
             type=SECONDS,
             default=EngineConfig.placement_timeout,
             help="Seconds to wait for them.",
         ),
-        option(
+        cluster(
             "--worker-timeout",
             type=SECONDS,
             default=EngineConfig.worker_timeout,
             help="Seconds of silence after which a worker is replaced.",
         ),
-        option("--worker-tls", is_flag=True, help="Encrypt the calls to workers."),
+        cluster("--worker-tls", is_flag=True, help="Encrypt the calls to workers."),
     ]
     return lambda command: decorated(command, decorators)

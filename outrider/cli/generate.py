@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from outrider.cli.command import OutriderCommand
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.figures import describe
 from outrider.cli.sampling import sampling_options, split_fields
@@ -11,11 +12,11 @@ from outrider.cli.signals import run_until_signal
 from outrider.config import EngineConfig
 
 
-@click.command()
-@engine_options()
+@click.command(cls=OutriderCommand)
 @click.option("--prompt", required=True, help="Sent as a user's message, if the model has a chat template.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @sampling_options
+@engine_options()
 def generate(prompt: str, raw: bool, **flags: Any) -> None:
     """Stream one answer from MODEL, then print its tokens for each pass of the target, its speed and its acceptance.
 

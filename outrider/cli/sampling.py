@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import click
-
+from outrider.cli.command import section
 from outrider.cli.common import Command
 
 _SAMPLING = {
@@ -18,7 +17,7 @@ _SAMPLING = {
 
 def sampling_options(command: Command) -> Command:
     for name, kind in reversed(_SAMPLING.items()):
-        command = click.option(f"--{name.replace('_', '-')}", type=kind)(command)
+        command = section("Sampling")(f"--{name.replace('_', '-')}", type=kind)(command)
     return command
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from outrider.api.background import SWITCH_INTERVAL
+from outrider.cli.command import OutriderCommand, section
 from outrider.cli.common import SECONDS
 from outrider.cli.connection import api_key_option
 from outrider.cli.detach import hand_over, keep_pulsing
@@ -24,6 +25,7 @@ from outrider.errors import OutriderError, StartupError
 
 log = logging.getLogger(__name__)
 
+_option = section("Server")
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -41,19 +43,19 @@ class _Front:
     drain_timeout: float
 
 
-@click.command()
+@click.command(cls=OutriderCommand)
+@_option("--served-model-name", help="The name that requests use.  [default: MODEL]")
+@_option("--request-timeout", type=SECONDS, help="Seconds.  [default: none]")
+@_option("--host", default="127.0.0.1", help="The address to listen on.")
+@_option("--port", type=_PORT, default=8000, help="For HTTP. 0 picks a free one.")
+@_option("--grpc-port", type=_PORT, default=GRPC_PORT, help="0 picks a free one.")
+@api_key_option("The key that callers must send.", _option)
+@_option("--ssl-certfile", type=_FILE, help="A PEM certificate chain, for TLS on both ports.")
+@_option("--ssl-keyfile", type=_FILE, help="Its key.  [default: in the same file]")
+@_option("--drain-timeout", type=click.FloatRange(0), default=30, help="Seconds that requests get after SIGTERM.")
+@_option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info", help="'info' logs calls.")
+@_option("--detach", is_flag=True, help="With --ray-address: return, and have Ray keep the server running.")
 @engine_options()
-@click.option("--served-model-name", help="The name that requests use.  [default: MODEL]")
-@click.option("--request-timeout", type=SECONDS, help="Seconds.  [default: none]")
-@click.option("--host", default="127.0.0.1")
-@click.option("--port", type=_PORT, default=8000, help="For HTTP. 0 picks a free one.")
-@click.option("--grpc-port", type=_PORT, default=GRPC_PORT, help="0 picks a free one.")
-@api_key_option("The key that callers must send.")
-@click.option("--ssl-certfile", type=_FILE, help="A PEM certificate chain, for TLS on both ports.")
-@click.option("--ssl-keyfile", type=_FILE, help="Its key.  [default: in the same file]")
-@click.option("--drain-timeout", type=click.FloatRange(0), default=30, help="Seconds that requests get after SIGTERM.")
-@click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info", help="'info' logs calls.")
-@click.option("--detach", is_flag=True, help="With --ray-address: return, and have Ray keep the server running.")
 def serve(log_level: str, detach: bool, **flags: Any) -> None:
     """Serve MODEL, a hub name or a folder, over OpenAI's HTTP API and gRPC."""
     front = _Front(**{name: flags.pop(name) for name in _Front.__annotations__})

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from outrider.cli.command import OutriderCommand
 from outrider.cli.config_file import config_option
 from outrider.cli.connection import client_options, connect
 from outrider.cli.figures import describe_drafts, describe_passes
@@ -14,7 +15,7 @@ from outrider.errors import OutriderError, UnavailableError
 _COLUMNS = ("role", "index", "state", "node", "pid", "device", "kernels", "running", "restarts")
 
 
-@click.command()
+@click.command(cls=OutriderCommand)
 @config_option("The server's config file, for its address, key and certificate.")
 @client_options
 @click.option("--wait", type=click.FloatRange(0), default=0, help="Seconds to wait for a server that is starting.")

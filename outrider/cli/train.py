@@ -8,6 +8,7 @@ from typing import Any, get_args
 import click
 from tqdm import tqdm
 
+from outrider.cli.command import OutriderCommand
 from outrider.cli.common import POSITIVE, PRECISION, Command
 from outrider.cluster.start_log import StartLog
 from outrider.config import Device
@@ -21,7 +22,7 @@ def _option(name: str, kind: Any, text: str | None = None) -> Callable[[Command]
     return click.option(f"--{name.replace('_', '-')}", type=kind, default=getattr(TrainSettings, name), help=text)
 
 
-@click.command()
+@click.command(cls=OutriderCommand)
 @click.argument("model")
 @click.argument("prompts", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="The head's folder.")
@@ -45,7 +46,7 @@ def _option(name: str, kind: Any, text: str | None = None) -> Callable[[Command]
 def train(**flags: Any) -> None:
     """Fit a draft head to MODEL, on its own answers to PROMPTS. Run it again to resume.
 
-    PROMPTS is a file as for `outrider bench`. Serve the result with --draft OUTPUT.
+    PROMPTS is a file as for `outrider bench`, each line with a "prompt". Serve the result with --draft OUTPUT.
     """
     with StartLog("importing torch and transformers"):
         from outrider.training.run import train

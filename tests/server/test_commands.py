@@ -49,6 +49,18 @@ def test_bench_prints_a_table_and_writes_json(server, tmp_path):
     assert (tmp_path / "out.svg").read_text().count(figures["label"]) == 1
 
 
+def test_bench_sends_a_rows_messages_with_its_request_fields(server, tmp_path):
+    row = {"messages": [{"role": "system", "content": "be brief"}, {"role": "user", "content": "the herd " * 20}]}
+    row |= {"max_tokens": 3, "model": "another", "source": "a log", "request": {"ignore_eos": True}}
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    figures = json.loads(CliRunner().invoke(main, ["bench", server.url, str(path), "--json", "-"]).stdout)
+    prompt_tokens = server.http.post("/tokenize", json={"messages": row["messages"]}).json()["count"]
+    computed = figures["prefill_tok_s"] * figures["median_first_token_s"]
+    assert (figures["tokens"], round(computed) + figures["cached_tokens"]) == (3, prompt_tokens)
+    with pytest.raises(OutriderError, match='line 1: expected an object with a string "prompt"'):
+        read_prompts(path)  # as `train` does
+
+
 def test_bench_says_what_the_server_refused(server):
     result = CliRunner().invoke(main, ["bench", server.url, "--temperature", "-1"])
     assert result.exit_code == 1
@@ -62,11 +74,13 @@ def test_a_prompt_file_as_windows_saves_it(tmp_path, encoding):
     assert read_prompts(path) == [Prompt("é\u2028"), Prompt("b", "c")]
 
 
-@pytest.mark.parametrize("line", ["plain text", "[]", '{"text": "a"}', '{"prompt": "a", "request": 1}'])
+@pytest.mark.parametrize(
+    "line", ["plain text", "[]", '{"text": "a"}', '{"messages": []}', '{"prompt": "a", "request": 1}']
+)
 def test_a_bad_line_of_a_prompt_file_is_named(tmp_path, line):
     (path := tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n' + line)
     with pytest.raises(OutriderError, match="line 2"):
-        read_prompts(path)
+        read_prompts(path, conversations=True)
 
 
 def test_chat_keeps_the_conversation_until_it_is_cleared(server):

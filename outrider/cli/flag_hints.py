@@ -1,0 +1,98 @@
+"""What to say of a flag or a config key that we do not have: most are vLLM's or llama.cpp's, or a slip."""
+
+import re
+from collections.abc import Collection
+
+from outrider.errors import hint
+
+_DRAFTER = "--draft, with a draft model, a head, ngram or lookahead"
+
+_EQUIVALENTS = {
+    "--model -m -hf --hf-repo": "the argument MODEL, a hub name or a folder of safetensors",
+    "--speculative-config -sc": f"{_DRAFTER}; the draft length adapts, and --max-draft-len caps it",
+    "--speculative-model --spec-type --spec-draft-model --model-draft -md --hf-repo-draft -hfd": _DRAFTER,
+    "--num-speculative-tokens --spec-draft-n-max --draft-max --draft-n": (
+        "--max-draft-len to cap the draft length, which adapts, or --draft-len-schedule to fix it"
+    ),
+    "--spec-draft-device --device-draft -devd --gpu-layers-draft --n-gpu-layers-draft -ngld": "--draft-device",
+    "-q": "--quantization",
+    "--ctx-size -c": "--max-model-len for a request, and --kv-cache-tokens for the pool that all share",
+    "--kv-cache-memory-bytes --num-gpu-blocks-override": "--kv-cache-tokens",
+    "--parallel -np": "--max-num-seqs",
+    "--max-num-batched-tokens --ubatch-size -ub --batch-size -b": "--prefill-chunk, which counts prompt tokens only",
+    "--context-shift": "--attention-window",
+    "--n-gpu-layers --gpu-layers -ngl": "--device, which places the whole model",
+    "-tp --split-mode -sm --tensor-split -ts": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-t": "--threads",
+    "--alias -a": "--served-model-name",
+    "--chat-template-file": "--chat-template",
+    "--reasoning-format": "--reasoning-parser, if the chat template does not show the format",
+    "--uvicorn-log-level --disable-log-requests --disable-uvicorn-access-log --log-verbosity -lv": "--log-level",
+    "--api-key-file": "--api-key, or its environment variable",
+    "--download-dir": "the environment variable HF_HUB_CACHE",
+    "--hf-token -hft": "the environment variable HF_TOKEN",
+}
+_NEEDLESS = {
+    "--dtype": "weights keep the checkpoint's own precision, unless --quantization is int8",
+    "--enable-prefix-caching --cache-prompt": "prefixes are cached wherever the model allows it",
+    "--enable-chunked-prefill": "prompts are always read in chunks",
+    "--cont-batching -cb": "batching is always continuous",
+    "--enable-prompt-tokens-details": "usage always has cached_tokens",
+    "--enable-log-requests": "calls are logged by default",
+    "--scheduling-policy": "requests are always ordered by priority, and then by arrival",
+    "--distributed-executor-backend": "workers always run on Ray",
+    "--guided-decoding-backend --structured-outputs-config": "structured output needs no setting",
+    "--enable-reasoning": "the format of reasoning is read from the chat template",
+    "--jinja": "the chat template is always used",
+    "--metrics": "/metrics is always served",
+    "--flash-attn -fa --attention-backend": "the kernels follow from the device",
+}
+_LACKING = {
+    "--enable-lora --lora-modules --max-loras --max-lora-rank --lora --lora-scaled": "LoRA adapters; merge them first",
+    "--kv-cache-dtype --cache-type-k --cache-type-v -ctk -ctv": "quantised KV cache",
+    "--pipeline-parallel-size -pp": "pipeline parallelism",
+    "--enable-expert-parallel": "expert parallelism",
+    "--cpu-offload-gb --swap-space --cpu-moe --n-cpu-moe": "offloading",
+    "--limit-mm-per-prompt --mmproj": "images or audio",
+    "--embedding --embeddings --rerank --reranking": "embeddings or reranking",
+}
+_REQUEST_FIELDS = {
+    "--n-predict --predict -n": "max_tokens",
+    "--temp --temperature": "temperature",
+    "--seed -s": "seed",
+    "--reasoning-budget": "thinking_token_budget",
+    "--default-chat-template-kwargs --chat-template-kwargs": "chat_template_kwargs",
+}
+
+_ADVICE = {
+    flag: f"; {opening} {text}"
+    for opening, table in [("use", _EQUIVALENTS), ("leave it out:", _NEEDLESS), ("Outrider has no", _LACKING)]
+    for flags, text in table.items()
+    for flag in flags.split()
+}
+_FLAG = re.compile(r"--([\w-]+)")
+
+
+def flag_hint(flag: str, known: Collection[str]) -> str:
+    """The end of a message about `flag`. It names only flags that are `known`."""
+    advice = _advice(flag.replace("_", "-").partition(".")[0], known)  # vLLM takes underscores, and --flag.key
+    return advice or (hint(flag, known) if flag.startswith("--") else "")
+
+
+def key_hint(key: str, known: Collection[str]) -> str:
+    """Likewise for a config file, whose keys are the flags without their dashes."""
+    advice = _advice(_as_flag(key), [*map(_as_flag, known)]).replace("the argument MODEL", "model")
+    return _FLAG.sub(lambda flag: flag[1].replace("-", "_"), advice) or hint(key, known)
+
+
+def _advice(flag: str, known: Collection[str]) -> str:
+    """That of the tables is about starting a model, so it is only for the commands that do."""
+    advice = _ADVICE.get(flag, "")
+    for field in (field for flags, field in _REQUEST_FIELDS.items() if flag in flags.split()):
+        advice = f"; use {_as_flag(field)}" if _as_flag(field) in known else f"; use {field} in each request"
+    return advice if all(f"--{name}" in known for name in ["draft", *_FLAG.findall(advice)]) else ""
+
+
+def _as_flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
