@@ -33,6 +33,11 @@ class Run:
     phase_seconds: Mapping[str, float] = field(default_factory=dict)  # of the server's rounds, if it is Outrider
 
 
+def api_base(url: str) -> str:
+    """Of a server that is given with or without its scheme and /v1."""
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1/"
+
+
 async def run_load(
     url: str,
     prompts: Sequence[Prompt],
@@ -43,7 +48,6 @@ async def run_load(
     warm_up: bool = True,
 ) -> Run:
     """Each of `concurrency` clients sends its next prompt when its last answer ends."""
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1/"
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     clients = asyncio.Semaphore(concurrency)
 
@@ -56,7 +60,7 @@ async def run_load(
     try:
         limits = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(
-            base_url=base, headers=headers, timeout=600, limits=limits, trust_env=False
+            base_url=api_base(url), headers=headers, timeout=600, limits=limits, trust_env=False
         ) as http:
             if not fields.get("model"):
                 fields = {**fields, "model": (await _checked(await http.get("models"))).json()["data"][0]["id"]}

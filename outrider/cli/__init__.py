@@ -5,6 +5,7 @@ import os
 
 import click
 
+from outrider.cli.batch.command import batch
 from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.down import down
@@ -16,7 +17,7 @@ from outrider.version import __version__
 
 
 @click.group(
-    commands=[serve, generate, chat, status, down, bench, train],
+    commands=[serve, generate, chat, batch, status, down, bench, train],
     context_settings={"show_default": True, "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="outrider")

@@ -13,15 +13,8 @@ from outrider.bench.plot import plot
 from outrider.bench.prompts import BUILT_IN, read_prompts
 from outrider.bench.report import summarize, table
 from outrider.cli.command import OutriderCommand
-from outrider.cli.common import POSITIVE
+from outrider.cli.common import POSITIVE, json_object
 from outrider.cli.signals import run_until_signal
-
-
-def _json_object(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        raise click.BadParameter("must be a JSON object") from None
 
 
 def _earlier_runs(_context: click.Context, _option: click.Parameter, files: Sequence[IO[str]]) -> list[Any]:
@@ -44,7 +37,7 @@ def _earlier_runs(_context: click.Context, _option: click.Parameter, files: Sequ
 @click.option("--temperature", type=float, default=0.0)
 @click.option("--seed", type=int, default=1)
 @click.option("--model", help="[default: the first that the server lists]")
-@click.option("--extra-body", metavar="JSON", default="{}", callback=_json_object, help="More fields for each request.")
+@click.option("--extra-body", metavar="JSON", default="{}", callback=json_object, help="More fields for each request.")
 @click.option("--api-key", help="Sent as a bearer token.")
 @click.option(
     "--json", "json_file", type=click.File("w", lazy=True), help="Also write the figures here; - is standard output."

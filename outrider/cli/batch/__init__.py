@@ -1,0 +1,1 @@
+"""`outrider batch`: answering a file of requests."""

@@ -1,0 +1,152 @@
+"""Reading a batch's input: OpenAI's batch files, and plain JSON lines."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outrider.api.listening import MAX_REQUEST_BYTES
+from outrider.bench.prompts import request_fields
+from outrider.errors import nearest, unknown_key
+
+ROUTES = ("chat/completions", "completions", "responses", "messages")  # under /v1
+
+_OPENAI_KEYS = ("custom_id", "method", "url", "body")
+_MOST_DEPTH = 256
+_TOO_DEEP = f"its JSON is nested more than {_MOST_DEPTH} deep"
+_TOO_LARGE = f"it is larger than {MAX_REQUEST_BYTES >> 20} MiB"
+
+
+@dataclass
+class Row:
+    """A request, or else the reason why its line is not one."""
+
+    line: int
+    custom_id: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)  # a plain row's keys that are not request fields
+    route: str = ""
+    body: bytes = b""
+    replaced_model: str | None = None  # the one that it names, if that is not served
+    problem: str | None = None
+
+    @property
+    def digest(self) -> str:
+        """Of all that its result depends on, which leaves out its place in the file."""
+        labels = json.dumps([self.custom_id, self.columns, self.route]).encode()
+        return hashlib.blake2b(labels + self.body, digest_size=16).hexdigest()
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Each iteration reads the file anew, a line at a time."""
+
+    path: Path
+    models: Sequence[str]  # that are served
+    defaults: Mapping[str, Any]  # request fields
+    raw: bool  # a plain row's prompt is for a completion, and not a user's message
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, text in enumerate(self._lines(), 1):
+            if text is None:
+                yield Row(number, problem=_TOO_LARGE)
+            elif text := text.removeprefix("\N{BYTE ORDER MARK}").rstrip():  # on any line, if files were joined
+                yield self._row(number, text)
+
+    def _lines(self) -> Iterator[str | None]:
+        """None stands for one that is too long, which is never whole in memory."""
+        with self.path.open(encoding="utf-8", errors="surrogateescape") as file:
+            parts = iter(functools.partial(file.readline, MAX_REQUEST_BYTES), "")
+            for part in parts:
+                if part.endswith("\n") or len(part) < MAX_REQUEST_BYTES:
+                    yield part
+                else:
+                    next((rest for rest in parts if rest.endswith("\n")), None)
+                    yield None
+
+    def _row(self, number: int, text: str) -> Row:
+        row = Row(number)
+        try:
+            fields = _json_object(text)
+            row.custom_id = fields.pop("custom_id", None)
+            is_openai = fields.keys() & {"body", "prompt", "messages"} == {"body"}
+            row.route, body = _openai_request(fields) if is_openai else self._plain_request(fields, row)
+            row.body = self._encode(body, row)
+        except ValueError as error:
+            row.problem = str(error)
+        return row
+
+    def _plain_request(self, fields: dict[str, Any], row: Row) -> tuple[str, dict[str, Any]]:
+        """A null is how a table writes a cell that is empty."""
+        request = fields.pop("request", None) or {}
+        row.columns = {name: value for name, value in fields.items() if not _is_for_the_request(name)}
+        if row.custom_id is None:
+            row.custom_id = row.columns.pop("id", None)
+        if not isinstance(request, dict):
+            raise ValueError('"request" must be an object')
+        body = {name: value for name, value in fields.items() if _is_for_the_request(name) and value is not None}
+        body |= request
+        if ("prompt" in body) == ("messages" in body):
+            raise ValueError('it must have exactly one of "prompt", "messages" and "body"')
+        if "prompt" in body and self.raw:
+            return "completions", body
+        if "prompt" in body:
+            if not isinstance(body["prompt"], str):
+                raise ValueError('"prompt" must be a string, except with --raw')
+            body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
+        return "chat/completions", body
+
+    def _encode(self, given: dict[str, Any], row: Row) -> bytes:
+        body = {**self.defaults, **{name: value for name, value in given.items() if value is not None}}
+        if row.route == "responses" and "max_tokens" in self.defaults:  # which has another name there
+            body.setdefault("max_output_tokens", body.pop("max_tokens"))
+        for name in ("stream", "stream_options"):
+            body.pop(name, None)
+        if (model := body.get("model")) not in self.models:
+            body["model"], row.replaced_model = self.models[0], None if model is None else str(model)
+        text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+        encoded = text.encode(errors="backslashreplace")  # half of a surrogate pair is escaped again, as it was
+        if len(encoded) > MAX_REQUEST_BYTES:
+            raise ValueError(_TOO_LARGE)
+        return encoded
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        text.encode()
+        fields = json.loads(text)
+    except UnicodeError:
+        raise ValueError("it is not UTF-8 text") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if not isinstance(fields, dict):
+        raise ValueError("it must be one JSON object")
+    level: list[Any] = [fields]
+    for _ in range(_MOST_DEPTH):  # what could only just be parsed may be too deep to write again
+        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return fields
+    raise ValueError(_TOO_DEEP)
+
+
+def _openai_request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    for name in (name for name in fields if name not in _OPENAI_KEYS):
+        raise ValueError(unknown_key(name, _OPENAI_KEYS))
+    if fields.get("method", "POST") != "POST":
+        raise ValueError('"method" must be POST')
+    route = str(fields.get("url")).removeprefix("/v1").removeprefix("/")
+    if route not in ROUTES:
+        raise ValueError(f'"url" must be one of {", ".join(f"/v1/{each}" for each in ROUTES)}')
+    if not isinstance(fields["body"], dict):
+        raise ValueError('"body" must be an object')
+    return route, fields["body"]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_for_the_request(key: str) -> bool:
+    """A misspelt field is, so that the server refuses it. Such names as prompt_id are left to the data set."""
+    return key in request_fields() or nearest(key, request_fields() - {"prompt", "messages", "model"}) is not None
