@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from outrider.decoding.forced import forced
 from outrider.decoding.pipeline import Failure, Later, LogitsPipeline, Pick, Site
 from outrider.decoding.tree import DraftTree
 from outrider.kernels import transfer
@@ -87,6 +88,7 @@ class _Pass:
 class TargetWorker:
     def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
         self.model = model
+        self._vocabulary = vocabulary
         self.pipeline = LogitsPipeline(model.kernels, vocabulary)
         self.sequences = SequenceTable(model, self.pipeline)
 
@@ -156,7 +158,7 @@ class TargetWorker:
             if readings:
                 verdict.readings.extend(readings())
             if rows.sequence.history.guide:
-                verdict.forced.extend(rows.sequence.history.forced(verdict.tokens))
+                verdict.forced.extend(forced(rows.sequence.history, verdict.tokens, self._vocabulary))
             if states:
                 verdict.hidden_states.CopyFrom(states(len(verdict.path)))
 

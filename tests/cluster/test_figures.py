@@ -1,7 +1,11 @@
 """Tokens for each pass of the target, against the calls that the target really got."""
 
+import random
+
 import pytest
 
+from tests.cluster.test_decoder import VOCABULARY
+from tests.support import tiny
 from tests.support.local import intercept, local_engine
 
 CHOICES = {"structured_outputs": {"choice": ["the herd rides at dawn, north", "the herd rides at dawn, south"]}}
@@ -40,3 +44,28 @@ async def test_plain_decoding_gives_one_token_a_pass_whatever_the_prompt_and_in_
         whole_server = local.engine.status().speculation
     assert [each.speculation.tokens_per_pass for each in (scored, plain, beams)] == [None, 1, 1]
     assert (whole_server.passes, whole_server.tokens_per_pass) == (5 + 1 + 4 * 3, 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_token_is_forced_when_every_answer_goes_on_with_its_text(target, seed):
+    rng, words = random.Random(seed), ["the", " herd", " her", " rides", " ride", "é", "è", "a", "b"]
+    answers = ["".join(rng.choices(words, k=4)) * 2 + ending for ending in ("", " the") for _ in range(4)]
+    answers += [answers[0] + " the herd"]
+    schemas = [({"choice": answers}, answers), ({"json": {"enum": answers}}, [f'"{each}"' for each in answers])]
+    async with local_engine(target) as local:
+        for schema, texts in schemas:
+            fields = {"temperature": 1, "seed": seed, "n": 8, "return_token_origins": True}
+            for choice in (await local.complete([5], structured_outputs=schema, **fields)).choices:
+                written = b""
+                for token, traced in zip(choice.token_ids, choice.token_origins, strict=True):
+                    possible = [text.encode() for text in texts if text.encode().startswith(written)]
+                    written += VOCABULARY.text(token)
+                    expected = token != tiny.EOS and all(text.startswith(written) for text in possible)
+                    assert (traced.origin == "forced") == expected, written
+
+
+async def test_counting_does_not_follow_a_grammar_to_the_end_of_what_it_forces(target):
+    billion = 'root ::= x{1000}\nx ::= y{1000}\ny ::= "a"{1000}'
+    async with local_engine(target) as local:
+        completion = await local.complete([5], max_tokens=9, structured_outputs={"grammar": billion})
+    assert completion.speculation.forced == 9
