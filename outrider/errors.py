@@ -19,6 +19,8 @@ class StartupError(OutriderError):
 class RequestError(OutriderError):
     """A request failed. No other request is affected."""
 
+    code: str | None = None  # for programs and logs. It never quotes the request.
+
 
 class InvalidRequestError(RequestError):
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
@@ -28,19 +30,25 @@ class InvalidRequestError(RequestError):
 
 
 class UnknownModelError(RequestError):
-    pass
+    code = "model_not_found"
 
 
 class AuthenticationError(RequestError):
     """The API key is missing or wrong."""
 
+    code = "invalid_api_key"
+
 
 class OverloadedError(RequestError):
     """The queue is full. Worth retrying."""
 
+    code = "rate_limit_exceeded"
+
 
 class UnavailableError(RequestError):
     """The server is loading, stopping or out of reach. Worth retrying."""
+
+    code = "service_unavailable"
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from outrider.api.body_size import BodySize, measure_message
 from outrider.api.engine import EngineSlot
-from outrider.api.guard import Guard, log_call, request_id
+from outrider.api.guard import Guard, request_id
 from outrider.api.listening import MAX_REQUEST_BYTES, Listener, listening_socket
 from outrider.api.messages import parse_request
 from outrider.errors import INTERNAL_ERROR, InvalidRequestError, RequestError, StartupError
@@ -122,6 +122,7 @@ class InferenceService:
         """Yields the call's id, and turns our errors into statuses."""
         metadata: dict[str, str | bytes] = dict(iter(context.invocation_metadata() or ()))
         call_id, started, outcome = request_id(metadata.get("x-request-id")), time.monotonic(), "CANCELLED"
+        failure = None
         try:
             context.set_trailing_metadata([("x-request-id", call_id)])
             self._guard.check(metadata.get("authorization"))
@@ -129,7 +130,7 @@ class InferenceService:
             outcome = "OK"
         except RequestError as error:
             code, details = STATUS_CODES[type(error)], str(error)[:600].encode(errors="replace").decode()  # a header
-            outcome = code.name
+            outcome, failure = code.name, error
             await context.abort(code, details)
         except Exception:
             log.exception("%s failed", call_id)
@@ -137,7 +138,7 @@ class InferenceService:
             await context.abort(grpc.StatusCode.INTERNAL, INTERNAL_ERROR)
         finally:
             if method != "Status" or outcome == "UNAUTHENTICATED":
-                log_call(call_id, f"gRPC {method}", outcome, started)
+                self._guard.record(call_id, f"gRPC {method}", outcome, started, failure)
 
 
 async def _report_health(slot: EngineSlot, servicer: Any) -> None:

@@ -1,14 +1,16 @@
-"""What both front ends do with every call: give it an id, check its key, and log it. No log line quotes a request."""
+"""What both front ends do with a call: give it an id, check its key, and record it. No log line quotes a request."""
 
 import ipaddress
 import logging
 import re
 import time
 import uuid
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from outrider.errors import AuthenticationError
+from outrider.api.schema.base import declared_part
+from outrider.errors import AuthenticationError, InvalidRequestError, RequestError
 from outrider.wire.transport import bears
 
 log = logging.getLogger("outrider.requests")
@@ -21,16 +23,30 @@ class Guard:
     api_key: str | None = field(default=None, repr=False)
     certificate: Path | None = None  # with `key`, for TLS
     key: Path | None = None
+    refusals: Counter[tuple[str, str]] = field(default_factory=Counter, compare=False)  # by code and top-level field
 
-    def check(self, authorization: str | bytes | None) -> None:
-        if self.api_key and not bears(authorization, self.api_key):
-            problem = "the API key is wrong" if authorization else "an API key is needed"
-            raise AuthenticationError(f"{problem}: send it as 'Authorization: Bearer KEY'")
+    def check(self, *authorizations: str | bytes | None, header: str = "Authorization: Bearer KEY") -> None:
+        """One of them must bear the key. `header` is how the caller's protocol sends one."""
+        if self.api_key and not any(bears(authorization, self.api_key) for authorization in authorizations):
+            problem = "the API key is wrong" if any(authorizations) else "an API key is needed"
+            raise AuthenticationError(f"{problem}: send it as '{header}'")
 
     def check_operator(self, peer: str) -> None:
         """For a call that changes the server for everyone, and has passed `check`."""
         if not self.api_key and not is_loopback(peer):
             raise AuthenticationError("a server without --api-key takes this call only from its own host")
+
+    def record(self, call_id: str, route: str, outcome: object, started: float, error: RequestError | None) -> None:
+        """Logs a call that has ended, and counts it if it was refused."""
+        cause = ""
+        if error:
+            is_refusal = type(error) is not RequestError  # which is the server's own failure
+            code = error.code or ("invalid_request" if is_refusal else "server_error")
+            param = declared_part(error.param or "") if isinstance(error, InvalidRequestError) else ""
+            cause = f" code={code} field={param}" if param else f" code={code}"
+            if is_refusal:
+                self.refusals[code, param.partition(".")[0]] += 1
+        log.info("%s %s %s %.3f s%s", call_id, route, outcome, time.monotonic() - started, cause)
 
 
 def is_loopback(host: str) -> bool:
@@ -43,7 +59,3 @@ def is_loopback(host: str) -> bool:
 def request_id(given: str | bytes | None) -> str:
     """The caller's own, if it is fit for a header and a log."""
     return given if isinstance(given, str) and _REQUEST_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
-
-
-def log_call(call_id: str, route: str, outcome: object, started: float) -> None:
-    log.info("%s %s %s %.3f s", call_id, route, outcome, time.monotonic() - started)

@@ -1,4 +1,4 @@
-"""The text of /metrics: what the coordinator has observed, and what its status says now."""
+"""The text of /metrics: what the coordinator has observed, what its status says now, and what was refused."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,8 +12,8 @@ from outrider.wire.inference_pb2 import StatusResponse
 
 
 class _Status(Collector):
-    def __init__(self, status: StatusResponse) -> None:
-        self._status = status
+    def __init__(self, status: StatusResponse, refusals: Mapping[tuple[str, str], int]) -> None:
+        self._status, self._refusals = status, refusals
 
     def collect(self) -> Iterator[Metric]:
         status, stats, gauge, counter = self._status, self._status.speculation, GaugeMetricFamily, CounterMetricFamily
@@ -37,6 +37,9 @@ class _Status(Collector):
         meaning = "Drafts that were accepted past this position"
         yield self._family(counter, "spec_decode_num_accepted_tokens_per_pos", meaning, ["position"], positions)
 
+        meaning = "Calls that were refused, by the error's code and the field at fault"
+        yield self._family(counter, "request_refused", meaning, ["code", "field"], self._refusals)
+
         workers, labels = {(w.role, str(w.index)): w for w in status.workers}, ["role", "index"]
         for kind, name, meaning, values in (
             (gauge, "worker_up", "1 while it is ready", {key: w.state == "ready" for key, w in workers.items()}),
@@ -59,5 +62,5 @@ class _Status(Collector):
         return family
 
 
-def exposition(engine: Engine) -> bytes:
-    return generate_latest(_Status(engine.status())) + generate_latest(engine.coordinator.metrics.registry)
+def exposition(engine: Engine, refusals: Mapping[tuple[str, str], int]) -> bytes:
+    return generate_latest(_Status(engine.status(), refusals)) + generate_latest(engine.coordinator.metrics.registry)

@@ -112,7 +112,8 @@ async def test_a_request_whose_reply_cannot_be_written_is_cancelled(front, monke
     reply = await front.post(**ENDLESS | {"prompt": [70] * 10, "echo": True})
     assert (reply.status_code, "spell more than 9 bytes" in reply.text) == (400, True)
     await front.local.assert_idle()
-    assert front.engine.coordinator.metrics.generation_tokens._value.get() < ENDLESS["max_tokens"]
+    registry, labels = front.engine.coordinator.metrics.registry, {"model_name": front.engine.model.name}
+    assert registry.get_sample_value("outrider:generation_tokens_total", labels) < ENDLESS["max_tokens"]
 
 
 async def test_one_long_prompt_in_a_list_counts_once(front, monkeypatch):

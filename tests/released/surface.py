@@ -14,6 +14,7 @@ from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http import bodies
 from outrider.api.http.app import create_app
+from outrider.api.http.messages.request import CountBody, MessagesBody
 from outrider.api.http.responses.request import ResponsesBody
 from outrider.cli import main
 from outrider.client import RequestFields
@@ -25,6 +26,8 @@ BODIES = {
     "/v1/chat/completions": [bodies.ChatBody],
     "/v1/completions": [bodies.CompletionBody],
     "/v1/responses": [ResponsesBody],
+    "/v1/messages": [MessagesBody],
+    "/v1/messages/count_tokens": [CountBody],
     "/tokenize": [bodies.TokenizeText, bodies.TokenizeChat],
     "/detokenize": [bodies.DetokenizeBody],
     "/speculation": [bodies.SpeculationSwitch],

@@ -94,7 +94,7 @@ def test_responses_with_a_format_and_with_tools(server):
         ).usage.output_tokens
         == 2
     )
-    for refused in [{"previous_response_id": "resp_1"}, {"tools": [{"type": "web_search"}]}, {"input": []}]:
+    for refused in [{"previous_response_id": "resp_1"}, {"tools": [{"type": "functoin"}]}, {"input": []}]:
         with pytest.raises(openai.BadRequestError, match=next(iter(refused))):
             server.openai.responses.create(**{"input": "a", **BASE, **refused})
 

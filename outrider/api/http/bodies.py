@@ -1,17 +1,36 @@
 """The bodies of chat, completion and tokenizer requests."""
 
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from outrider.api.schema.base import Defaults, Schema
+from outrider.api.schema.base import Refusals, Schema, Unsupported
 from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Chat, Text, is_prompt
+from outrider.api.schema.prompts import NO_TOOLS, ONLY_TEXT, Chat, Text, is_prompt
 
 MAX_PROMPTS = 512
 BOOKKEEPING = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+    {"user", "metadata", "store", "service_tier", "safety_identifier"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}  # every prefix is cached
 )
+NO_MODERATION = Unsupported("the server has no moderation model")
+ONE_PLAIN_CHOICE: Refusals = {
+    name: Unsupported("this protocol has no place for it in its reply; use /v1/chat/completions", neutral)
+    for name, neutral in {"n": (1,), "logprobs": (False,), "top_logprobs": (0,), "prompt_logprobs": ()}.items()
+}
+
+Verbosity = Literal["low", "medium", "high"]
+
+
+def verbosity_warnings(verbosity: Verbosity, param: str) -> list[str]:
+    return [] if verbosity == "medium" else [f"{param}: has no effect; ask for a length in the prompt"]
+
+
+def left_out(tool_types: Iterable[str]) -> list[str]:
+    """The warnings for tools that are built into another provider's servers or models."""
+    reason = f"{NO_TOOLS}, and the model knows only those that the request describes"
+    return [f"tools: {kind!r:.100} was left out: {reason}" for kind in dict.fromkeys(tool_types)]
 
 
 class StreamOptions(Schema):
@@ -27,18 +46,48 @@ class Body(Options):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
 
+    @property
+    def warnings(self) -> list[str]:
+        """A sentence for each of its fields that is not honoured."""
+        return []
+
 
 class ChatBody(Chat, Body):
     INERT = BOOKKEEPING
-    UNSUPPORTED: ClassVar[Defaults] = {"modalities": (["text"],), "verbosity": ("medium",)}
+    UNSUPPORTED: ClassVar[Refusals] = Chat.UNSUPPORTED | {
+        "modalities": Unsupported(ONLY_TEXT, (["text"],)),
+        "audio": Unsupported(ONLY_TEXT),
+        "moderation": NO_MODERATION,
+        "web_search_options": Unsupported(NO_TOOLS),
+    }
+    EQUIVALENTS = Body.EQUIVALENTS | Chat.EQUIVALENTS
 
     max_completion_tokens: int | None = Field(default=None, ge=1)
+    verbosity: Verbosity = "medium"
+
+    @property
+    def warnings(self) -> list[str]:
+        return verbosity_warnings(self.verbosity, "verbosity")
 
     @model_validator(mode="before")
     @classmethod
     def _newer_name_wins(cls, fields: Any) -> Any:
         newer = fields.get("max_completion_tokens") if isinstance(fields, dict) else None
         return fields | {"max_tokens": newer} if type(newer) is int and newer > 0 else fields
+
+
+class TranslatedChat(ChatBody):
+    """What a request of another protocol comes to. With `max_tokens` 0, it only fills the prefix cache."""
+
+    @classmethod
+    def of(cls, body: Body, fields: dict[str, Any]) -> "TranslatedChat":
+        """Those of the body's fields that mean the same in chat are passed on, unless `fields` has them."""
+        shared = body.model_fields_set & Body.model_fields.keys()
+        return cls.parse({name: getattr(body, name) for name in shared} | fields)
+
+    @property
+    def needs_output(self) -> bool:
+        return False
 
 
 def _prompts(prompt: object) -> object:
@@ -49,7 +98,11 @@ def _prompts(prompt: object) -> object:
 
 
 class CompletionBody(Body):
-    UNSUPPORTED: ClassVar[Defaults] = {"best_of": (1,), "suffix": ("",)}
+    UNSUPPORTED: ClassVar[Refusals] = {
+        "best_of": Unsupported("use n with logprobs, and choose by cumulative_logprob", (1,)),
+        "suffix": Unsupported("write the model's own fill-in-the-middle tokens in the prompt", ("",)),
+    }
+    EQUIVALENTS = Body.EQUIVALENTS | {"messages": "prompt, or /v1/chat/completions"}
 
     prompt: Annotated[list[Any], BeforeValidator(_prompts)] = Field(max_length=MAX_PROMPTS)
     add_special_tokens: bool = True
@@ -81,7 +134,9 @@ class TokenizeText(Text, Named):
 
 
 class TokenizeChat(Chat, Named):
-    UNSUPPORTED: ClassVar[Defaults] = {"add_special_tokens": (False,)}
+    UNSUPPORTED: ClassVar[Refusals] = Chat.UNSUPPORTED | {
+        "add_special_tokens": Unsupported("the chat template writes those that the model needs", (False,))
+    }
 
     return_token_strs: bool = False
 

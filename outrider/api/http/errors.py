@@ -1,8 +1,6 @@
-"""Errors in OpenAI's shape and with its codes, on which clients and gateways act."""
+"""An error's HTTP status, and its body in OpenAI's shape and with its codes, on which clients and gateways act."""
 
 from typing import Any
-
-from fastapi.responses import JSONResponse
 
 from outrider.errors import (
     AuthenticationError,
@@ -13,26 +11,27 @@ from outrider.errors import (
     UnknownModelError,
 )
 
-_KINDS: dict[type[RequestError], tuple[int, str, str | None]] = {
-    InvalidRequestError: (400, "invalid_request_error", None),
-    AuthenticationError: (401, "invalid_request_error", "invalid_api_key"),
-    UnknownModelError: (404, "invalid_request_error", "model_not_found"),
-    OverloadedError: (429, "rate_limit_error", "rate_limit_exceeded"),
-    RequestError: (500, "server_error", None),
-    UnavailableError: (503, "server_error", "service_unavailable"),
+NOT_FOUND = "not_found"  # an error's code
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+_KINDS: dict[type[RequestError], tuple[int, str]] = {
+    InvalidRequestError: (400, "invalid_request_error"),
+    AuthenticationError: (401, "invalid_request_error"),
+    UnknownModelError: (404, "invalid_request_error"),
+    OverloadedError: (429, "rate_limit_error"),
+    RequestError: (500, "server_error"),
+    UnavailableError: (503, "server_error"),
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+def status_of(error: RequestError) -> int:
+    return 404 if error.code == NOT_FOUND else _KINDS[type(error)][0]
+
+
+def message_of(error: RequestError) -> str:
+    return str(error).encode(errors="replace").decode()  # it may quote the request
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    _, kind, code = _KINDS[type(error)]
-    param = None
-    if isinstance(error, InvalidRequestError):
-        param, code = error.param, error.code
-    message = str(error).encode(errors="replace").decode()  # it may quote the request
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def error_response(error: RequestError, status: int | None = None) -> JSONResponse:
-    status = status or _KINDS[type(error)][0]
-    return JSONResponse(error_body(error), status, _HEADERS.get(status))
+    param = error.param if isinstance(error, InvalidRequestError) else None
+    return {"error": {"message": message_of(error), "type": _KINDS[type(error)][1], "param": param, "code": error.code}}

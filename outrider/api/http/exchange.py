@@ -1,22 +1,27 @@
-"""Sending generations back, whole or as server-sent events."""
+"""Starting what a request asks for, and sending it back whole or as server-sent events."""
 
 import asyncio
 import itertools
-import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from typing import Protocol
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from outrider.api.background import Pacer
+from outrider.api.engine import Engine
 from outrider.api.generation import Generation
-from outrider.api.http.errors import error_body
+from outrider.api.http.bodies import Body
 from outrider.api.http.json_writer import json_pieces
+from outrider.api.http.protocol import HttpProtocol
+from outrider.api.http.receiving import received
 from outrider.api.http.replies import Json
-from outrider.errors import RequestError
+from outrider.api.schema.prompts import Chat, Text
+from outrider.errors import InvalidRequestError, RequestError
 
 _CHUNK_CHARACTERS = 256 << 10  # a longer reply is sent in chunks, as the client takes them
+_PING_SECONDS = 10
 
 
 class Writer(Protocol):
@@ -25,6 +30,44 @@ class Writer(Protocol):
     async def body(self, generations: Sequence[Generation]) -> Json: ...
 
     def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]: ...
+
+
+class Job(NamedTuple):
+    """What a body asks for."""
+
+    sources: Sequence[Chat | Text]
+    body: Body
+    make_writer: Callable[[], Writer]  # what it echoes can be large, so it is made only for a request that is taken
+    default_max_tokens: int | None = None
+    own_names: Mapping[str, str] = {}  # as `renaming` takes them
+
+
+async def generate(http: Request, engine: Engine, parse: Callable[[Any], Job]) -> Response:
+    """`parse` runs in a thread."""
+    async with received(http, engine, parse, queues=True) as (job, size):
+        generations, writer = await start(http, engine, job, size)
+    return await respond(http, generations, writer, job.body.stream)
+
+
+async def start(http: Request, engine: Engine, job: Job, size: int) -> tuple[list[Generation], Writer]:
+    with renaming(job.own_names):
+        generations = await engine.generate_each(
+            job.sources, job.body, job.default_max_tokens, http.state.request_id, size
+        )
+    cancel_on_disconnect(http, generations)
+    return generations, await engine.background.run(size, job.make_writer)
+
+
+@contextmanager
+def renaming(own_names: Mapping[str, str]) -> Iterator[None]:
+    """Makes errors about a translated request name the field that the client sent, and not chat's."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        for name, own in own_names.items():
+            if (error.param or "").partition(".")[0] == name:
+                raise InvalidRequestError(str(error).replace(name, own, 1), own, error.code) from None
+        raise
 
 
 async def respond(http: Request, generations: Sequence[Generation], writer: Writer, stream: bool) -> Response:
@@ -76,15 +119,32 @@ def cancel_on_disconnect(http: Request, generations: Sequence[Generation]) -> No
 
 
 async def _server_sent(http: Request, events: AsyncIterator[Json], pacer: Pacer) -> AsyncIterator[str]:
-    """Events that have a type are the Responses API's, which names each and has no closing mark."""
-    name = ""
+    protocol: HttpProtocol = http.state.protocol
+
+    def framed(event: Json) -> Iterator[str]:
+        return itertools.chain([protocol.event_head(event)], json_pieces(event), ["\n\n"])
+
     try:
-        async for event in events:
-            name = f"event: {event['type']}\n" if "type" in event else ""
-            async for chunk in _chunks(itertools.chain([f"{name}data: "], json_pieces(event), ["\n\n"]), pacer):
+        async for event in _with_pings(events, protocol.ping) if protocol.ping else events:
+            async for chunk in _chunks(framed(event), pacer):
                 yield chunk
     except RequestError as error:
-        http.state.outcome = f"200, then {type(error).__name__}"  # for the log
-        yield f"data: {json.dumps(error_body(error))}\n\n"
-    if not name:
-        yield "data: [DONE]\n\n"
+        http.state.outcome, http.state.error = f"200, then {type(error).__name__}", error  # for the log
+        if last := protocol.error_event(error):
+            yield "".join(framed(last))
+    if protocol.end_of_stream:
+        yield protocol.end_of_stream
+
+
+async def _with_pings(events: AsyncIterator[Json], ping: Json) -> AsyncIterator[Json]:
+    """So that a client does not take a long queue or prefill for a dead connection."""
+    while True:
+        coming = asyncio.ensure_future(anext(events, None))
+        try:
+            while not (await asyncio.wait([coming], timeout=_PING_SECONDS))[0]:
+                yield ping
+        finally:
+            coming.cancel()
+        if (event := coming.result()) is None:
+            return
+        yield event

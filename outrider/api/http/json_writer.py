@@ -23,6 +23,13 @@ class Encoded:
     def __init__(self, value: object) -> None:
         self.text = "".join(json.JSONEncoder().iterencode(value))
 
+    @staticmethod
+    def verbatim(text: str) -> "Encoded":
+        """For text that is valid JSON already."""
+        encoded = Encoded(None)
+        encoded.text = text
+        return encoded
+
 
 def json_pieces(value: object) -> Iterator[str]:
     """Joined, they are what `json.dumps` would give."""

@@ -41,7 +41,7 @@ def operator_routes(slot: EngineSlot, guard: Guard) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(exposition(slot.get()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(exposition(slot.get(), guard.refusals), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.post("/speculation")
     async def set_speculation(http: Request) -> Json:

@@ -44,7 +44,7 @@ class Output:
 
 class Reply:
     def __init__(self, body: Body, model: ServedModel, id_prefix: str, kind: str) -> None:
-        self._body = body
+        self._body, self._warnings = body, body.warnings
         self._head = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -68,19 +68,23 @@ class Reply:
                 outputs.append(Output(generation, by_choice[index], prompt * self._body.n))
                 self._count(outputs[-1].chunk)
                 await generation.pacer.step()
-        return self._head | {"choices": LazyList(map(self._choice, outputs))} | self._totals(with_usage=True)
+        choices = {"choices": LazyList(map(self._choice, outputs))}
+        return self._head | choices | self._totals(with_usage=True) | warnings_field(self._warnings, generations)
 
     async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
-        """The prompts run side by side, and are sent one after another."""
+        """The prompts run side by side, and are sent one after another. The first and last chunks have warnings."""
+        warnings, is_first = warnings_field(self._warnings, generations), True
         for prompt, generation in enumerate(generations):
             async for update in generation.updates():
                 output, totals = Output(generation, [update], prompt * self._body.n), {}
                 if output.chunk.finish_reason:
                     self._count(output.chunk)
                     totals = self._totals(with_usage=False)
-                yield self._head | {"choices": [self._choice(output)]} | totals
+                event = self._head | {"choices": [self._choice(output)]} | totals
+                yield (event | warnings) if is_first or totals else event
+                is_first = False
         if self._ended and self._body.stream_options.include_usage:
-            yield self._head | {"choices": []} | self._totals(with_usage=True)
+            yield self._head | {"choices": []} | self._totals(with_usage=True) | warnings
 
     def _content(self, output: Output, first: bool) -> Json:
         raise NotImplementedError
@@ -134,7 +138,7 @@ class ChatReply(Reply):
         elif not stream:
             message["content"] = None
         if chunk.reasoning or not stream:
-            message["reasoning"] = chunk.reasoning or None
+            message["reasoning"] = message["reasoning_content"] = chunk.reasoning or None  # clients read either
         if chunk.tool_calls:
             message["tool_calls"] = [
                 _tool_call(call) | ({"index": call.index} if stream else {}) for call in chunk.tool_calls
@@ -176,6 +180,12 @@ class CompletionReply(Reply):
 
 def measurements(totals: Totals) -> Json:
     return {"speculation": asdict(totals.speculation), "timings": asdict(totals.timings)}
+
+
+def warnings_field(of_request: Sequence[str], generations: Sequence[Generation]) -> Json:
+    """A request's prompts share their grammar, and so their warnings."""
+    warnings = [*of_request, *generations[0].warnings]
+    return {"warnings": warnings} if warnings else {}
 
 
 def _by_text(entry: Logprob) -> Json | None:

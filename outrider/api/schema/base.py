@@ -1,14 +1,16 @@
 """What all request models share: strictness, and errors that name one field."""
 
 import functools
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    PlainValidator,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -17,11 +19,18 @@ from pydantic import (
 )
 
 from outrider.api.body_size import EmbeddedJson
-from outrider.errors import InvalidRequestError, hint
+from outrider.errors import InvalidRequestError, hint, nearest
 
 _MAX_JSON_DEPTH = 100
+_MAX_INDEX_DIGITS = 5
 
-Defaults = Mapping[str, tuple[object, ...]]
+
+class Unsupported(NamedTuple):
+    reason: str
+    neutral: tuple[object, ...] = ()  # the values that ask for nothing, and so are accepted
+
+
+Refusals = dict[str, Unsupported]
 
 
 class Schema(BaseModel):
@@ -29,8 +38,10 @@ class Schema(BaseModel):
 
     INERT: ClassVar[frozenset[str]] = frozenset()
     """Fields that cannot affect the output."""
-    UNSUPPORTED: ClassVar[Defaults] = {}
-    """Fields that are accepted only with one of these values, which ask for nothing."""
+    UNSUPPORTED: ClassVar[Refusals] = {}
+    """Fields of the protocol that are refused, and why."""
+    EQUIVALENTS: ClassVar[dict[str, str]] = {}
+    """Fields of other servers and protocols, and what to use in their place."""
 
     @classmethod
     def parse(cls, body: object) -> Self:
@@ -53,19 +64,57 @@ class Schema(BaseModel):
             raise ValueError("must be an object")
         names, known = _names(cls), {}
         for name, value in fields.items():
-            if value is None or name in cls.INERT or value in cls.UNSUPPORTED.get(name, ()):
+            if value is None or name in cls.INERT:
                 continue
-            if name in cls.UNSUPPORTED:
-                raise FieldError(name, "is not supported, except at its default")
-            if name not in names:
-                raise FieldError(name[:100], f"is not a known field{hint(name, names)}")
-            known[name] = value
+            if unsupported := cls.UNSUPPORTED.get(name):
+                if value not in unsupported.neutral:
+                    raise FieldError(name, f"is not supported: {unsupported.reason}")
+            elif name in names:
+                known[name] = value
+            elif not cls._is_bookkeeping(name, fields):
+                raise FieldError(name[:100], f"is not a known field{hint(name, names, equivalents=cls.EQUIVALENTS)}")
         return known
+
+    @classmethod
+    def _is_bookkeeping(cls, name: str, fields: Mapping[str, object]) -> bool:
+        return False
+
+
+class Echoed(Schema):
+    """A part of a conversation. Clients send these back with notes of their own, which no list could keep up with.
+
+    So an unknown field is ignored, unless it looks like a misspelling of one that is absent.
+    """
+
+    @classmethod
+    def _is_bookkeeping(cls, name: str, fields: Mapping[str, object]) -> bool:
+        meant = _meant(cls, name[:100])
+        return meant is None or meant in fields
+
+
+@functools.lru_cache(maxsize=1024)
+def _meant(schema: type[Schema], name: str) -> str | None:
+    return nearest(name, _names(schema))
 
 
 @functools.cache
 def _names(schema: type[Schema]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in schema.model_fields.items())
+
+
+def declared_part(param: str) -> str:
+    """As much of a field's path as is made of our own names and of indexes. The rest could be the user's text."""
+    declared, schemas = set[str](), [Schema]
+    while schemas:
+        schema = schemas.pop()
+        declared.update(_names(schema), schema.UNSUPPORTED, schema.EQUIVALENTS)
+        schemas += schema.__subclasses__()
+
+    def is_ours(name: str) -> bool:
+        return name in declared or (name.isascii() and name.isdigit() and len(name) <= _MAX_INDEX_DIGITS)
+
+    names = param.split(".")
+    return ".".join(itertools.takewhile(is_ours, names)) if names[0] in declared else ""
 
 
 class FieldError(ValueError):
@@ -95,6 +144,19 @@ def _shallow(value: dict[str, Any]) -> dict[str, Any]:
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(decoded_json), AfterValidator(_shallow)]
+
+
+def one_of(choose: Callable[[dict[str, Any]], type[Schema]]) -> PlainValidator:
+    """For a union whose member can be told from the object. Only that member's error is reported."""
+
+    def validate(value: object, info: ValidationInfo) -> Schema:
+        if not isinstance(value, dict):
+            raise ValueError("must be an object")
+        if not isinstance(value.get("type"), str | None):
+            raise FieldError("type", "must be a string")
+        return choose(value).model_validate(value, context=info.context)
+
+    return PlainValidator(validate)
 
 
 def one_error(message: str) -> WrapValidator:

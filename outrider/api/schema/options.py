@@ -1,6 +1,6 @@
 """How to generate."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, Strict, model_validator
 
@@ -14,6 +14,7 @@ MAX_TOP_LOGPROBS = 100
 
 _listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value] if value != "" else [])
 _Phrase = Annotated[str, Field(min_length=1, max_length=256)]
+Stops = Annotated[list[_Phrase], _listed, Field(max_length=64)]
 _TopN = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -74,6 +75,28 @@ class SamplingDefaults(Schema):
 
 
 class Options(SamplingDefaults):
+    EQUIVALENTS: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(["guided_json", "json_schema", "format"], "structured_outputs.json"),
+        **dict.fromkeys(["guided_regex", "regex"], "structured_outputs.regex"),
+        **dict.fromkeys(["guided_grammar", "grammar", "ebnf"], "structured_outputs.grammar"),
+        "guided_choice": "structured_outputs.choice",
+        "structural_tag": "structured_outputs.structural_tag",
+        **dict.fromkeys(["n_predict", "num_predict", "max_new_tokens"], "max_tokens"),
+        **dict.fromkeys(["max_output_tokens", "max_completion_tokens"], "max_tokens"),
+        "min_new_tokens": "min_tokens",
+        "repeat_penalty": "repetition_penalty",
+        "stop_sequences": "stop",
+        "no_stop_trim": "include_stop_str_in_output",
+        "random_seed": "seed",
+        "do_sample": "temperature, which is greedy at 0",
+        "n_probs": "logprobs and top_logprobs",
+        "num_return_sequences": "n",
+        "num_beams": "use_beam_search and beam_width",
+        "thinking_budget": "thinking_token_budget",
+        "num_speculative_tokens": "speculation.draft_len",
+        "extra_body": "its fields at the top level of the request",
+    }
+
     model: str | None = None
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
@@ -90,7 +113,7 @@ class Options(SamplingDefaults):
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
     ignore_eos: bool = False
     stop_token_ids: list[int] = Field(default=[], max_length=1024)
-    stop: Annotated[list[_Phrase], _listed] = Field(default=[], max_length=64)
+    stop: Stops = Field(default=[])
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, without state: a translation onto a chat request, and of its output back."""
+"""OpenAI's Responses API: a translation onto a chat request and of its output back, and a store of both."""

@@ -1,32 +1,52 @@
 """From a generation to a response's output items, and to the events that announce them."""
 
+import contextlib
 import itertools
+import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from outrider.api.generation import Generation
+from outrider.api.http.errors import message_of
 from outrider.api.http.json_writer import Encoded
-from outrider.api.http.replies import Json, measurements
-from outrider.api.http.responses.request import ResponsesBody
+from outrider.api.http.replies import Json, measurements, warnings_field
+from outrider.api.http.responses.request import ResponsesBody, Translation
 from outrider.api.served_model import ServedModel
 from outrider.errors import RequestError
-from outrider.results import Chunk, Totals
+from outrider.results import Chunk, ToolCall, Totals
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
+_LONGEST_ESCAPE = len(r"\u0000")
+_ECHOED = (
+    *("instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "parallel_tool_calls"),
+    *("previous_response_id", "store", "metadata", "truncation"),
+)
 
 
 def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
 
 
+def _custom_input(arguments: str) -> str:
+    """As much of it as there is, if the call was cut short."""
+    for cut, ending in itertools.product(range(_LONGEST_ESCAPE), ("", "}", '"}')):
+        with contextlib.suppress(ValueError, KeyError):
+            return str(json.loads(arguments[: len(arguments) - cut] + ending)["input"])
+    return ""
+
+
 class ResponsesReply:
-    def __init__(self, body: ResponsesBody, model: ServedModel) -> None:
+    def __init__(
+        self, body: ResponsesBody, translation: Translation, model: ServedModel, keep: Callable[[Json], None] | None
+    ) -> None:
+        """`keep` is given the finished response before the client is."""
+        self._origins, self._warnings, self._keep = translation.tools.origins, translation.warnings, keep
         self._numbers = itertools.count()
         self._output: list[Json] = []
-        echoed = ("instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice")
-        self._response: Json = {name: Encoded(getattr(body, name)) for name in (*echoed, "parallel_tool_calls")} | {
+        self._custom_arguments: list[str] = []  # the JSON around a custom tool's input, until it is whole
+        self._response: Json = {name: Encoded(getattr(body, name)) for name in _ECHOED} | {
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
@@ -35,26 +55,29 @@ class ResponsesReply:
             "output": self._output,
             "text": Encoded({"format": body.text.format}),
             "reasoning": {"effort": body.reasoning.effort},
-            "store": False,
             "error": None,
             "incomplete_details": None,
             "usage": None,
         }
 
     async def body(self, generations: Sequence[Generation]) -> Json:
+        self._response |= warnings_field(self._warnings, generations)
         await generations[0].finished()
         async for _ in self._progress(generations[0]):
             pass
         return self._response
 
     async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
+        self._response |= warnings_field(self._warnings, generations)
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
         try:
             async for event in self._progress(generations[0]):
                 yield event
         except RequestError as error:
-            self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+            self._response |= {"status": "failed", "error": {"code": "server_error", "message": message_of(error)}}
+            yield self._event("failed", response=self._response)
+            raise
         yield self._event(self._response["status"], response=self._response)
 
     async def _progress(self, generation: Generation) -> AsyncIterator[Json]:
@@ -68,12 +91,21 @@ class ResponsesReply:
                 yield from self._add_text(kind, text)
         for call in chunk.tool_calls:
             if call.id:
-                fields = {"call_id": call.id, "name": call.name, "arguments": ""}
-                yield from self._open({"type": "function_call", "id": _new_id("fc"), **fields})
-            self._output[-1]["arguments"] += call.arguments
-            yield self._item_event("function_call_arguments.delta", delta=call.arguments)
+                yield from self._open(self._call_item(call))
+            if self._output[-1]["type"] == "custom_tool_call":
+                self._custom_arguments.append(call.arguments)
+            else:
+                self._output[-1]["arguments"] += call.arguments
+                yield self._item_event("function_call_arguments.delta", delta=call.arguments)
         if chunk.finish_reason:
             yield from self._finish(chunk)
+
+    def _call_item(self, call: ToolCall) -> Json:
+        namespace, name, is_custom = self._origins[call.name]
+        item = {"call_id": call.id, "name": name} | ({"namespace": namespace} if namespace else {})
+        if is_custom:
+            return {"type": "custom_tool_call", "id": _new_id("ctc"), **item, "input": ""}
+        return {"type": "function_call", "id": _new_id("fc"), **item, "arguments": ""}
 
     def _add_text(self, kind: str, text: str) -> Iterator[Json]:
         if not self._output or self._output[-1]["type"] != kind:
@@ -99,6 +131,10 @@ class ResponsesReply:
             item["status"] = status
             if item["type"] == "function_call":
                 yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+            elif item["type"] == "custom_tool_call":
+                item["input"], self._custom_arguments = _custom_input("".join(self._custom_arguments)), []
+                yield self._item_event("custom_tool_call_input.delta", delta=item["input"])
+                yield self._item_event("custom_tool_call_input.done", input=item["input"])
             else:
                 [part] = item["content"]
                 yield self._item_event(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
@@ -120,6 +156,8 @@ class ResponsesReply:
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
+        if self._keep:
+            self._keep(self._response)
 
     def _item_event(self, kind: str, **fields: Any) -> Json:
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)

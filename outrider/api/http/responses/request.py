@@ -1,113 +1,167 @@
 """From a Responses request to a chat request."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from outrider.api.http.bodies import BOOKKEEPING, Body, ChatBody
+from outrider.api.body_size import EmbeddedJson
+from outrider.api.http.bodies import (
+    BOOKKEEPING,
+    NO_MODERATION,
+    ONE_PLAIN_CHOICE,
+    Body,
+    TranslatedChat,
+    Verbosity,
+    verbosity_warnings,
+)
+from outrider.api.http.exchange import renaming
 from outrider.api.http.replies import Json
-from outrider.api.schema.base import Defaults, JsonObject, Schema
-from outrider.api.schema.prompts import MAX_MESSAGES, MAX_TOOLS, Content
-from outrider.errors import InvalidRequestError
+from outrider.api.http.responses.items import AnyItem, Item, chat_messages
+from outrider.api.http.responses.tools import Toolset
+from outrider.api.http.responses.truncation import truncated
+from outrider.api.schema.base import FieldError, JsonObject, Refusals, Schema, Unsupported, one_error
+from outrider.api.schema.prompts import MAX_MESSAGES, MAX_TOOLS, Content, Effort
+from outrider.api.served_model import ServedModel
 
-_OUR_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
+OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
+
+_NO_BACKGROUND = "a response lasts only as long as its connection; use stream"
 
 
 class ReasoningOptions(Schema):
-    INERT = frozenset({"summary", "generate_summary"})
+    INERT = frozenset({"summary", "generate_summary"})  # the reasoning is returned whole
+    UNSUPPORTED: ClassVar[Refusals] = {
+        "mode": Unsupported("only OpenAI's models have modes; use effort", ("standard",)),
+        "experimental": Unsupported("only OpenAI's models have these features", ({},)),
+    }
 
-    effort: str | None = None
+    effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class TextOptions(Schema):
-    UNSUPPORTED: ClassVar[Defaults] = {"verbosity": ("medium",)}
-
     format: JsonObject = Field(default={"type": "text"})
+    verbosity: Verbosity = "medium"
+
+
+class CacheOptions(Schema):
+    INERT = frozenset({"mode", "ttl", "comparison_response_id"})
+
+    prewarm: bool = False
+
+
+def _text_as_message(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 class ResponsesBody(Body):
-    INERT = BOOKKEEPING | {"client_metadata"}
-    UNSUPPORTED: ClassVar[Defaults] = {
-        "previous_response_id": (),
-        "conversation": (),
-        "background": (False,),
-        "truncation": ("disabled",),
-        "include": ([], ["reasoning.encrypted_content"]),
-        "n": (1,),
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "prompt_logprobs": (),
+    INERT = BOOKKEEPING - {"store", "metadata", "prompt_cache_options"} | {
+        *("client_metadata", "access_programs", "storage_routing"),
+        *("image", "max_tool_calls"),  # which are about images and built-in tools
+    }
+    UNSUPPORTED: ClassVar[Refusals] = ONE_PLAIN_CHOICE | {
+        "conversation": Unsupported("the server has no Conversations API; use previous_response_id"),
+        "background": Unsupported(_NO_BACKGROUND, (False,)),
+        "background_options": Unsupported(_NO_BACKGROUND, ({},)),
+        "prompt": Unsupported("the server has no saved prompts; use instructions and input"),
+        "personality": Unsupported("only OpenAI's models have one; use instructions"),
+        "moderation": NO_MODERATION,
+    }
+    EQUIVALENTS = Body.EQUIVALENTS | {
+        "messages": "input",
+        "system": "instructions",
+        "functions": "tools",
+        "max_completion_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+        "verbosity": "text.verbosity",
     }
 
     input: Annotated[
-        list[dict[str, Any]],
-        BeforeValidator(lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value),
-    ] = Field(max_length=MAX_MESSAGES, fail_fast=True)
+        list[AnyItem], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_text_as_message)
+    ] = Field(default=[])
     instructions: Content | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: Annotated[
+        JsonObject | None, BeforeValidator(lambda value: value if isinstance(value, dict) else None)
+    ] = None
     max_output_tokens: int | None = Field(default=None, ge=1)
     tools: list[JsonObject] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | JsonObject = "auto"
+    tool_choice: Annotated[
+        Literal["auto", "none", "required"] | JsonObject, one_error('must be "auto", "none", "required" or an object')
+    ] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = Field(default=[], fail_fast=True)
+    context_management: list[JsonObject] = Field(default=[], fail_fast=True)
+    prompt_cache_options: CacheOptions = CacheOptions()
     chat_template_kwargs: JsonObject = Field(default={})
 
-    def as_chat(self) -> ChatBody:
-        shared = self.model_fields_set & (Body.model_fields.keys() | {"parallel_tool_calls", "chat_template_kwargs"})
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        fields = {name: getattr(self, name) for name in shared} | {
-            "messages": system + _messages(self.input),
-            "max_completion_tokens": self.max_output_tokens,
-            "tools": [*map(_nested, self.tools)],
-            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else _nested(self.tool_choice),
-            "reasoning_effort": self.reasoning.effort,
-        }
-        if self.text.format.get("type") != "text":
-            fields["response_format"] = _nested(self.text.format, "json_schema")
-        return ChatBody.parse(fields)
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, include: list[str]) -> list[str]:
+        """The others add to kinds of output that there never are."""
+        if "message.output_text.logprobs" in include:
+            raise ValueError("message.output_text.logprobs is not supported: use /v1/chat/completions")
+        return include
+
+    @model_validator(mode="after")
+    def _has_input(self) -> Self:
+        if "input" not in self.model_fields_set and self.previous_response_id is None:
+            raise FieldError("input", "is required")
+        return self
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = verbosity_warnings(self.text.verbosity, "text.verbosity")
+        if self.context_management:
+            warnings.append('context_management: has no effect; use truncation "auto"')
+        if self.reasoning.context == "all_turns":
+            warnings.append("reasoning.context: the chat template decides whether earlier turns keep their reasoning")
+        return warnings
 
 
-def in_our_names(error: InvalidRequestError) -> InvalidRequestError:
-    for theirs, ours in _OUR_NAMES.items():
-        if (error.param or "").startswith(theirs):
-            return InvalidRequestError(str(error).replace(theirs, ours, 1), ours, error.code)
-    return error
+class Translation(NamedTuple):
+    chat: TranslatedChat
+    tools: Toolset
+    warnings: list[str]
 
 
-def _nested(flat: Json, kind: str = "function") -> Json:
-    """Chat keeps a tool's or a format's fields under the name of its type."""
-    if flat.get("type") != kind:
+def translate(body: ResponsesBody, items: Sequence[Item], model: ServedModel) -> Translation:
+    """`items` are the whole conversation, with what the store had of it."""
+    embedded = EmbeddedJson()
+    added = [tool for item in items if item.type == "additional_tools" for tool in embedded.parse(item.text)]
+    tools = Toolset([*body.tools, *added])
+    warnings = [*body.warnings, *tools.warnings]
+    if body.reasoning.context == "current_turn":
+        last_user = max((index for index, item in enumerate(items) if item.role == "user"), default=-1)
+        items = [item for index, item in enumerate(items) if item.type != "reasoning" or index > last_user]
+
+    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    fields = {
+        "messages": system + chat_messages(items),
+        "max_tokens": 0 if body.prompt_cache_options.prewarm else body.max_output_tokens or body.max_tokens,
+        "tools": tools.functions,
+        "tool_choice": tools.choice(body.tool_choice),
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "reasoning_effort": body.reasoning.effort,
+        "chat_template_kwargs": body.chat_template_kwargs,
+    }
+    if body.text.format.get("type") != "text":
+        fields["response_format"] = _response_format(body.text.format)
+    with renaming(OWN_NAMES):
+        whole = TranslatedChat.of(body, fields)
+        chat = truncated(whole, model) if body.truncation == "auto" else whole
+    if dropped := len(whole.messages) - len(chat.messages):
+        warnings.append(f"truncation: {dropped} of the oldest messages were dropped to fit the context")
+    return Translation(chat, tools, warnings)
+
+
+def _response_format(flat: Json) -> Json:
+    """Chat keeps a format's fields under the name of its type."""
+    if flat.get("type") != "json_schema":
         return {"type": flat.get("type")}
-    return {"type": kind, kind: {name: value for name, value in flat.items() if name != "type"}}
-
-
-def _messages(items: Sequence[Json]) -> list[Json]:
-    """The reasoning, text and calls of one turn are separate items, but one message."""
-    messages: list[Json] = []
-
-    def turn(new_if: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or any(key in messages[-1] for key in new_if.split()):
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    for index, item in enumerate(items):
-        kind = item.get("type") or "message"
-        try:
-            if kind == "message" and item["role"] == "assistant":
-                turn("content")["content"] = item["content"]
-            elif kind == "message":
-                messages.append({"role": item["role"], "content": item["content"]})
-            elif kind == "reasoning":
-                parts = item.get("content") or item.get("summary") or []
-                turn("reasoning content tool_calls")["reasoning"] = "".join(part["text"] for part in parts)
-            elif kind == "function_call":
-                call = {"id": item["call_id"], "function": {"name": item["name"], "arguments": item["arguments"]}}
-                turn("").setdefault("tool_calls", []).append(call)
-            elif kind == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
-            else:
-                raise InvalidRequestError(f"input.{index}: items of type {kind!r} are not supported", "input")
-        except (KeyError, TypeError) as error:
-            raise InvalidRequestError(f"input.{index}: a field is missing or malformed: {error}", "input") from None
-    return messages
+    return {"type": "json_schema", "json_schema": {name: value for name, value in flat.items() if name != "type"}}

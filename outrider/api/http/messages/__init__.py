@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: a translation onto a chat request, and of its output back."""

@@ -1,0 +1,15 @@
+"""The framing of the Responses API's events. Its keys and errors are those of chat."""
+
+from outrider.api.http.protocol import OpenAIProtocol, named_head
+from outrider.api.http.replies import Json
+from outrider.errors import RequestError
+
+
+class ResponsesProtocol(OpenAIProtocol):
+    end_of_stream = ""
+
+    def error_event(self, error: RequestError) -> None:
+        """The writer has sent `response.failed`, which holds the output so far."""
+
+    def event_head(self, event: Json) -> str:
+        return named_head(event)

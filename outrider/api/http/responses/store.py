@@ -1,0 +1,96 @@
+"""Recent responses, in memory, for `previous_response_id` and `item_reference`."""
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from outrider.api.http.responses.items import Item
+
+MAX_RESPONSES = 16384
+MAX_BYTES = 256 << 20
+
+_ENTRY_BYTES = 200  # about what a dictionary spends on one entry, with its key
+_ITEM_BYTES = 600  # and what an item takes besides its text
+_POINTER_BYTES = 8
+
+
+class Stored(NamedTuple):
+    response: str  # as JSON
+    input: Sequence[Item]  # the whole conversation, so that it outlives the responses that it goes on from
+    output: Sequence[Item]
+
+
+class ResponseStore:
+    """The least recently used go first. An `owner` sees only its own. It may be called from any thread.
+
+    Every turn of a conversation holds all earlier turns, so equal items are kept, and counted, once.
+    """
+
+    def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
+        self.bytes = 0
+        self._max_responses, self._max_bytes = max_responses, max_bytes
+        self._responses: OrderedDict[tuple[bytes, str], Stored] = OrderedDict()
+        self._outputs: dict[tuple[bytes, str], tuple[str, Item]] = {}  # by the item's id; with its response's id
+        self._shared: dict[Item, Item] = {}
+        self._references: Counter[Item] = Counter()
+        self._lock = threading.Lock()
+
+    def put(self, owner: bytes, response_id: str, stored: Stored) -> None:
+        with self._lock:
+            stored = Stored(
+                stored.response, tuple(map(self._hold, stored.input)), tuple(map(self._hold, stored.output))
+            )
+            self._responses[owner, response_id] = stored
+            self._outputs |= {(owner, item.id): (response_id, item) for item in stored.output}
+            self.bytes += _own_bytes(stored)
+            while len(self._responses) > self._max_responses or self.bytes > self._max_bytes:
+                self._remove(*next(iter(self._responses)))
+
+    def get(self, owner: bytes, response_id: str) -> Stored | None:
+        with self._lock:
+            if stored := self._responses.get((owner, response_id)):
+                self._responses.move_to_end((owner, response_id))
+            return stored
+
+    def output_item(self, owner: bytes, item_id: str) -> Item | None:
+        with self._lock:
+            if not (found := self._outputs.get((owner, item_id))):
+                return None
+            response_id, item = found
+            self._responses.move_to_end((owner, response_id))
+            return item
+
+    def delete(self, owner: bytes, response_id: str) -> bool:
+        """Whether it was there."""
+        with self._lock:
+            if found := (owner, response_id) in self._responses:
+                self._remove(owner, response_id)
+            return found
+
+    def _hold(self, item: Item) -> Item:
+        if item not in self._shared:
+            self._shared[item] = item
+            self.bytes += _item_bytes(item)
+        self._references[item] += 1
+        return self._shared[item]
+
+    def _remove(self, owner: bytes, response_id: str) -> None:
+        stored = self._responses.pop((owner, response_id))
+        self.bytes -= _own_bytes(stored)
+        for item in stored.output:
+            del self._outputs[owner, item.id]
+        for item in (*stored.input, *stored.output):
+            self._references[item] -= 1
+            if not self._references[item]:
+                del self._references[item], self._shared[item]
+                self.bytes -= _item_bytes(item)
+
+
+def _own_bytes(stored: Stored) -> int:
+    return len(stored.response) + _POINTER_BYTES * len(stored.input) + _ENTRY_BYTES * (2 + len(stored.output))
+
+
+def _item_bytes(item: Item) -> int:
+    """A string that is not ASCII may take four bytes a character."""
+    return _ITEM_BYTES + sum(len(text) * (1 if text.isascii() else 4) for text in item)
