@@ -9,10 +9,10 @@ from pathlib import Path
 import jinja2
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from outrider.api.chat.formats.base import ToolFormat
 from outrider.api.chat.template import ChatTemplate
 from outrider.api.schema.options import ReasoningConfig, SamplingDefaults
 from outrider.api.served_model import ServedModel
-from outrider.api.tools import TAGGED
 from outrider.config import EngineConfig, Role
 from outrider.errors import InvalidRequestError, StartupError
 from outrider.kernels.steps import StepLimits
@@ -32,6 +32,7 @@ from outrider.workers.assembly import LanguageModel, WorkerConfig
 log = logging.getLogger(__name__)
 
 _WINDOWED_MAX_LEN = 131072
+_ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")  # for clients that send raw prompts, and read the calls themselves
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class ModelSetup:
     template: ChatTemplate
     vocabulary: Vocabulary
     defaults: SamplingDefaults
-    reasoning: ReasoningConfig | None
+    reasoning: ReasoningConfig | None  # as given for the server
 
     @classmethod
     def open(cls, config: EngineConfig) -> "ModelSetup":
@@ -55,17 +56,18 @@ class ModelSetup:
             raise StartupError(f"{flag} is above the {target.config.max_positions} positions of {config.model}")
         if config.chat_template:
             target.tokenizer.chat_template = _chat_template(config.chat_template)
-        reasoning, defaults = _reasoning(config, str(target.tokenizer.chat_template or "")), _defaults(target)
+        reasoning, defaults = _reasoning(config), _defaults(target)
         template = ChatTemplate(
             target.tokenizer,
             allow_control_tokens=config.allow_control_tokens,
             reasoning_markers=(reasoning.start, reasoning.end) if reasoning else (),
+            tool_parser=config.tool_call_parser,
+            reasoning_parser=config.reasoning_parser,
         )
         draft = _open_draft(config, target)
         _check_features(config, target, draft)
-        visible = [TAGGED.trigger, TAGGED.closing.strip()]
         with explained(f"cannot use the tokenizer of {target.name}"):
-            vocabulary = Vocabulary.of(target.tokenizer, target.vocab_size, target.eos_token_ids, visible)
+            vocabulary = _vocabulary(target, template.tool_format)
         for checkpoint in (draft, target):  # the smaller download first
             # A cluster's hosts fetch their own.
             if isinstance(checkpoint, Checkpoint) and checkpoint.source.on_hub and not config.ray_address:
@@ -115,7 +117,7 @@ class ModelSetup:
             self.reasoning,
             kernels,
         )
-        identity += (config.tensor_parallel_size,)
+        identity += (config.tensor_parallel_size, self.template.tool_format.names, self.template.reasoning_format)
         if config.allow_control_tokens:
             identity += ("allow_control_tokens",)
         return ServedModel(
@@ -188,10 +190,15 @@ def _chat_template(file_or_text: str) -> str:
     return text
 
 
-def _reasoning(config: EngineConfig, template: str) -> ReasoningConfig | None:
-    given, usual = config.reasoning_config, ReasoningConfig()
-    if given is None:
-        return usual if usual.start in template or usual.end in template else None
+def _vocabulary(target: Checkpoint, style: ToolFormat) -> Vocabulary:
+    added = target.tokenizer.get_added_vocab()
+    eos = {*target.eos_token_ids, *(added[token] for token in style.end_tokens if token in added)}
+    return Vocabulary.of(target.tokenizer, target.vocab_size, eos, _ALWAYS_VISIBLE, style.literals)
+
+
+def _reasoning(config: EngineConfig) -> ReasoningConfig | None:
+    if (given := config.reasoning_config) is None:
+        return None
     try:
         return ReasoningConfig.parse(json.loads(given) if isinstance(given, str) else dict(given))
     except (ValueError, InvalidRequestError) as error:

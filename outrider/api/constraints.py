@@ -1,49 +1,65 @@
-"""What a request's output must keep to: the grammar of its answer, and the phases that lead there."""
+"""The grammar that a request's answer must keep to."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from outrider.api.schema.options import Options, ReasoningConfig
-from outrider.api.schema.prompts import Chat, Text, Tool
-from outrider.api.tools import AnswerKind, Structure, ToolFormat
+from outrider.api.chat.formats.base import AnswerKind, ToolFormat
+from outrider.api.chat.formats.grammar import rule_name, tool_grammar
+from outrider.api.chat.formats.parser import AnswerParser, ToolCallParser
+from outrider.api.schema.options import Options
+from outrider.api.schema.prompts import Chat, Function, Text, Tool
 from outrider.errors import InvalidRequestError
-from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Reasoning
+from outrider.grammars.source import CompiledGrammar, GrammarSource, SchemaRule, Structure
 
-_EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096}
+_ANY_OBJECT = {"type": "object"}
 
 
 class Answer(NamedTuple):
-    structure: Structure | None = None
+    grammar: GrammarSource | None = None
     param: str = ""  # the field to blame if it does not compile
     kind: AnswerKind = "mixed"
+    functions: Sequence[Function] = ()  # that it may call
+
+    def parser(self, style: ToolFormat, compiled: CompiledGrammar | None) -> AnswerParser:
+        """For one choice."""
+        is_json = self.grammar is not None and "value" in self.grammar.schemas
+        if not self.functions or not compiled:
+            return AnswerParser(is_json)
+        types = {f.name: compiled.parameter_types.get(rule_name(index)) for index, f in enumerate(self.functions)}
+        return ToolCallParser(style, types, self.kind, is_json)
 
 
 def answer_of(source: Chat | Text, options: Options, style: ToolFormat) -> Answer:
     """With both tools and a format, the answer is calls or it has the format."""
-    formatted = _format(options)
+    # In a chat, a model is used to writing white space after its reasoning.
+    formatted = _format(options, "start: WS value" if isinstance(source, Chat) else "start: value")
     if not isinstance(source, Chat) or not (functions := source.callable_tools):
         return formatted
     parallel = source.parallel_tool_calls and not isinstance(source.tool_choice, Tool)
-    if source.tool_choice != "auto":
-        return Answer(style.calls(functions, parallel), "tools", "calls")
-    if formatted.structure:
-        either = {"type": "or", "elements": [style.calls(functions, parallel), formatted.structure]}
-        return Answer(either, f"tools or {formatted.param}", "either")
-    return Answer(style.text_and_calls(functions, parallel), "tools")
+    if source.tool_choice != "auto" or not formatted.grammar:
+        kind: AnswerKind = "mixed" if source.tool_choice == "auto" else "calls"
+        return Answer(tool_grammar(style, functions, kind, parallel), "tools", kind, functions)
+    either = tool_grammar(style, functions, "either", parallel, formatted.grammar.schemas.get("value"))
+    param = f"tools or {formatted.param}"
+    return Answer(replace(either, structure=formatted.grammar.structure), param, "either", functions)
 
 
-def _format(options: Options) -> Answer:
-    any_object = {"type": "json_schema", "json_schema": {"type": "object"}}
+def _format(options: Options, json_frame: str) -> Answer:
+    def as_json(schema: Any, param: str, strict: bool = True) -> Answer:
+        return Answer(GrammarSource(json_frame, {"value": SchemaRule(schema, strict=strict)}), param, "either")
+
     if (wanted := options.response_format).type == "json_object":
-        return Answer(any_object, "response_format", "either")
+        return as_json(_ANY_OBJECT, "response_format")
     if wanted.type == "json_schema" and wanted.json_schema:
-        return Answer(
-            {"type": "json_schema", "json_schema": wanted.json_schema.json_schema}, "response_format", "either"
-        )
+        return as_json(wanted.json_schema.json_schema, "response_format", wanted.json_schema.strict)
     if not (outputs := options.structured_outputs):
         return Answer()
+    [kind] = outputs.model_dump(by_alias=True, exclude_unset=True)
+    param = f"structured_outputs.{kind}"
+    if kind in ("json", "json_object"):
+        return as_json(outputs.json_schema if kind == "json" else _ANY_OBJECT, param)
     structures: dict[str, Structure] = {
-        "json": {"type": "json_schema", "json_schema": outputs.json_schema},
-        "json_object": any_object,
         "regex": {"type": "regex", "pattern": outputs.regex},
         "choice": {
             "type": "or",
@@ -51,9 +67,8 @@ def _format(options: Options) -> Answer:
         },
         "grammar": {"type": "grammar", "grammar": outputs.grammar},
     }
-    [kind] = outputs.model_dump(by_alias=True, exclude_unset=True)
     structure = structures.get(kind) or _structural_tag(outputs.structural_tag or {})
-    return Answer(structure, f"structured_outputs.{kind}", "either")
+    return Answer(GrammarSource(structure=structure), param, "either")
 
 
 def _structural_tag(tag: Structure) -> Structure:
@@ -69,39 +84,3 @@ def _structural_tag(tag: Structure) -> Structure:
     except (KeyError, TypeError, ValueError):
         param = "structured_outputs.structural_tag"
         raise InvalidRequestError(f"{param}: needs a format, or structures and triggers", param) from None
-
-
-def reasoning_of(
-    source: Chat | Text, options: Options, default: ReasoningConfig | None, turn: str, answer: Answer, trigger: str
-) -> Reasoning:
-    """`turn` is the end of the prompt: what the model is to go on from."""
-    chat = source if isinstance(source, Chat) else None
-    budget = options.thinking_token_budget
-    config = options.reasoning_config or default or (None if budget is None else ReasoningConfig())
-    if config is None:
-        return Reasoning()
-    if chat and budget is None:
-        budget = _EFFORT_BUDGETS.get(chat.reasoning_effort or "")
-
-    if config.start in turn and config.end not in turn[turn.rindex(config.start) + len(config.start) :]:
-        phase = PHASE_THINKING
-    elif chat:
-        phase = PHASE_ANSWER if chat.continue_final_message and turn else PHASE_OPENING
-    else:  # a bare prompt is no chat turn, unless the request says that it is
-        phase = PHASE_OPENING if options.reasoning_config or budget is not None else PHASE_ANSWER
-
-    # A tag is content when it alone tells the client what follows, and part of the call when it opens one.
-    tags = config.answer_tags
-    kept = tags if answer.kind == "mixed" else []
-    if chat and chat.callable_tools and trigger in tags:
-        kept = [*kept, trigger]
-        tags = tags if chat.tool_choice == "auto" else [trigger]
-    return Reasoning(
-        first_phase=phase,
-        start=config.start.encode(),
-        end=config.end.encode(),
-        separator=config.separator.encode(),
-        answer_tags=[tag.encode() for tag in tags],
-        kept_tags=[tag.encode() for tag in kept],
-        budget=budget,
-    )

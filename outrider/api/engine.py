@@ -11,12 +11,10 @@ from outrider.api.generation import Generation
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Text
 from outrider.api.served_model import ServedModel
-from outrider.api.tools import ToolCallParser
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.request import Request
 from outrider.errors import UnavailableError
 from outrider.grammars.compiler import GrammarCompiler
-from outrider.grammars.source import GrammarSource
 from outrider.results import Completion
 from outrider.wire.inference_pb2 import StatusResponse
 from outrider.wire.worker_pb2 import Grammar
@@ -56,14 +54,13 @@ class Engine:
             answer, source, requests = await self.background.run(
                 size, self._prepare, sources, options, default_max_tokens
             )
-            if source:
-                await self._add_grammar(requests, (await self.grammars.compile(source, answer.param)).grammar)
+            compiled = await self.grammars.compile(source, answer.param) if source else None
+            if compiled:
+                await self._add_grammar(requests, compiled.grammar)
             families = self.coordinator.submit_all([replace(request, id=request_id) for request in requests])
-        functions = sources[0].callable_tools if isinstance(sources[0], Chat) else []
-        style = self.model.template.tool_format
-        parser = partial(ToolCallParser, style, functions, answer.kind) if functions else None
-        pacer = self.background.pacer()
-        return [Generation(family, self.coordinator, self.model, parser, pacer) for family in families]
+        parser = partial(answer.parser, self.model.template.tool_format, compiled)
+        pacer, warnings = self.background.pacer(), compiled.warnings if compiled else ()
+        return [Generation(family, self.coordinator, self.model, parser, pacer, warnings) for family in families]
 
     async def complete(self, source: Chat | Text, options: Options) -> Completion:
         generation = await self.generate(source, options)
@@ -82,7 +79,7 @@ class Engine:
     ) -> tuple[Answer, bytes | None, list[Request]]:
         """Runs in a thread. The bytes are the grammar's source."""
         answer = answer_of(sources[0], options, self.model.template.tool_format)
-        source = None if answer.structure is None else GrammarSource(structure=answer.structure).encode(answer.param)
+        source = answer.grammar.encode(answer.param) if answer.grammar else None
         return answer, source, self.model.requests(sources, options, answer, default_max_tokens)
 
     async def _add_grammar(self, requests: Sequence[Request], grammar: Grammar) -> None:

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from outrider.api.background import Pacer
+from outrider.api.chat.formats.parser import AnswerParser
+from outrider.api.content_tokens import ContentTokens
 from outrider.api.served_model import ServedModel
-from outrider.api.tools import Part, ToolCallParser
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.decoder import DecoderState, FinishReason
 from outrider.cluster.family import Family
@@ -32,8 +33,9 @@ class Logprob(NamedTuple):
 class Update(NamedTuple):
     """What is new in one choice. What a token can have much of stays compact, for a front end to write in slices."""
 
-    response: wire.GenerateResponse  # without the three below
-    logprobs: Sequence[Reading] = ()
+    response: wire.GenerateResponse  # without the fields below
+    logprobs: Sequence[Reading] = ()  # of the tokens that make up the response's text
+    token_logprobs: Sequence[Reading] = ()  # of its `token_ids`, which in a chat also spell reasoning and calls
     prompt_logprobs: Sequence[Reading] | None = None  # from the second token on
     origins: Sequence[tuple[str, Text]] = ()
 
@@ -46,7 +48,7 @@ class Generation:
         family: Family,
         coordinator: Coordinator,
         model: ServedModel,
-        parser: Callable[[], ToolCallParser] | None,
+        parser: Callable[[], AnswerParser],
         pacer: Pacer,
         warnings: Sequence[str] = (),
     ) -> None:
@@ -55,7 +57,8 @@ class Generation:
         self._family = family
         self._coordinator = coordinator
         self._model = model
-        self._parsers: dict[int, ToolCallParser] | None = defaultdict(parser) if parser else None
+        self._parsers: dict[int, AnswerParser] = defaultdict(parser)
+        self._content_tokens: dict[int, ContentTokens] = defaultdict(ContentTokens)
 
     def cancel(self) -> None:
         self._coordinator.end(self._family, FinishReason.CANCELLED)
@@ -71,7 +74,7 @@ class Generation:
             state = family.choices[index]
             if state.finish_reason is FinishReason.CANCELLED:
                 return
-            parts = [Part(text)] if self._parsers is None else self._parsers[index].feed(text, last)
+            parts = self._parsers[index].feed(text, last)
             responses = [wire.GenerateResponse(index=index, text=part.content, tool_calls=part.calls) for part in parts]
             responses[0].reasoning = reasoning
             responses[0].token_ids.extend(token_ids)
@@ -81,14 +84,14 @@ class Generation:
                     await _score_prediction(state, responses[-1].summary.usage, self.pacer)
             scores_prompt = request.prompt_logprobs is not None and index not in started
             started.add(index)
-            yield Update(
-                responses[0],
-                logprobs if request.settings.HasField("logprobs") else (),
-                family.prompt_logprobs if scores_prompt else None,
-                origins,
-            )
-            for response in responses[1:]:
-                yield Update(response)
+            readings = logprobs if request.settings.HasField("logprobs") else []
+            of_text = [readings]
+            if request.split_reasoning:  # a chat
+                self._content_tokens[index].add(readings)
+                of_text = [self._content_tokens[index].take(part, state.text) for part in parts]
+            yield Update(responses[0], of_text[0], readings, family.prompt_logprobs if scores_prompt else None, origins)
+            for response, own in zip(responses[1:], of_text[1:], strict=True):
+                yield Update(response, own)
             await self.pacer.step()
 
     async def __aiter__(self) -> AsyncIterator[wire.GenerateResponse]:
@@ -104,7 +107,7 @@ class Generation:
         for origin, part in update.origins:
             piece = wire.TokenOrigin(origin=origin, text=part.content, reasoning=part.reasoning)
             yield wire.GenerateResponse(token_origins=[piece])
-        for entry in self.logprobs(update.logprobs):
+        for entry in self.logprobs(update.token_logprobs):
             yield wire.GenerateResponse(logprobs=[_message(entry)])
         for entry in self.prompt_logprobs(update.prompt_logprobs):
             yield wire.GenerateResponse(prompt_logprobs=[_message(entry)])
@@ -131,7 +134,7 @@ class Generation:
         if reason == wire.FINISH_REASON_STOP:
             stop = {"stop_string": state.text.stop} if state.text.stop else {"stop_token_id": state.tokens[-1]}
         ended = reason in (wire.FINISH_REASON_END_OF_SEQUENCE, wire.FINISH_REASON_STOP)
-        if ended and self._parsers and self._parsers[index].complete:
+        if ended and self._parsers[index].has_calls:
             reason = wire.FINISH_REASON_TOOL_CALLS
         return wire.Summary(
             finish_reason=reason,

@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from outrider.api import limits, tokenizing
 from outrider.api.body_size import TOO_LARGE, max_text_bytes
 from outrider.api.chat.template import ChatTemplate
-from outrider.api.constraints import Answer, reasoning_of
+from outrider.api.constraints import Answer
+from outrider.api.reasoning import reasoning_of
 from outrider.api.schema.options import Options, ReasoningConfig, SamplingDefaults
 from outrider.api.schema.prompts import Chat, Message, Text
 from outrider.cluster.request import BeamSettings, Request
@@ -28,7 +29,7 @@ class ServedModel:
     template: ChatTemplate
     vocabulary: Vocabulary
     defaults: SamplingDefaults
-    reasoning: ReasoningConfig | None
+    reasoning: ReasoningConfig | None  # as given for the server
     max_model_len: int  # no more than the KV pool holds
     max_draft_len: int
     request_timeout: float | None
@@ -64,7 +65,7 @@ class ServedModel:
             raise InvalidRequestError(f"{param}: the server's --max-draft-len is {self.max_draft_len}", param)
 
         # A grammar ends with an end of sequence, and nothing can follow that.
-        eos = frozenset() if options.ignore_eos and not answer.structure else self.vocabulary.eos
+        eos = frozenset() if options.ignore_eos and not answer.grammar else self.vocabulary.eos
         shared = SequenceSettings(
             sampling=self._sampling(options, eos),
             logprobs=options.top_n,
@@ -94,7 +95,7 @@ class ServedModel:
             draft_width=options.speculation.draft_width,
         )
 
-        requests, trigger = {}, self.template.tool_format.trigger
+        requests = {}
         prompt_tokens = output_tokens = 0
         keep = self._tokens_to_keep(options, default_max_tokens)
         # The longest is the likeliest to be refused, and then the others need not be tokenised.
@@ -107,7 +108,7 @@ class ServedModel:
             prompt_tokens, output_tokens = prompt_tokens + len(prompt), output_tokens + max_tokens
             limits.check_prompt(len(prompt), len(shared.external_draft.tokens), options)
             limits.check_totals(prompt_tokens, output_tokens, options)
-            reasoning = reasoning_of(source, options, self.reasoning, turn, answer, trigger)
+            reasoning = reasoning_of(source, options, self.reasoning, self.template, turn, answer)
             settings = SequenceSettings(prompt_len=len(prompt), reasoning=reasoning)
             settings.MergeFrom(shared)
             settings.sampling.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64

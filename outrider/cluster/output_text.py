@@ -23,6 +23,7 @@ class OutputText:
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.stop: str | None = None  # the one that was found
+        self.bytes_before_answer = 0  # of the tokens as they are `written`; final once there is content
         self._request = request
         self._vocabulary = vocabulary
         self._phases = Phases(request.settings.reasoning)
@@ -30,7 +31,7 @@ class OutputText:
         self._bytes = b""  # of an incomplete character
         self._held = ""  # of the answer
         # The blank lines that models put after reasoning are layout, unless a grammar asked for them.
-        self._trims = request.split_reasoning and not request.settings.HasField("grammar")
+        self._trims = request.split_reasoning and not request.settings.reasoning.keep_line_breaks
         self._after_marker = False
         # Control tokens to write out, each with the length of the text before it that the phases still hold.
         self._controls: tuple[tuple[int, Segment], ...] = ()
@@ -40,13 +41,19 @@ class OutputText:
         return self._place.spent - self._place.held_tokens * self._phases.is_closing(self._place)
 
     def add(self, token: int, may_stop: bool) -> Text:
-        piece = self._vocabulary.text(token, self._phases.markers)
+        piece = self._vocabulary.output_text(token, self._phases.markers)
         if not piece and not self._request.skip_special_tokens:
             self._note_control(token)
         advanced = self._phases.advance(self._place, piece)
         assert advanced, "the target's masks keep to the same phases"
         self._place, segments = advanced
         return self._emit(segments, may_stop, final=False)
+
+    def written(self, token: int) -> bytes:
+        """A token's part of the output, markers included."""
+        if self._request.skip_special_tokens or token in self._request.eos_token_ids:
+            return self._vocabulary.output_text(token, self._phases.markers)
+        return self._vocabulary.pieces[token]
 
     def flush(self) -> Text:
         """What was held back, now that nothing follows."""
@@ -77,6 +84,7 @@ class OutputText:
     def _emit(self, segments: Iterable[Segment], may_stop: bool, final: bool) -> Text:
         reasoning = content = ""
         for kind, data in self._with_controls(segments) if self._controls else segments:
+            self.bytes_before_answer += 0 if kind is Kind.ANSWER else len(data)
             data = self._bytes + data
             text, used = codecs.utf_8_decode(data, "replace", final or kind is Kind.MARKER)
             self._bytes = data[used:]
@@ -92,7 +100,8 @@ class OutputText:
 
     def _answer(self, text: str, may_stop: bool) -> str:
         if self._trims and self._after_marker:
-            text = text.lstrip("\n")
+            self.bytes_before_answer += len(text) - len(trimmed := text.lstrip("\n"))
+            text = trimmed
             self._after_marker = not text
         text, stops = self._held + text, self._request.stop
         found = [(index, len(stop), stop) for stop in stops if may_stop and (index := text.find(stop)) >= 0]

@@ -33,6 +33,7 @@ class Guide:
         self._phases = Phases(rules)
         self._matcher = matcher
         self._place = self._phases.first
+        self._unused_markup = frozenset() if rules.tool_markup else vocabulary.markup
         self._undo: list[tuple[Place, int]] = []  # for each token: the place before it, and its matcher steps
         self._crossing: dict[bytes, list[int]] = {}
         self._overdraft = 0.0
@@ -49,10 +50,10 @@ class Guide:
     def push(self, token: int) -> bool:
         """Take a token, or refuse it and stay as before."""
         place, matcher = self._place, self._matcher
-        piece = self._vocabulary.text(token, self._phases.markers)
+        piece = self._vocabulary.output_text(token, self._phases.markers)
         feed: list[bytes | int] = []
         if matcher and (place.phase == PHASE_ANSWER or token in self._vocabulary.eos):
-            if self.ended or place.phase not in (PHASE_OPENING, PHASE_ANSWER):
+            if self.ended or not self._phases.may_answer(place):
                 return False
             after, feed = place._replace(phase=PHASE_ANSWER, held=b""), [place.held, token]
         elif (piece or not matcher) and (advanced := self._phases.advance(place, piece)):
@@ -106,7 +107,7 @@ class Guide:
         return owed[0] if len(owed) == 1 else b""
 
     def forces(self, token: int) -> bool:
-        piece = self._vocabulary.text(token, self._phases.markers)
+        piece = self._vocabulary.output_text(token, self._phases.markers)
         return bool(piece) and self.forced_text().startswith(piece)
 
     def forced_tokens(self) -> list[int]:
@@ -122,7 +123,8 @@ class Guide:
     def _accepts(self, matcher: "Matcher", item: bytes | int) -> bool:
         if isinstance(item, bytes):
             return bool(matcher.accept_string(item))
-        return (item in self._vocabulary.eos or item not in self._vocabulary.control) and matcher.accept_token(item)
+        is_text = item not in self._vocabulary.control and item not in self._unused_markup
+        return (is_text or item in self._vocabulary.eos) and matcher.accept_token(item)
 
     def _rough_mask(self) -> tuple[Mask | None, list[int]]:
         """A mask that is right for all but a few tokens, which touch a marker and have to be tried."""
@@ -137,9 +139,9 @@ class Guide:
             allowed = None
             if self._matcher:  # an answer is owed, so the output may not end
                 allowed = np.ones(len(vocabulary), bool)
-                allowed[list(vocabulary.control)] = False
+                allowed[[*vocabulary.control, *vocabulary.markup]] = False
             return allowed, self._closers(place.held) if self._matcher or self._phases.tags else []
-        opening = self._spelling(self._phases.start[len(place.held) :]) if place.phase == PHASE_OPENING else []
+        opening = [token for text in self._phases.expected(place) for token in self._spelling(text)]
         return self._answer_mask(place.held), opening
 
     def _answer_mask(self, held: bytes) -> Mask | None:
@@ -151,7 +153,9 @@ class Guide:
         elif self._matcher.accept_string(held):
             self._matcher.fill_next_token_bitmask(words)
             self._matcher.rollback(1)
-        return np.unpackbits(words.view(np.uint8), count=len(self._vocabulary), bitorder="little").view(bool)
+        allowed = np.unpackbits(words.view(np.uint8), count=len(self._vocabulary), bitorder="little").view(bool)
+        allowed[list(self._unused_markup)] = False
+        return allowed
 
     def _spelling(self, text: bytes) -> list[int]:
         return [*self._vocabulary.prefixes_of(text), *self._vocabulary.extensions_of(text)]

@@ -50,20 +50,36 @@ class Phases:
         self.start, self.end, self._separator = rules.start, rules.end, rules.separator
         self.tags, self._kept_tags = list(rules.answer_tags), list(rules.kept_tags)
         self.budget = rules.budget if rules.HasField("budget") else None
-        self.markers = frozenset([self.start, self.end, *self.tags])
+        self.markers = frozenset([self.start, self.end, self._separator, *self.tags, *rules.tool_markup])
+        self._always_tagged = rules.always_tagged
+        # For each phase that is a choice of texts: those texts, and the phase after each.
+        tags = dict.fromkeys(self.tags, PHASE_ANSWER)
+        starts = {lead + self.start: PHASE_THINKING for lead in (b"", *rules.leads)}
+        self._choices = {
+            PHASE_OPENING: starts | tags if rules.always_tagged else starts,
+            PHASE_BOUNDARY: {self._separator: PHASE_TAG},
+            PHASE_TAG: tags,
+        }
 
     def is_closing(self, place: Place) -> bool:
         return place.phase == PHASE_THINKING and self.budget is not None and place.spent >= self.budget
 
+    def may_answer(self, place: Place) -> bool:
+        """Whether the next token can be the answer's."""
+        return place.phase == PHASE_ANSWER or (place.phase == PHASE_OPENING and not self._always_tagged)
+
+    def expected(self, place: Place) -> list[bytes]:
+        """What is left of each marker that is looked for next."""
+        literals = [self.end] if self.is_closing(place) else list(self._choices.get(place.phase, ()))
+        return [literal[len(place.held) :] for literal in literals if literal.startswith(place.held)]
+
     def owed(self, place: Place) -> list[bytes]:
         """The texts of which one must come next, if any must."""
-        literals = {PHASE_BOUNDARY: [self._separator], PHASE_TAG: self.tags}.get(place.phase, [])
-        literals = [self.end] if self.is_closing(place) else literals
-        return [literal[len(place.held) :] for literal in literals if literal.startswith(place.held)]
+        return [] if self.may_answer(place) else self.expected(place)
 
     def unclaimed(self, place: Place) -> list[Segment]:
         """What the held text turns out to be if the output ends here."""
-        if place.phase in (PHASE_OPENING, PHASE_ANSWER):
+        if self.may_answer(place):
             return [(Kind.ANSWER, place.held)]
         return [(Kind.MARKER if self.owed(place) else Kind.REASONING, place.held)]
 
@@ -98,16 +114,11 @@ class Phases:
         return Place(following, spent=place.spent + 1 - held_tokens), text[found + len(self.end) :]
 
     def _match(self, place: Place, piece: bytes, segments: list[Segment]) -> tuple[Place, bytes] | None:
-        literals, following = {
-            PHASE_OPENING: ([self.start], PHASE_THINKING),
-            PHASE_BOUNDARY: ([self._separator], PHASE_TAG),
-            PHASE_TAG: (self.tags, PHASE_ANSWER),
-        }[place.phase]
-        text = place.held + piece
-        for literal in literals:
+        literals, text = self._choices[place.phase], place.held + piece
+        for literal, following in literals.items():
             if text.startswith(literal):
                 segments.append((Kind.ANSWER if literal in self._kept_tags else Kind.MARKER, literal))
                 return Place(following, spent=place.spent), text[len(literal) :]
         if any(literal.startswith(text) for literal in literals):
             return place._replace(held=text), b""
-        return (Place(PHASE_ANSWER), text) if place.phase == PHASE_OPENING else None
+        return (Place(PHASE_ANSWER), text) if self.may_answer(place) else None

@@ -68,23 +68,36 @@ class Vocabulary:
     pieces: Sequence[bytes]
     control: frozenset[int]  # tokens that are no part of the output's text, and that no grammar allows
     eos: frozenset[int]
+    markup: frozenset[int] = frozenset()  # special tokens of tool calls: text to a grammar, but hidden without tools
 
     @classmethod
-    def of(cls, tokenizer: Any, size: int, eos: Collection[int], visible: Collection[str] = ()) -> "Vocabulary":
-        """Special tokens are control tokens, but for those in `visible`."""
+    def of(
+        cls,
+        tokenizer: Any,
+        size: int,
+        eos: Collection[int],
+        visible: Collection[str] = (),
+        markup: Collection[str] = (),
+    ) -> "Vocabulary":
+        """Special tokens are control tokens, but for those in `visible` and those that a text of `markup` contains."""
         pieces, added = _decoded_pieces(tokenizer, size), tokenizer.added_tokens_decoder
         special = {index for index, token in added.items() if token.special and token.content not in visible}
         ends = frozenset(token for token in eos if token < size)
         control = {index for index, piece in enumerate(pieces) if index in special or not piece}
-        return cls(pieces, frozenset(control | ends), ends)
+        marking = {index for index in control & special if any(added[index].content in text for text in markup)} - ends
+        return cls(pieces, frozenset((control | ends) - marking), ends, frozenset(marking))
 
     def __len__(self) -> int:
         return len(self.pieces)
 
-    def text(self, token: int, markers: Collection[bytes] = ()) -> bytes:
-        """Nothing for a control token, unless it is one of a request's markers."""
-        piece = self.pieces[token]
-        return piece if token not in self.control or piece in markers else b""
+    def text(self, token: int) -> bytes:
+        """As a grammar sees it: nothing for a control token."""
+        return b"" if token in self.control else self.pieces[token]
+
+    def output_text(self, token: int, markers: Collection[bytes]) -> bytes:
+        """Nothing for a special token, unless it is part of one of a request's markers."""
+        piece, is_special = self.pieces[token], token in self.control or token in self.markup
+        return b"" if is_special and not any(piece in marker for marker in markers) else piece
 
     def spell(self, tokens: Sequence[int]) -> bytes:
         """With control tokens written out."""

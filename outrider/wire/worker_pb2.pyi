@@ -631,17 +631,33 @@ class Reasoning(_message.Message):
     ANSWER_TAGS_FIELD_NUMBER: _builtins.int
     KEPT_TAGS_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    LEADS_FIELD_NUMBER: _builtins.int
+    ALWAYS_TAGGED_FIELD_NUMBER: _builtins.int
+    TOOL_MARKUP_FIELD_NUMBER: _builtins.int
+    KEEP_LINE_BREAKS_FIELD_NUMBER: _builtins.int
     first_phase: Global___Phase.ValueType
     """Where the prompt ends."""
     start: _builtins.bytes
     end: _builtins.bytes
     separator: _builtins.bytes
     budget: _builtins.int
+    always_tagged: _builtins.bool
+    """One of `answer_tags` opens the answer even if no reasoning comes before it."""
+    keep_line_breaks: _builtins.bool
+    """Line breaks after reasoning are the answer's own, and not layout."""
     @_builtins.property
     def answer_tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def kept_tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Those of `answer_tags` that count as the first text of the answer."""
+
+    @_builtins.property
+    def leads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """White space that may stand before `start`, and then counts as part of it."""
+
+    @_builtins.property
+    def tool_markup(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The fixed text of tool calls, if the request has tools. The special tokens in it are part of the output's text."""
 
     def __init__(
         self,
@@ -653,10 +669,14 @@ class Reasoning(_message.Message):
         answer_tags: _abc.Iterable[_builtins.bytes] | None = ...,
         kept_tags: _abc.Iterable[_builtins.bytes] | None = ...,
         budget: _builtins.int | None = ...,
+        leads: _abc.Iterable[_builtins.bytes] | None = ...,
+        always_tagged: _builtins.bool = ...,
+        tool_markup: _abc.Iterable[_builtins.bytes] | None = ...,
+        keep_line_breaks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "budget", b"budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "answer_tags", b"answer_tags", "budget", b"budget", "end", b"end", "first_phase", b"first_phase", "kept_tags", b"kept_tags", "separator", b"separator", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "always_tagged", b"always_tagged", "answer_tags", b"answer_tags", "budget", b"budget", "end", b"end", "first_phase", b"first_phase", "keep_line_breaks", b"keep_line_breaks", "kept_tags", b"kept_tags", "leads", b"leads", "separator", b"separator", "start", b"start", "tool_markup", b"tool_markup"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
     _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015

@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerFast
 from outrider.api import tokenizing
 from outrider.api.chat.template import ChatTemplate
 from outrider.api.schema.prompts import Chat
-from outrider.api.tools import ToolFormat
 from tests.support import templates, tiny
 
 _QUICK = {"gemma", "gemma4", "gptoss", "llama3_1", "mistral", "mistral_medium_3_5", "phi4_mini", "qwen3_5_think"}
@@ -19,8 +18,6 @@ _QUICK |= {"deepseek_r1_distill", "idefics3"}
 REAL = [pytest.param(name, marks=[] if name in _QUICK else [pytest.mark.slow]) for name in templates.names()]
 _TAG = re.compile(r"""<\|"\|>|<[^\s<>'"{}]{2,30}>|\[/?[A-Z_]{4,}\]""")
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
-# Its trigger is in every prompt, so a template that knows tools is left to write them in its own way.
-ANY_FORMAT = ToolFormat("", "<tool_call>\n", "arguments", "\n</tool_call>")
 
 
 def tokenizer_for(source):
@@ -53,7 +50,8 @@ class Prompter:
 
 @functools.cache
 def real(name, own_tools=True):
-    return Prompter(tokenizer_for(templates.template(name)), tool_format=ANY_FORMAT if own_tools else None)
+    """Without its own tools, calls are written by Outrider, in a format that is not the template's."""
+    return Prompter(tokenizer_for(templates.template(name)), tool_parser=None if own_tools else "seed_oss")
 
 
 def system(content):

@@ -94,7 +94,7 @@ class TestRealTemplate:
         prompter = real(name, own_tools)
         spellings = [token.content for token in prompter.tokenizer.added_tokens_decoder.values()]
         spellings = [spelling for spelling in spellings if spelling in prompter.template.controls]
-        answers = "".join(s for s in spellings if "think" not in s and s not in ("<|channel>", "<channel|>"))
+        answers = "".join(s for s in spellings if "think" not in s.lower() and s not in ("<|channel>", "<channel|>"))
         expected = prompter.added(**everywhere("x", "x"))
         for text in ("".join(spellings), "think", "|user|", "tool_call"):  # some templates put keys between < and >
             request = everywhere(text, answers)

@@ -11,7 +11,6 @@ from outrider.api.chat.traits import EFFORTS
 from outrider.api.schema.prompts import Chat
 from outrider.errors import InvalidRequestError
 from tests.chat.prompts import (
-    ANY_FORMAT,
     REAL,
     Prompter,
     assistant,
@@ -65,7 +64,8 @@ class TestRealTemplate:
     @pytest.mark.parametrize("own_tools", [True, False])
     def test_every_piece_of_text_appears_once(self, name, own_tools):
         for seed in range(60):
-            messages = conversation(seed)
+            # Some templates refuse a conversation in which all that the user says is results that Outrider wrote.
+            messages = conversation(seed) + ([] if own_tools else [user("?")])
             text = real(name, own_tools).text(messages, tools=TOOLS if seed % 4 else [])
             assert words(text) == words(json.dumps(messages)), seed
 
@@ -123,7 +123,7 @@ def test_system_messages_stay_where_the_template_can_show_them():
 def test_a_template_that_takes_one_call_gets_each_with_its_result():
     calls = [call("a", "weather", {"city": "W1W"}), call("b", "time", {"zone": "W3W"})]
     messages = [user("?"), assistant(None, *calls), result("b", "W4W"), result("a", "W2W")]
-    for prompter in (real("gptoss"), real("llama3_1", own_tools=False)):
+    for prompter in (real("gptoss"), real("llama3_1")):
         assert re.findall(r"W\dW", prompter.text(messages, tools=TOOLS)) == ["W1W", "W2W", "W3W", "W4W"]
     assert '<|start|>functions.time to=assistant<|channel|>commentary<|message|>"W4W"' in real("gptoss").text(messages)
 
@@ -134,7 +134,7 @@ STRICT = """{{ tools | tojson }}{% set ns = namespace(turn=0) %}{% for m in mess
     {%- set ns.turn = ns.turn + 1 %}
 {%- endif %}
 {%- for c in m.tool_calls %}{{ raise_exception('bad id') if c.id | length != 9 }}
-    {{- '(call ' + c.id }} {{ c.function | tojson }})
+    {{- '(call ' + c.id }} [TOOL_CALLS][{{ c.function | tojson }}])
 {%- endfor %}
 {%- if m.role == 'tool' %}{{ raise_exception('bad id') if m.tool_call_id | length != 9 }}
     {{- '(result ' + m.tool_call_id + ' ' + m.name + ')' }}
@@ -142,7 +142,7 @@ STRICT = """{{ tools | tojson }}{% set ns = namespace(turn=0) %}{% for m in mess
 
 
 def test_ids_of_nine_characters_and_names_are_supplied_where_they_are_demanded():
-    prompter = Prompter(tokenizer_for(STRICT), tool_format=ANY_FORMAT)
+    prompter = Prompter(tokenizer_for(STRICT))
     calls = [call("call_0123456789", "weather", {}), call("abcdefghi", "time", {})]
     messages = [user("?"), assistant(None, *calls), result("abcdefghi", "W1W"), result("call_0123456789", "W2W")]
     text = prompter.text(messages, tools=TOOLS)
@@ -166,7 +166,7 @@ def test_a_model_whose_template_renders_no_calls_is_shown_them(name):
     loop = [user("W2W"), assistant(None, call("1", "weather", {"city": "W3W"})), result("1", "W4W"), user("W5W")]
     text = prompter.text([system("W0W"), {"role": "developer", "content": "W1W"}, *loop], tools=TOOLS)
     assert re.findall(r"W\dW", text) == [f"W{index}W" for index in range(6)]
-    assert prompter.template.tool_format.write("weather", '{"city": "W3W"}') in text
+    assert prompter.template.tool_format.write([("weather", '{"city": "W3W"}')]) in text
     assert prompter.ids([system("A"), user("B")]) == prompter.tokenizer.apply_chat_template(
         [system("A"), user("B")], add_generation_prompt=True, return_dict=False
     )

@@ -35,7 +35,7 @@ async def test_the_rule_holds_with_the_end_marker_at_every_position_of_a_draft(t
             scripted(local, "x" * before + end + "the model would rather not")
             completion = await local.complete(CHAT, speculation={"draft_len": 4}, **fields)
             raw = tiny.tokenizer().decode(completion.token_ids)
-            assert re.fullmatch(rf"x{{{before}}}{end}\n\n<(tool_call|response)>(true|false)<\|end\|>", raw)
+            assert re.fullmatch(rf"x{{{before}}}{end}\n\n<(tool_call|response)>\s*(true|false)<\|end\|>", raw)
             assert (completion.reasoning, type(json.loads(completion.text))) == ("x" * before, bool)
             assert completion.usage.reasoning_tokens == before
             assert outcome(completion) == outcome(await local.plain(CHAT, **fields))
@@ -61,6 +61,8 @@ async def test_a_budget_is_kept_exactly(target, template, budget):
     [
         ("<think>a</think>\n\nb\n\nc", {}, "a", "b\n\nc"),
         ("<thin air", {}, "", "<thin air"),
+        ("\n<think>a</think>b", {}, "a", "b"),
+        ("\n\n\n<thin", {}, "", "\n\n\n<thin"),
         ("<thin", {}, "", "<thin"),
         ("b<think>a</think>", {}, "", "b<think>a</think>"),
         ("<think>a</</th</think>b</think>", {}, "a</</th", "b</think>"),
@@ -69,6 +71,8 @@ async def test_a_budget_is_kept_exactly(target, template, budget):
         ("<think>a</think>\n\n<response>b", {"reasoning_config": TAGS}, "a", "<response>b"),
         ("true", BOOLEAN, "", "true"),
         ("<think>a</think>true", BOOLEAN, "a", "true"),
+        ("<think>a</think>\n true", BOOLEAN, "a", "true"),
+        ("<think>a</think>\nb", {"structured_outputs": {"choice": ["\nb", "c"]}}, "a", "\nb"),
         ("<t>", {"structured_outputs": {"choice": ["<t>", "b"]}}, "", "<t>"),
     ],
 )
@@ -93,9 +97,8 @@ async def test_without_markers_in_the_template_there_is_no_reasoning(target):
         assert (await local.complete(CHAT)).text == "<think>a</think>b"
 
 
-PIECES = (
-    "EOS|CTL|<|t|>|/|<t>|<t>x|t>|</t>|.</|/t|t>\n|t>x|>\n<a|\n|\n<|<a>|<b>|a>1|a>x|>1|1|12|x|a|b|</t>\n<b>12|</t>1|<1"
-)
+PIECES = "EOS|CTL|<|t|>|/|<t>|<t>x|t>|</t>|.</|/t|t>\n|t>x|>\n<a|\n|\n<|<a>|<b>|a>1|a>x|"
+PIECES += ">1|1|12|x|a|b|</t>\n<b>12|</t>1|<1|\n<t>"
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -105,6 +108,8 @@ def test_masks_agree_with_the_phases_for_tokens_that_cross_them(seed):
     tags, budget, opening = rng.choice([[], [b"<a>", b"<b>"]]), rng.choice([None, 0, 3]), rng.random() < 0.5
     rules = Reasoning(start=b"<t>", end=b"</t>", separator=b"\n", answer_tags=tags, budget=budget)
     rules.first_phase = PHASE_OPENING if opening else PHASE_THINKING
+    rules.always_tagged = bool(tags) and rng.random() < 0.5
+    rules.leads.extend(rng.choice([[], [b"\n"]]))
     grammar = Builder(vocabulary).build(GrammarSource(structure={"type": "regex", "pattern": "<?[12]{1,4}"})).grammar
     guide, tokens = Guide(vocabulary, rules, Matchers(vocabulary).start(grammar)), []
     while not guide.ended:
@@ -115,9 +120,20 @@ def test_masks_agree_with_the_phases_for_tokens_that_cross_them(seed):
         tokens.append(int(rng.choice(np.flatnonzero(allowed))))
         assert guide.push(tokens[-1])
     thought = rb"((?!</t>).)*</t>" + (rb"\n<[ab]>" if tags else b"")
-    assert re.fullmatch(
-        (rb"(<t>%s)?" % thought if opening else thought) + rb"<?[12]{1,4}EOS", vocabulary.spell(tokens), re.S
-    )
+    if opening:
+        thought = rb"(%s<t>%s|%s)" % (
+            rb"\n?" if rules.leads else b"",
+            thought,
+            rb"<[ab]>" if rules.always_tagged else b"",
+        )
+    assert re.fullmatch(thought + rb"<?[12]{1,4}EOS", vocabulary.spell(tokens), re.S)
+
+
+async def test_white_space_does_not_lead_into_reasoning_that_the_prompt_has_closed(target):
+    closed = tiny.TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think></think>{% endif %}")
+    async with local_engine(target, chat_template=closed) as local:
+        scripted(local, "\n<think>a</think>b")
+        assert (await local.complete(CHAT)).text == "\n<think>a</think>b"
 
 
 async def test_a_grammar_of_token_ids_after_an_opening(target):

@@ -151,7 +151,10 @@ def test_grpc_takes_every_feature_as_http_does(server):
                 assert [c.arguments for c in ours.tool_calls] == [
                     c["function"]["arguments"] for c in message.get("tool_calls", [])
                 ]
-                assert [e.logprob for e in ours.logprobs] == [e["logprob"] for e in theirs["logprobs"]["content"]]
+                of_content = [entry["logprob"] for entry in theirs["logprobs"]["content"]]
+                of_all = iter(entry.logprob for entry in ours.logprobs)
+                assert bool(of_content) == bool(ours.text)
+                assert all(logprob in of_all for logprob in of_content)  # in the same order
 
 
 def test_tokenize_and_detokenize(server):

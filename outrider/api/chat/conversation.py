@@ -9,13 +9,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from outrider.api.body_size import EmbeddedJson
-from outrider.api.chat.control_tokens import ControlTokens, new_alias
-from outrider.api.chat.traits import Json, Traits
+from outrider.api.chat.control_tokens import ControlTokens
+from outrider.api.chat.formats.base import ToolFormat
+from outrider.api.chat.traits import REASONING_FIELDS, Json, Traits
 from outrider.api.schema.prompts import Message
-from outrider.api.tools import ToolFormat
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
-_REASONING_FIELDS = ("reasoning", "reasoning_content")
 _TOOL_INSTRUCTIONS = """You can call the following functions:
 {tools}
 
@@ -31,7 +30,7 @@ def as_dicts(messages: Sequence[Message]) -> list[Json]:
         fields: Json = {name: value for name, value in optional.items() if value is not None}
         fields |= {"role": "system" if message.role == "developer" else message.role, "content": message.content or ""}
         if reasoning := message.reasoning or message.reasoning_content:
-            fields |= dict.fromkeys(_REASONING_FIELDS, reasoning)
+            fields |= dict.fromkeys(REASONING_FIELDS, reasoning)
         for call in message.tool_calls:
             each: Json = {"id": call.id, "name": call.function.name, "arguments": call.function.arguments}
             with contextlib.suppress(ValueError, RecursionError):
@@ -93,8 +92,8 @@ class Fitter:
         are_objects = all(isinstance(call.get("decoded"), dict) for call in calls)
         if not as_text and message["role"] == "assistant" and (are_objects or traits.string_arguments):
             return message | {"tool_calls": [self._call(call) for call in calls]}
-        written = [self._written(call["name"], call["arguments"]) for call in calls]
-        return _without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], *written]))}
+        written = self.style.write([(call["name"], call["arguments"]) for call in calls], self.controls.mark)
+        return _without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], written]))}
 
     def _call(self, call: Json) -> Json:
         """Most templates expect an object. A call that was cut short is left as it was written."""
@@ -112,16 +111,6 @@ class Fitter:
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
-    def _written(self, name: str, arguments: str) -> str:
-        """A call as text, with the format's own control tokens marked. Their spellings inside it hide meanwhile."""
-        aliases = {own: new_alias() for _, own in self.controls.find(self.style.write("f", '{"a": "b"}'))}
-        for spelling, alias in aliases.items():
-            name, arguments = name.replace(spelling, alias), arguments.replace(spelling, alias)
-        written = self.controls.mark_only(self.style.write(name, arguments), aliases)
-        for spelling, alias in aliases.items():
-            written = written.replace(alias, spelling)
-        return written
-
     def _with_content_kept(self, messages: list[Json]) -> list[Json]:
         """Content that would be lost beside calls becomes a turn before them."""
         traits, answered = self.traits, False
@@ -133,7 +122,7 @@ class Fitter:
                     turns = [{"role": "assistant", "content": content}, message | {"content": ""}]
                 elif "reasoning" in message and not traits.content_with_calls_and_reasoning:
                     turns = [
-                        _without(message, *_REASONING_FIELDS) | {"content": _joined([message["reasoning"], content])}
+                        _without(message, *REASONING_FIELDS) | {"content": _joined([message["reasoning"], content])}
                     ]
             answered |= turns[0]["role"] == "assistant" and "tool_calls" not in turns[0]
             kept.extendleft(reversed(turns))
@@ -168,7 +157,7 @@ class Fitter:
 
     def _with_instructions(self, messages: list[Json], tools: Sequence[Json]) -> list[Json]:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self._written("function_name", '{"argument_name": "value"}')
+        example = self.style.write([("function_name", '{"argument_name": "value"}')], self.controls.mark)
         instructions = _TOOL_INSTRUCTIONS.format(tools=listed, example=example)
         first, *rest = messages
         if first["role"] != "system" and self.traits.system:
@@ -197,7 +186,7 @@ def _merged(messages: list[Json]) -> list[Json]:
             continue
         message = run[0] | {"content": _joined(each["content"] for each in run)}
         if reasoning := _joined(each.get("reasoning", "") for each in run):
-            message |= dict.fromkeys(_REASONING_FIELDS, reasoning)
+            message |= dict.fromkeys(REASONING_FIELDS, reasoning)
         if calls := [call for each in run for call in each.get("tool_calls", [])]:
             message["tool_calls"] = calls
         merged.append(message)

@@ -11,12 +11,12 @@ from transformers import PreTrainedTokenizerBase
 
 from outrider.api.chat.control_tokens import ControlTokens, Placed
 from outrider.api.chat.conversation import RESULT_TAGS, Fitter, alternating, as_dicts
+from outrider.api.chat.detection import detect
 from outrider.api.chat.marking import literal_text, marked_source
 from outrider.api.chat.tool_descriptions import has_definitions, plainer_forms
-from outrider.api.chat.traits import Json, Prober, with_parts
+from outrider.api.chat.traits import Json, Prober, common_length, thinking, with_parts
 from outrider.api.schema.prompts import Chat
 from outrider.api.tokenizing import lone_surrogate
-from outrider.api.tools import LLAMA3, TAGGED, ToolFormat
 from outrider.errors import InvalidRequestError, RequestError, StartupError, first_line
 
 _RESERVED = {
@@ -41,21 +41,23 @@ class ChatTemplate:
         *,
         allow_control_tokens: bool = False,
         reasoning_markers: Collection[str] = (),
-        tool_format: ToolFormat | None = None,
+        tool_parser: str | None = None,
+        reasoning_parser: str | None = None,
     ) -> None:
-        """`reasoning_markers`, like <think> and </think>, stay control tokens in the content of an assistant's turn."""
+        """`reasoning_markers`, like the template's own, stay control tokens in the content of an assistant's turn."""
         self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template or "")
-        self.tool_format = tool_format or (
-            LLAMA3 if "ipython" in self.source and TAGGED.trigger not in self.source else TAGGED
-        )
         self._prober = Prober(self._probe)
-        self.traits = self._prober.traits(self.tool_format)
+        formats = detect(self._prober, self.source, tool_parser, reasoning_parser)
+        self.tool_format, self.reasoning_format = formats.tools, formats.reasoning
+        self.traits = self._prober.traits(self.tool_format, formats.is_native)
+        if (style := self.reasoning_format) and not style.tags:  # or else its markers frame all messages
+            reasoning_markers = [*reasoning_markers, style.start, style.end]
 
         named = tokenizer.chat_template
         sources = list(named.values()) if isinstance(named, dict) else [self.source]
         samples = {source: Prober(partial(self._probe, chat_template=source)).samples() for source in sources}
-        own = [*_THINK_TAGS, *RESULT_TAGS, *reasoning_markers, self.tool_format.write("f", '{"a": "b"}')]
+        own = [*_THINK_TAGS, *RESULT_TAGS, *reasoning_markers, *self.tool_format.literals]
         written = "\0".join([*own, *map(literal_text, sources), *samples.values()])
         self.controls = ControlTokens(tokenizer, None if allow_control_tokens else written)
         self._token_variables: Json = {
@@ -67,7 +69,8 @@ class ChatTemplate:
             source: source if allow_control_tokens else self._mark(source, samples[source]) for source in sources
         }
         in_use = {spelling for _, spelling in self.controls.find(written)}
-        markers = sorted({*_THINK_TAGS, *reasoning_markers, *filter(self._prober.cuts_answers_at, in_use)})
+        in_markers = {spelling for marker in reasoning_markers for _, spelling in self.controls.find(marker)}
+        markers = sorted({*_THINK_TAGS, *in_markers, *filter(self._prober.cuts_answers_at, in_use)})
         self._fitter = Fitter(self.traits, self.tool_format, self.controls, markers)
 
     def render(self, chat: Chat) -> Rendered:
@@ -136,7 +139,7 @@ class ChatTemplate:
         if not wanted:
             return {}
         nearest = self.traits.effort(wanted)
-        return {"enable_thinking": wanted != "none"} | ({"reasoning_effort": nearest} if nearest else {})
+        return thinking(wanted != "none") | ({"reasoning_effort": nearest} if nearest else {})
 
     def _mark(self, source: str, expected: str) -> str:
         def render_samples(source: str) -> str:
@@ -162,6 +165,4 @@ def _beyond(conversation: str, prompt: str) -> str:
     """What `prompt` has after it parts from `conversation`."""
     if prompt.startswith(conversation):
         return prompt[len(conversation) :]
-    return prompt[
-        next((i for i, (a, b) in enumerate(zip(conversation, prompt, strict=False)) if a != b), len(prompt)) :
-    ]
+    return prompt[common_length(conversation, prompt) :]

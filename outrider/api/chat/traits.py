@@ -1,17 +1,20 @@
 """What a template can take, found by rendering small conversations and seeing what comes out."""
 
 import contextlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.api.tools import ToolFormat
+from outrider.api.chat.formats.base import ToolFormat
 
 Json = dict[str, Any]
 Apply = Callable[..., str]
 """Renders a list of messages, with the template's settings as keywords."""
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # of a message; each template reads one
+PROBE_ARGUMENTS = {"key": "probe_value"}
 _ID, _OTHER_ID = "probe0000", "probe0001"
 
 
@@ -50,6 +53,17 @@ class Traits:
         return min(candidates, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=None)
 
 
+def thinking(is_on: bool) -> Json:
+    """The settings with which templates switch reasoning on and off."""
+    return {"enable_thinking": is_on, "thinking": is_on}
+
+
+def common_length(first: str, second: str) -> int:
+    """Of the beginning that they share."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def with_parts(messages: list[Json]) -> list[Json]:
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
@@ -70,7 +84,8 @@ def _tool(**parameters: Any) -> Json:
 _SYSTEM, _USER, _ANSWER = _said("system", "system"), _said("user", "user"), _said("assistant", "answer")
 _NEXT_USER = _said("user", "next")
 _RESULT = _said("tool", "result", tool_call_id=_ID, name="probe_call")
-_OBJECT, _STRING = {"key": "probe_value"}, '{"key": "probe_value"}'
+_OBJECT, _STRING = PROBE_ARGUMENTS, json.dumps(PROBE_ARGUMENTS)
+_THOUGHT = dict.fromkeys(REASONING_FIELDS, "probe_thought")
 
 
 class Prober:
@@ -95,24 +110,46 @@ class Prober:
     def takes(self, tools: list[Json]) -> bool:
         return bool(self.render([_USER], tools=tools))
 
-    def cuts_answers_at(self, marker: str) -> bool:
+    def cuts_answers_at(self, marker: str, after: str = "") -> bool:
         """Whether an earlier answer loses what comes before the marker, which is how templates drop reasoning."""
         plain, marked = (
-            self.render([_USER, _said("assistant", f"before{each}probe_after"), _NEXT_USER]) for each in (" ", marker)
+            self.render([_USER, {"role": "assistant", "content": f"{start}probe_before{end}probe_after"}, _NEXT_USER])
+            for start, end in (("", " "), (after, marker))
         )
         return "probe_before" in plain and "probe_after" in marked and "probe_before" not in marked
 
+    def tool_description(self) -> str:
+        """A prompt that offers a tool, or nothing if the template would leave the tool out."""
+        rendered = self.render([_USER], tools=[_tool()])
+        return rendered if "probe_name" in rendered else ""
+
+    def calling_turns(self) -> list[str]:
+        """What follows the user's message when the answer is a call, for each form of arguments that is shown."""
+        turns = (self._turn(_said("assistant", "", tool_calls=[_call(each)])) for each in (_OBJECT, _STRING))
+        return [turn for turn in turns if "probe_call" in turn]
+
+    def answering_turn(self) -> str:
+        return self._turn(_ANSWER)
+
+    def reasoning_turn(self) -> str:
+        """What follows the generation prompt when the answer has reasoning."""
+        return self._turn(_ANSWER | _THOUGHT).removeprefix(self._turn())
+
+    def _turn(self, *answer: Json) -> str:
+        rendered = self.render([_USER, *answer], tools=[_tool()], add_generation_prompt=not answer)
+        return rendered.rpartition(_USER["content"])[2]
+
     def samples(self) -> str:
         """Renderings that between them take most of the ways through a template."""
-        thought = {"reasoning_content": "probe_thought"}
-        conversations = [[_USER], [_SYSTEM, _USER, _ANSWER, _NEXT_USER], [_USER, _ANSWER | thought]]
+        conversations = [[_USER], [_SYSTEM, _USER, _ANSWER, _NEXT_USER], [_USER, _ANSWER | _THOUGHT]]
         for arguments in (_OBJECT, _STRING):
-            loop = [_USER, _said("assistant", "", tool_calls=[_call(arguments)], **thought), _RESULT]
+            loop = [_USER, _said("assistant", "", tool_calls=[_call(arguments)], **_THOUGHT), _RESULT]
             conversations += [loop, [*loop, _ANSWER, _NEXT_USER]]
-        variants: list[Json] = [{"enable_thinking": False}, {"enable_thinking": True, "tools": [_tool()]}]
+        variants = [thinking(False), thinking(True) | {"tools": [_tool()]}, thinking(True)]
         return "\0".join(self.render(messages, **settings) for messages in conversations for settings in variants)
 
-    def traits(self, style: ToolFormat) -> Traits:
+    def traits(self, style: ToolFormat, is_native: bool) -> Traits:
+        """Unless `style` is the template's own, its description of tools and its calls would mislead the model."""
         defined = _tool(properties={"key": {"$ref": "#/$defs/a"}}, **{"$defs": {"a": {"enum": ["probe_value"]}}})
 
         def calling(*calls: Json, word: str = "", **fields: Any) -> list[Json]:
@@ -120,12 +157,10 @@ class Prober:
 
         as_object, as_string = (self.shows(calling(_call(each)), "probe_value") for each in (_OBJECT, _STRING))
         call = _call(_OBJECT if as_object else _STRING)
-        # The template's own description would mislead the model if calls are to be written in another format.
-        described = self.render([_USER], tools=[_tool()])
-        tools = "probe_name" in described and style.trigger in described + self.render(calling(call))
-        calls = tools and self.shows(calling(call), "probe_call")
+        tools = is_native and bool(self.tool_description())
+        calls = is_native and self.shows(calling(call), "probe_call")
         other = _call(call["function"]["arguments"], _OTHER_ID, "probe_other")
-        written = [_USER, {"role": "assistant", "content": style.write("probe_call", _STRING)}]
+        written = [_USER, {"role": "assistant", "content": style.write([("probe_call", _STRING)])}]
 
         asked = calling(call) if calls else [_USER, _ANSWER]
         named, as_user = (self.render([*asked, _RESULT | {"role": role}]) for role in ("tool", "user"))
@@ -134,7 +169,7 @@ class Prober:
         name_is_optional = named == unnamed or len(named) - len(unnamed) > len(_RESULT["name"])
         long_id = "call_" + _ID
         with_content = [*calling(call, word="beside"), _RESULT]
-        reasoned = calling(call, word="beside", reasoning_content="probe_thought")
+        reasoned = calling(call, word="beside", **_THOUGHT)
 
         before = {"system": [], "user": [_USER], "assistant": [_USER, _ANSWER], "tool": [*asked, _RESULT]}
         later_system = {
@@ -149,7 +184,7 @@ class Prober:
             lone_system=self.shows([_SYSTEM]),
             later_system=frozenset(later_system),
             repeated_roles=self.shows([_USER, _NEXT_USER, _ANSWER, _said("assistant", "more"), _said("user", "last")]),
-            efforts=tuple(e for e in EFFORTS if self.render([_USER], reasoning_effort=e, enable_thinking=e != "none")),
+            efforts=tuple(e for e in EFFORTS if self.render([_USER], reasoning_effort=e, **thinking(e != "none"))),
             opening="" if self.render([_said("user", ""), _ANSWER, _NEXT_USER]) else " ",
             tools=tools,
             definitions=self.shows([_USER], "probe_value", tools=[defined]),
@@ -164,7 +199,7 @@ class Prober:
             content_with_calls=self.shows(with_content[:2], "probe_call"),
             content_with_answered_calls=self.shows([*with_content, _ANSWER, _NEXT_USER], "probe_call"),
             content_with_calls_and_reasoning=self.shows(reasoned, "probe_call"),
-            results=tools and "probe_result" in named and named != as_user,
+            results=is_native and "probe_result" in named and named != as_user,
             unnamed_results=bool(unnamed) and name_is_optional,
             results_without_calls=self.shows([_USER, _ANSWER, _RESULT]),
             results_after_system=self.shows([*asked, _said("system", "later"), _RESULT]),

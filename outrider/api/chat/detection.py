@@ -1,0 +1,95 @@
+"""Finding a template's formats of tool calls and reasoning, by rendering probes and reading what comes out."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from outrider.api.chat.formats.base import ReasoningFormat, ToolFormat
+from outrider.api.chat.formats.hermes import HERMES
+from outrider.api.chat.formats.parser import ToolCallParser
+from outrider.api.chat.formats.registry import REASONING_FORMATS, TOOL_FORMATS
+from outrider.api.chat.formats.think import THINK
+from outrider.api.chat.traits import PROBE_ARGUMENTS, Prober, common_length
+from outrider.errors import StartupError, hint
+from outrider.grammars.source import ParameterTypes
+
+log = logging.getLogger(__name__)
+
+Format = TypeVar("Format", ToolFormat, ReasoningFormat)
+
+
+@dataclass(frozen=True)
+class Formats:
+    tools: ToolFormat
+    is_native: bool  # the template writes or describes calls in that format, and Outrider need not
+    reasoning: ReasoningFormat | None
+
+
+def detect(prober: Prober, source: str, tool_parser: str | None, reasoning_parser: str | None) -> Formats:
+    """The parsers are names given to override what is found."""
+    return Formats(*_tool_format(prober, tool_parser), _reasoning_format(prober, source, reasoning_parser))
+
+
+def _tool_format(prober: Prober, name: str | None) -> tuple[ToolFormat, bool]:
+    described, turns = prober.tool_description(), prober.calling_turns()
+    if turns:
+        found = next((style for style in TOOL_FORMATS if _reads(style, turns, prober.answering_turn())), None)
+    else:
+        found = next((style for style in TOOL_FORMATS if style.instruction and style.instruction in described), None)
+    if name:
+        named = _named("--tool-call-parser", name, TOOL_FORMATS)
+        if found:
+            return (found, True) if found in named else (named[0], False)
+        return named[0], any(trigger in text for trigger in named[0].triggers for text in (described, *turns))
+    if not found and (turns or described):
+        log.warning(
+            "the chat template has a format of tool calls that Outrider does not know, so the model is asked to write "
+            "them as Hermes JSON, which it may do less well; if it is a known one, name it with --tool-call-parser"
+        )
+    return found or HERMES, found is not None
+
+
+def _reads(style: ToolFormat, turns: Sequence[str], answer: str) -> bool:
+    """Whether the format's parser gets the probe's call back. A bare call starts where its turn parts from `answer`."""
+    for turn in turns:
+        for start in (0, common_length(turn, answer)):
+            parser = ToolCallParser(style, {"probe_call": ParameterTypes({}, frozenset({"string"}))}, "mixed")
+            arguments = "".join(call.arguments for part in parser.feed(turn[start:], last=True) for call in part.calls)
+            if "".join(arguments.split()) == json.dumps(PROBE_ARGUMENTS, separators=(",", ":")):
+                return True
+    return False
+
+
+def _reasoning_format(prober: Prober, source: str, name: str | None) -> ReasoningFormat | None:
+    samples = prober.samples()
+    if name:
+        [found] = _named("--reasoning-parser", name, REASONING_FORMATS)
+    elif shown := [style for style in REASONING_FORMATS if _is_shown(style, prober, samples)]:
+        found = shown[0]
+    elif THINK.start in source or THINK.end in source:  # on a path that no probe takes
+        found = THINK
+    else:
+        if "probe_thought" in samples:
+            log.warning(
+                "the chat template has a format of reasoning that Outrider does not know, so reasoning stays in the "
+                "content and has no budget; give its markers with --reasoning-config"
+            )
+        return None
+    lead, marker, _ = prober.reasoning_turn().partition(found.start)
+    return replace(found, lead=lead) if marker and lead.isspace() else found
+
+
+def _is_shown(style: ReasoningFormat, prober: Prober, samples: str) -> bool:
+    """A template may write only the end, or only drop reasoning. An end that ends all messages says nothing."""
+    if style.start in samples:
+        return True
+    return not style.tags and (style.end in samples or prober.cuts_answers_at(style.end, after=style.start))
+
+
+def _named(flag: str, name: str, formats: Sequence[Format]) -> list[Format]:
+    if named := [style for style in formats if name in style.names]:
+        return named
+    known = sorted({each for style in formats for each in style.names})
+    raise StartupError(f"{flag} {name} is not known{hint(name, known)}. These are: {', '.join(known)}")
