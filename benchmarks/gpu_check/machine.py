@@ -14,7 +14,7 @@ import torch
 from outrider.version import __version__
 from outrider.workers.cuda import cuda_obstacle
 
-_PACKAGES = ("torch", "triton", "transformers", "numpy", "grpcio", "protobuf", "xgrammar", "ray")
+_PACKAGES = ("torch", "triton", "transformers", "numpy", "grpcio", "protobuf", "xgrammar", "llguidance", "ray")
 
 
 def _version(package: str) -> str:

@@ -20,6 +20,7 @@ _PACKAGES = {
     "cryptography": ["cffi", "pycparser"],
     "grpcio": [],
     "jsonschema": ["attrs", "jsonschema-specifications", "referencing", "rpds-py"],
+    "llguidance": [],
     "prometheus-client": [],
     "protobuf": [],
     "psutil": [],

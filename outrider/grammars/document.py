@@ -142,7 +142,7 @@ class Document:
         for place in _objects(self.root):
             if identifier := _identifier(place.schema):
                 found.setdefault((place.base, _joined(place.base, identifier)[1]), place)
-            if isinstance(anchor := place.schema.get("$anchor"), str):
+            if isinstance(anchor := place.schema.get("$anchor", place.schema.get("$dynamicAnchor")), str):
                 found.setdefault((place.base, anchor), place)
         return found
 

@@ -21,7 +21,7 @@ from outrider.grammars.shapes import (
     kind_of,
 )
 from outrider.grammars.source import GrammarError
-from outrider.grammars.string_formats import FORMATS
+from outrider.grammars.string_formats import FORMATS, LONGEST_HOSTNAME
 
 NodeOf = Callable[[Place], Node]
 
@@ -60,7 +60,7 @@ def own_shapes(place: Place, node_of: NodeOf) -> list[Shape]:
             case "number":
                 fields = _number(keywords) | {"integer": "integer" in types and "number" not in types}
             case "string":
-                fields = _sizes(place, "Length") | _string(place)
+                fields = _string(place)
             case "array":
                 fields = _sizes(place, "Items") | _array(place, node_of)
             case _:
@@ -124,6 +124,7 @@ def _number(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def _string(place: Place) -> dict[str, Any]:
     keywords = place.keywords
+    sizes = _sizes(place, "Length")
     patterns: list[Pattern] = []
     gaps = []
     if "pattern" in keywords:
@@ -133,7 +134,9 @@ def _string(place: Place) -> dict[str, Any]:
             gaps.append(gap("pattern", place.pointer, str(error)))
     if keywords.get("format") in FORMATS and keywords.keys().isdisjoint({"enum", "const"}):
         patterns.append(replace(read_pattern(FORMATS[keywords["format"]]), format=keywords["format"]))
-    return {"patterns": tuple(patterns), "gaps": tuple(gaps)}
+        if keywords["format"] == "hostname" and (sizes["max_size"] is None or sizes["max_size"] > LONGEST_HOSTNAME):
+            sizes["max_size"] = LONGEST_HOSTNAME
+    return sizes | {"patterns": tuple(patterns), "gaps": tuple(gaps)}
 
 
 def _array(place: Place, node_of: NodeOf) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from fractions import Fraction
 
 from outrider.grammars.shapes import Bound, Shape, exact
 
+MAX_COUNTED_STEP = 10_000  # beyond which a mask can take a second
+
 _WHOLE = "(0|[1-9][0-9]*)"
 _FRACTION = r"(\.[0-9]+)?"
 _MAX_RESIDUES = 1000
@@ -76,9 +78,9 @@ def number_terminal(shape: Shape) -> str:
 
 
 def multiples_rule(shape: Shape) -> str | None:
-    """llguidance's own rule, which counts remainders and so takes any whole step. None if it does not apply."""
+    """llguidance's own rule, which counts remainders for a whole step. None if it does not apply."""
     step = step_of(shape)
-    if not step or step.denominator > 1 or step >= 2**31 or shape.avoided_steps:
+    if not step or step.denominator > 1 or step > MAX_COUNTED_STEP or shape.avoided_steps:
         return None
     low, high = bounds_of(shape)
     schema = {"type": "integer", "multipleOf": int(step), "x-guidance": {"whitespace_flexible": False}}

@@ -25,6 +25,7 @@ _MAX_WHITE_SPACE = 16  # in a run, so that a model cannot stall in it
 _MAX_INTEGER = 2**63 - 1
 _EVERYDAY = {
     "email": r"^[A-Za-z0-9]{1,24}([._-][A-Za-z0-9]{1,24}){0,2}@([A-Za-z0-9]{1,24}\.){1,2}[a-z]{2,8}$",
+    "hostname": r"^([A-Za-z0-9]([A-Za-z0-9-]{0,38}[A-Za-z0-9])?\.){0,5}[A-Za-z0-9]{1,40}$",
     "uri": r"^https?://[a-z0-9][a-z0-9.-]{0,39}(:\d{1,5})?(/[A-Za-z0-9._~/?=&-]{0,79})?$",
 }
 """Values of a format, for where it stands beside a length or a pattern."""

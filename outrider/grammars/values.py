@@ -60,7 +60,7 @@ class ValueRules:
         except StepError:
             if rule := multiples_rule(shape):
                 return self._lark.rule(rule)
-        self.note(shape.gap("multipleOf", "its multiples need a maximum and a minimum, with at most 1000 between"))
+        self.note(shape.gap("multipleOf", "this step needs a minimum and a maximum, at most 1000 steps apart"))
         return self._lark.terminal(number_terminal(replace(shape, step=None, avoided_steps=())))
 
     def members(self, shape: Shape, write: MemberWriter, separator: str) -> str | None:

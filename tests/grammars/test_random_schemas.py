@@ -133,7 +133,8 @@ def test_nothing_invalid_is_allowed_and_there_is_no_dead_end(seed):
             continue
         drawn = filter(language.allows, (json.dumps(draw_value()) for _ in range(10)))
         for written in itertools.chain(drawn, filter(None, (language.sentence(rng, 200) for _ in range(3)))):
-            if not re.search(r"\d[\d.]{15}", written):  # the validator divides floats
+            # The validator divides floats, and knows only ASCII's white space.
+            if not re.search(r"\d[\d.]{15}|\\u(00a0|1680|20|3000|feff)", json.dumps(json.loads(written))):
                 assert check.is_valid(json.loads(written)), (schema, written)
                 checked += 1
     assert checked > 150
