@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from outrider.grammars.matching import LarkMatcher, Matcher
 from outrider.grammars.schemas import lark_grammar
-from outrider.grammars.source import CompiledGrammar, GrammarError, GrammarSource
+from outrider.grammars.source import MAX_MESSAGE, CompiledGrammar, GrammarError, GrammarSource
+from outrider.grammars.tagged_json import preferring_lark
 from outrider.grammars.tokenizer import STACK_BYTES, LarkTokenizer
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Grammar
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _MASK_SECONDS = 0.05
 _MAX_LARK_BYTES = 32 << 20
+_MAX_WARNINGS = 32
 
 
 class Builder:
@@ -30,16 +32,17 @@ class Builder:
 
     def prepare(self, source: GrammarSource) -> None:
         """Starts the engine that the source needs, which is no part of the time that a grammar may take."""
-        if source.structure is not None:
+        if preferring_lark(source).structure is not None:
             _ = self._structures
 
     def build(self, source: GrammarSource) -> CompiledGrammar:
         """The grammar has no key yet."""
-        grammar = Grammar()
+        source, grammar = preferring_lark(source), Grammar()
+        warnings: list[str] = []
         if source.structure is not None:
-            grammar.compressed = self._structures.compile(source.structure, self._rehearse)
+            grammar.compressed = self._structures.compile(source.structure, self._rehearse, warnings)
         if not source.lark:
-            return CompiledGrammar(grammar)
+            return CompiledGrammar(grammar, _bounded(warnings))
         lark = lark_grammar(source)
         if len(lark.text) > _MAX_LARK_BYTES:
             raise GrammarError(f"the grammar is too large: it compiles to over {_MAX_LARK_BYTES >> 20} MiB")
@@ -47,7 +50,7 @@ class Builder:
         if not len(self._allowed(matcher)):
             raise GrammarError("the grammar allows no text")
         grammar.lark = zlib.compress(lark.text.encode(), level=1)
-        return CompiledGrammar(grammar, lark.warnings, lark.parameter_types)
+        return CompiledGrammar(grammar, _bounded(warnings + lark.warnings), lark.parameter_types)
 
     @cached_property
     def _structures(self) -> "StructureCompiler":
@@ -76,3 +79,9 @@ class Builder:
         words = np.zeros((1, (size + 31) // 32), np.int32)
         matcher.fill_next_token_bitmask(words)
         return np.flatnonzero(np.unpackbits(words.view(np.uint8), count=size, bitorder="little"))
+
+
+def _bounded(warnings: list[str]) -> list[str]:
+    distinct = list(dict.fromkeys(warnings))
+    rest = [f"and {len(distinct) - _MAX_WARNINGS} more"] if distinct[_MAX_WARNINGS:] else []
+    return [warning[:MAX_MESSAGE] for warning in distinct[:_MAX_WARNINGS]] + rest

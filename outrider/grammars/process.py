@@ -12,10 +12,9 @@ import psutil
 
 from outrider.grammars.build import Builder
 from outrider.grammars.compiler import HEADER, Outcome
-from outrider.grammars.source import GrammarError, GrammarSource
+from outrider.grammars.source import MAX_MESSAGE, GrammarError, GrammarSource
 
 _MEMORY_BYTES = 4 << 30  # beyond what the process starts with
-_MAX_MESSAGE = 500  # characters
 
 
 def _read() -> bytes:
@@ -48,7 +47,7 @@ def main(seconds: float) -> None:
         except MemoryError:
             _write(Outcome.REFUSED, b"the grammar is too large: compiling it ran out of memory")
         except GrammarError as error:
-            _write(Outcome.REFUSED, " ".join(str(error).split())[:_MAX_MESSAGE].encode(errors="replace"))
+            _write(Outcome.REFUSED, " ".join(str(error).split())[:MAX_MESSAGE].encode(errors="replace"))
         except Exception as error:  # its message may quote the request, which no log may
             place = traceback.extract_tb(error.__traceback__)[-1]
             _write(Outcome.FAILED, f"{type(error).__name__} in {place.name}, line {place.lineno}".encode())

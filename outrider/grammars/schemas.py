@@ -10,9 +10,6 @@ from outrider.grammars.patterns import PatternError
 from outrider.grammars.source import GrammarError, GrammarSource, ParameterTypes, SchemaRule
 from outrider.grammars.values import ValueRules
 
-_MAX_WARNINGS = 32
-_MAX_MESSAGE = 500  # characters; a place's pointer is made of the request's own keys
-
 
 @dataclass
 class LarkGrammar:
@@ -32,9 +29,7 @@ def lark_grammar(source: GrammarSource) -> LarkGrammar:
             raise GrammarError(f"{owner}{error}") from None
         if gaps and rule.strict:
             raise GrammarError(owner + gaps[0])
-        grammar.warnings += [(owner + gap)[:_MAX_MESSAGE] for gap in gaps]
-    if (excess := len(grammar.warnings) - _MAX_WARNINGS) > 1:
-        grammar.warnings[_MAX_WARNINGS:] = [f"{excess} more keywords cannot be enforced"]
+        grammar.warnings += [owner + gap for gap in gaps]
     grammar.text = f"{source.lark}\n{lark}\n"
     return grammar
 

@@ -9,6 +9,7 @@ from outrider.errors import InvalidRequestError
 from outrider.wire.worker_pb2 import Grammar
 
 MAX_SOURCE_BYTES = 1 << 20
+MAX_MESSAGE = 500  # characters of an error or a warning, which may quote the request's own keys
 
 Structure = dict[str, Any]
 """A structural format, as xgrammar takes it."""

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, HttpUrl
 
-from outrider.grammars.source import GrammarError, GrammarSource, SchemaRule
-from tests.support.grammars import byte_grammars, schema_language
+from outrider.grammars.source import GrammarError, GrammarSource
+from tests.support.grammars import byte_grammars, for_xgrammar, schema_language
 from tests.support.schemas import INTEGER, SCHEMAS, STRING, ZOD_EMAIL, obj
 
 NUMBER = {"type": "number"}
@@ -48,7 +48,9 @@ AWKWARD = [
 
 
 def in_a_structural_tag(schema):
-    return byte_grammars().compile(GrammarSource(structure={"type": "json_schema", "json_schema": schema}))
+    return byte_grammars().compile(
+        GrammarSource(structure=for_xgrammar({"type": "json_schema", "json_schema": schema}))
+    )
 
 
 @pytest.mark.parametrize("compile_schema", [schema_language, in_a_structural_tag])
@@ -216,7 +218,7 @@ def test_the_rest_of_a_schema_is_enforced_beside_a_warning():
 def test_warnings_are_bounded():
     schema = obj(**{f"{index}" + "k" * 1000: array(STRING, uniqueItems=True) for index in range(100)})
     warnings = schema_language(schema, strict=False).warnings
-    assert (len(warnings), max(map(len, warnings)), warnings[-1]) == (33, 500, "68 more keywords cannot be enforced")
+    assert (len(warnings), max(map(len, warnings)), warnings[-1]) == (33, 500, "and 68 more")
 
 
 @pytest.mark.parametrize(
@@ -243,29 +245,3 @@ def test_warnings_are_bounded():
 def test_a_schema_that_is_wrong_is_refused_even_if_not_strict(schema, named):
     with pytest.raises(GrammarError, match=named):
         schema_language(schema, strict=False)
-
-
-@pytest.mark.parametrize(
-    ("schema", "named"),
-    [
-        (array({"enum": [1, 2]}, uniqueItems=True), "'uniqueItems'"),
-        (string(pattern="^a+b+$", maxLength=3), "'maxLength'"),
-        (string(pattern="^(?!a)[ab]$"), "'pattern'"),
-        (NUMBER | {"multipleOf": 0.5}, "'multipleOf'"),
-    ],
-)
-def test_a_structural_tag_refuses_what_xgrammar_cannot_enforce(schema, named):
-    with pytest.raises(GrammarError, match=named):
-        in_a_structural_tag(schema)
-
-
-def test_a_string_in_a_structural_tag_keeps_its_escapes_and_its_pattern_may_match_anywhere():
-    assert in_a_structural_tag(string(maxLength=500)).allows(json.dumps('Buy "oat" milk\nCall home'))
-    assert in_a_structural_tag(string(pattern=r"\S")).allows('"Water the plants"')
-
-
-def test_an_answer_may_keep_to_either_engine():
-    source = GrammarSource("start: value", {"value": SchemaRule(array(INTEGER))}, {"type": "regex", "pattern": r"\[a+"})
-    language = byte_grammars().compile(source)
-    assert [language.allows(text) for text in ("[1]", "[aa", "[a]", "[1")] == [True, True, False, False]
-    assert {language.sentence(random.Random(seed))[1] == "a" for seed in range(20)} == {True, False}

@@ -81,3 +81,8 @@ def byte_grammars():
 def schema_language(schema, **options):
     """`options` are those of a `SchemaRule`."""
     return byte_grammars().compile(GrammarSource("start: value", {"value": SchemaRule(schema, **options)}))
+
+
+def for_xgrammar(structure):
+    """The same structural format, in a form that is not translated to Lark."""
+    return {"type": "sequence", "elements": [structure]}

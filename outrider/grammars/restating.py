@@ -11,7 +11,7 @@ from typing import Any
 from outrider.grammars import regex
 from outrider.grammars.cases import Cases, string_regex
 from outrider.grammars.emptiness import TooComplexError, has_text
-from outrider.grammars.lark import Spelling, as_json, as_unescaped
+from outrider.grammars.lark import as_json, as_unescaped
 from outrider.grammars.numbers import bounds_of, step_of
 from outrider.grammars.patterns import PatternError, read_pattern
 from outrider.grammars.regex import ANY_TEXT, Characters, Choice, Complement, Concatenation, Regex, Repeat
@@ -31,16 +31,17 @@ _EVERYDAY = {
 """Values of a format, for where it stands beside a length or a pattern."""
 
 
-def enforceable(structure: Any) -> Any:
+def enforceable(structure: Any, warnings: list[str]) -> Any:
+    """Adds to `warnings` where the model is kept from an ordinary value."""
     if isinstance(structure, list):
-        return [enforceable(item) for item in structure]
+        return [enforceable(item, warnings) for item in structure]
     if not isinstance(structure, dict):
         return structure
     if structure.get("type") != "json_schema":
-        return {key: enforceable(value) for key, value in structure.items()}
-    spelling = as_json if structure.get("style", "json") == "json" else as_unescaped
+        return {key: enforceable(value, warnings) for key, value in structure.items()}
+    is_json = structure.get("style", "json") == "json"
     try:
-        schema = _Restatement(structure.get("json_schema"), spelling).schema()
+        schema = _Restatement(structure.get("json_schema"), is_json, warnings).schema()
     except PatternError as error:
         raise GrammarError(f"a 'pattern' cannot be used: {error}") from None
     return structure | {"json_schema": schema, "max_whitespace_cnt": _MAX_WHITE_SPACE}
@@ -52,9 +53,11 @@ def _refusal(shape: Shape, *keywords: str) -> GrammarError:
 
 
 class _Restatement:
-    def __init__(self, schema: Any, spelling: Spelling) -> None:
+    def __init__(self, schema: Any, is_json: bool, warnings: list[str]) -> None:
         self._cases = Cases(schema)
-        self._spelling = spelling
+        self._is_json = is_json
+        self._spelling = as_json if is_json else as_unescaped
+        self._warnings = warnings
         self._open: set[Node] = set()
         self._names: dict[Node, str] = {}
         self._done: dict[Node, Schema] = {}
@@ -89,15 +92,25 @@ class _Restatement:
         return writers[shape.kind](shape)
 
     def _string(self, shape: Shape) -> Schema:
-        texts = string_regex(shape)
-        if texts == ANY_TEXT:
-            return {"type": "string"}
+        if not shape.patterns and self._is_json and shape.min_size and shape.max_size is None:
+            return {"type": "string", "pattern": f"^{self._pattern(string_regex(shape))}$"}
+        if not shape.patterns:
+            if self._is_json and shape.max_size:  # counting escapes too would take xgrammar 50 ms a token
+                self._narrowed(shape, "maxLength", "no quotes, backslashes or line breaks")
+            shortest = {"minLength": shape.min_size} if shape.min_size else {}
+            return {"type": "string"} | shortest | ({} if shape.max_size is None else {"maxLength": shape.max_size})
         longest = math.inf if shape.max_size is None else shape.max_size
-        for candidate in _candidates(shape):
+        for candidate, is_narrower in _candidates(shape):
             least, most = _widths(candidate)
             if shape.min_size <= least <= most <= longest and _keeps_to_patterns(candidate, shape):
+                if is_narrower:
+                    self._narrowed(shape, "format", "only the commonest forms")
                 return {"type": "string", "pattern": f"^{self._pattern(candidate)}$"}
         raise _refusal(shape, "maxLength", "minLength", "pattern")
+
+    def _narrowed(self, shape: Shape, keyword: str, allowed: str) -> None:
+        place = shape.pointers.get(keyword, "#")
+        self._warnings.append(f"in this structural tag, the string with {keyword!r} at {place} can have {allowed}")
 
     def _pattern(self, texts: Regex) -> str:
         """xgrammar applies a pattern to a string's JSON text, not to its value."""
@@ -148,18 +161,19 @@ def _escaped(code: int) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\u{{{code:x}}}"
 
 
-def _candidates(shape: Shape) -> Iterator[Regex]:
-    """Sets of strings that may lie within all that the shape demands, since xgrammar cannot intersect them."""
-    if not shape.patterns:
-        yield string_regex(shape)
+def _candidates(shape: Shape) -> Iterator[tuple[Regex, bool]]:
+    """Sets of strings that may lie within all that the shape demands, since xgrammar cannot intersect them.
+
+    Each comes with whether it is narrower than the schema.
+    """
     for pattern in shape.patterns:
         if isinstance(texts := pattern.regex, Repeat) and isinstance(texts.part, Characters):
             limits = [limit for limit in (texts.most, shape.max_size) if limit is not None]
-            yield Repeat(texts.part, max(texts.least, shape.min_size), min(limits, default=None))
+            yield Repeat(texts.part, max(texts.least, shape.min_size), min(limits, default=None)), False
         elif texts:
-            yield texts
+            yield texts, False
         if pattern.format in _EVERYDAY:
-            yield read_pattern(_EVERYDAY[pattern.format]).regex or regex.NO_TEXT
+            yield read_pattern(_EVERYDAY[pattern.format]).regex or regex.NO_TEXT, True
 
 
 def _keeps_to_patterns(texts: Regex, shape: Shape) -> bool:
