@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 CONSTRAINTS = ROOT / "constraints.txt"
-PLATFORMS = ("x86_64-manylinux_2_28", "aarch64-manylinux_2_28")
+PLATFORMS = ("x86_64-manylinux_2_31", "aarch64-manylinux_2_31")  # the oldest for which llguidance has wheels
 PYTHONS = ("3.11", "3.12", "3.13")
 LEFT_TO_TORCH = ("nvidia-", "cuda-")
 

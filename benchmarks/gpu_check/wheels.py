@@ -14,7 +14,7 @@ FOLDER = ROOT / ".wheels"
 MOST_BYTES = 64 << 20  # for the wheels and the source tree together
 
 _PYTHON = (3, 12)
-_PLATFORMS = [f"manylinux{glibc}_x86_64" for glibc in ("_2_28", "_2_27", "_2_24", "_2_17", "2014")]
+_PLATFORMS = [f"manylinux{glibc}_x86_64" for glibc in ("_2_31", "_2_28", "_2_27", "_2_24", "_2_17", "2014")]
 # Each with what it requires beyond such a host. pip cannot work that out without downloading torch too.
 _PACKAGES = {
     "cryptography": ["cffi", "pycparser"],

@@ -13,6 +13,8 @@ from outrider.grammars.tokenizer import LarkTokenizer
 Bitmask = NDArray[np.int32]
 """[1, words]: a bit for each token."""
 
+_MAX_FORCED_BYTES = 128
+
 
 class Matcher(Protocol):
     """What is accepted is one step. What is refused changes nothing."""
@@ -34,6 +36,7 @@ class LarkMatcher:
         self._matcher = matcher
         self._steps: list[int] = []  # the tokens that llguidance took for each
         self._ended = False
+        self._masked_at = 0  # the number of steps at llguidance's latest mask
         self._check()
 
     def accept_token(self, token: int) -> bool:
@@ -64,19 +67,39 @@ class LarkMatcher:
 
     def fill_next_token_bitmask(self, words: Bitmask) -> None:
         """Bits beyond the vocabulary mean nothing."""
-        words[0] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, count=words.shape[1])
-        self._check()
+        words[0] = np.frombuffer(self._mask(), np.int32, count=words.shape[1])
 
     def find_jump_forward_string(self) -> str:
-        """Up to a control token. Raises `UnicodeError` if it starts or ends inside a character."""
-        return self._matcher.compute_ff_bytes().partition(b"\xff")[0].decode()
+        """Raises `UnicodeError` if it starts or ends inside a character.
+
+        It is read from the masks, since llguidance's own has no bound on its length.
+        """
+        forced = b""
+        try:
+            while len(forced) < _MAX_FORCED_BYTES and not self._matcher.is_accepting():
+                byte = self._tokenizer.only_byte(self._mask())
+                if not byte or not self.accept_string(byte):
+                    break
+                forced += byte
+        finally:
+            self.rollback(len(forced))
+        return forced.decode()
 
     def _accept(self, tokens: list[int]) -> bool:
         if self._ended or self._matcher.validate_tokens(tokens) < len(tokens):
             return False
+        if self._masked_at > len(self._steps):
+            # llguidance keeps its latest mask through a rollback, and would give it again on another branch that
+            # reaches the same depth. A mask from here replaces it.
+            self._mask()
         self._matcher.consume_tokens(tokens)
         self._steps.append(len(tokens))
         return True
+
+    def _mask(self) -> bytes:
+        mask, self._masked_at = self._matcher.compute_bitmask(), len(self._steps)
+        self._check()
+        return mask
 
     def _check(self) -> None:
         if self._matcher.is_error():

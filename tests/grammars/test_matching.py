@@ -1,0 +1,82 @@
+"""A matcher that walks a draft's tree, forwards and back, answers as one that has only gone forwards."""
+
+import random
+
+import numpy as np
+import pytest
+
+from outrider.grammars.source import GrammarSource, SchemaRule
+from outrider.text.vocabulary import Vocabulary
+from tests.support.grammars import Grammars
+from tests.support.schemas import INTEGER, STRING, obj
+
+WORDS = [b'{"', b'":', b'",', b'"}', b'":"', b"ab", b"<c>", b"</c>", b'", "', b"\xc3", b"\xa9", b"\xff", b"12"]
+PIECES = [*(bytes([byte]) for byte in b'{}[]":, abc<>/12\\n'), *WORDS, b"<|start|>", b"<|end|>", b"<|stop|>"]
+VOCABULARY = Vocabulary(PIECES, frozenset(range(len(PIECES))[-3:]), frozenset(range(len(PIECES))[-2:]))
+VALUE = SchemaRule(
+    {"anyOf": [obj(a=STRING, ab=INTEGER), obj(b=STRING, c={"type": "array", "items": STRING | {"maxLength": 2}})]},
+    any_order=True,
+)
+SOURCES = [
+    GrammarSource("start: value", {"value": VALUE}),
+    GrammarSource('start: (to value "</c>")* TEXT\nto[lazy]: TEXT "<c>"\nTEXT: /(?s:.*)/', {"value": VALUE}),
+    GrammarSource("start: value", {"value": VALUE}, {"type": "regex", "pattern": r'\{"[abc]{0,3}'}),
+]
+
+
+def allowed(matcher):
+    words = np.zeros((1, (len(PIECES) + 31) // 32), np.int32)
+    matcher.fill_next_token_bitmask(words)
+    return np.flatnonzero(np.unpackbits(words.view(np.uint8), count=len(PIECES), bitorder="little")).tolist()
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_rolling_back_and_forking_leave_no_trace(source):
+    language, rng = Grammars(VOCABULARY).compile(source), random.Random(0)
+    for _ in range(12):
+        matcher, tokens = language.start(), []
+        for _ in range(120):
+            if tokens and (matcher.is_terminated() or rng.random() < 0.15):
+                steps = rng.randint(1, min(4, len(tokens)))
+                matcher.rollback(steps)
+                del tokens[-steps:]
+            fresh = language.start()
+            assert all(map(fresh.accept_token, tokens))
+            expected = allowed(fresh)
+            if rng.random() < 0.6:  # a mask is not asked for at every step, and one may be cached
+                assert allowed(matcher) == expected, VOCABULARY.spell(tokens)
+            if rng.random() < 0.2:
+                assert matcher.find_jump_forward_string() == fresh.find_jump_forward_string()
+            if rng.random() < 0.1:
+                matcher = matcher.fork()
+            token = rng.choice(expected if rng.random() < 0.8 else range(len(PIECES)))
+            assert matcher.accept_token(token) == (token in expected), VOCABULARY.spell([*tokens, token])
+            tokens += [token] if token in expected else []
+
+
+def test_a_mask_after_a_rollback_is_not_the_one_of_the_abandoned_branch():
+    """Both strings leave the lexer in one state at one depth, but only after one of them may the object close."""
+    language = Grammars(VOCABULARY).compile(
+        GrammarSource("start: value", {"value": SchemaRule({"anyOf": [obj(a=STRING), obj(b=STRING, c=STRING)]})})
+    )
+    matcher = language.start()
+    assert matcher.accept_string(b'{"a":"ab')
+    assert PIECES.index(b'"}') in allowed(matcher)
+    matcher.rollback(1)
+    assert matcher.accept_string(b'{"b":"ab')
+    assert PIECES.index(b'"}') not in allowed(matcher)
+
+
+def test_the_text_that_must_come_next():
+    matcher = Grammars(VOCABULARY).compile(GrammarSource("start: v", {"v": SchemaRule(obj(abc=INTEGER))})).start()
+    assert matcher.accept_string(b'{"a')
+    before = allowed(matcher)
+    assert matcher.find_jump_forward_string() == 'bc"'
+    assert allowed(matcher) == before
+    assert matcher.accept_token(PIECES.index(b"b"))
+
+
+def test_the_text_that_must_come_next_is_bounded():
+    rule = SchemaRule(STRING | {"pattern": "^(a{30000}){30000}$"})
+    matcher = Grammars(VOCABULARY).compile(GrammarSource("start: v", {"v": rule})).start()
+    assert matcher.find_jump_forward_string() == '"' + "a" * 127
