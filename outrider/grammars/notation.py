@@ -1,12 +1,14 @@
 """How strings, keys and punctuation are written: as JSON, or with the delimiters of a model's own notation."""
 
 import json
+from collections.abc import Sequence
 
 from outrider.grammars.lark import Lark, as_any_json, as_json, as_text, quoted
-from outrider.grammars.regex import ANY_CHARACTER, Regex, Repeat
+from outrider.grammars.regex import ANY_CHARACTER, NO_TEXT, Regex, Repeat
 
 WHITE_SPACE = r"/[ \t\r\n]{0,16}|\r?\n[ \t]{0,64}/"
 """Bounded, so that a model cannot stall in it."""
+_LONG_STRING = 1000  # characters
 _BARE_KEY = r"/[^\x00-\x20:,<{}\[\]]+( +[^\x00-\x20:,<{}\[\]]+)*/"
 
 
@@ -53,8 +55,7 @@ class QuotedNotation(JsonNotation):
         return self._lark.terminal(quoted(self._quote + text + self._quote))
 
     def string(self, texts: Regex) -> str:
-        rest = ended_by(self._lark, self._lark.regex(texts, as_text), self._quote)
-        return self._lark.terminal(f"{quoted(self._quote)} {rest}")
+        return ended_by(self._lark, texts, self._quote, opening=self._quote)
 
     def key(self, key: str | Regex) -> str:
         if isinstance(key, str):
@@ -63,7 +64,19 @@ class QuotedNotation(JsonNotation):
         return self._lark.rule(self._lark.terminal(f'({bare}) ":" WS'), f"{self.string(key)} {self._colon}")
 
 
-def ended_by(lark: Lark, texts: str, end: str) -> str:
-    """A terminal for one of `texts` and then `end`, which must not occur earlier."""
-    too_long = lark.terminal(f"/(?s:.*)/ {quoted(end)} /(?s:.+)/")
-    return lark.terminal(f"(({texts}) {quoted(end)}) & ~{too_long}")
+def ended_by(lark: Lark, texts: Regex, end: str, excluded: Sequence[str] = (), opening: str = "") -> str:
+    """A symbol for one of `texts` that matches none of `excluded`, and then `end`, which must not occur earlier."""
+    allowed, closing = lark.regex(texts, as_text), quoted(end)
+    is_long = isinstance(texts, Repeat) and texts.part == ANY_CHARACTER and (texts.most or 0) > _LONG_STRING
+    if not is_long or any(pattern.endswith(".*)") for pattern in excluded):
+        parts = " & ".join([allowed, *(f"~/{pattern}/" for pattern in excluded)])
+        return lark.terminal(f"{quoted(opening)} ((({parts}) {closing}) & ~(/(?s:.*)/ {closing} /(?s:.+)/))")
+    # llguidance would search that intersection to its full length. A lazy lexeme stops at the first `end` by itself,
+    # so only the beginning needs to be kept from holding one.
+    assert isinstance(texts, Repeat)
+    anything = f"(~{lark.regex(NO_TEXT, as_text)})"  # any bytes, whose complement llguidance knows to be empty
+    refused = [*excluded, *([f"(?s:.){{0,{texts.least - 1}}}"] if texts.least else [])]
+    parts = " & ".join([f"({allowed} {closing})", *(f"~(/{pattern}/ {closing} {anything})" for pattern in refused)])
+    name = lark.new_name()
+    lark.define(f"{name}[lazy]", [lark.terminal(f"{quoted(opening)} ({parts})")])
+    return name

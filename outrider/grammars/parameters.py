@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from outrider.grammars.cases import string_regex
 from outrider.grammars.lark import Lark, as_text, quoted
 from outrider.grammars.notation import ended_by
-from outrider.grammars.regex import Regex
+from outrider.grammars.regex import Regex, choice
 from outrider.grammars.shapes import Node, Shape
 from outrider.grammars.source import READS_AS, ParameterTypes, TaggedParameters
 from outrider.grammars.values import ValueRules
@@ -65,11 +65,9 @@ class ParameterRules:
 
     def _strings(self, cases: list[Shape], kinds: frozenset[str]) -> list[str]:
         """Without the texts that would be read as another of these types."""
-        texts = [self._lark.regex(string_regex(case), as_text) for case in cases if case.kind == "string"]
-        if not texts:
-            return []
-        parts = [self._lark.terminal(*texts), *(f"~/{READS_AS[kind]}/" for kind in sorted(kinds - {"string"}))]
-        return [ended_by(self._lark, " & ".join(parts), self._tags.end)]
+        texts = [string_regex(case) for case in cases if case.kind == "string"]
+        excluded = [READS_AS[kind] for kind in sorted(kinds - {"string"})]
+        return [ended_by(self._lark, choice(*texts), self._tags.end, excluded)] if texts else []
 
     def _others(self, cases: list[Shape]) -> Iterator[str]:
         """A scalar and its end are one terminal: the lexer would not go back to it after trying a longer string."""

@@ -59,3 +59,11 @@ def test_strings_may_stand_between_delimiters():
     assert language.allows('{count:None,text:<q>a "b",\n}<q>,either:[1,2],an other:3}')
     assert not language.allows('{text:"a"}')
     assert not language.allows("{text:<q>a<q>,count:<q>1<q>}")
+
+
+def test_a_string_may_be_bounded_at_a_million_characters():
+    schema = {"properties": {"text": {"type": ["string", "integer"], "minLength": 2, "maxLength": 10**6}}}
+    language = schema_language(schema, parameters=TAGS)
+    texts = ["ab", "a\n</b>", "7", "a", "1.5", "a\n</parameter>", "ab\n</parameter>"]
+    assert [text for text in texts if language.allows(f"<parameter=text>\n{text}\n</parameter>")] == texts[:3]
+    assert schema_language(schema, quote="<q>").allows("{text:<q>ab<q>}")
