@@ -119,7 +119,7 @@ def within_the_limits() -> Iterator[Case]:
         "/v1/responses",
         lambda: {"input": "a", "max_output_tokens": 1, "text": {"format": {"type": "text", "x": [1.2e-200] * 500_000}}},
     )
-    yield _chat("28 tools, 20 MiB compiled", lambda: _tools(28))
+    yield _chat("256 tools", lambda: _tools(256))
     yield _post("/tokenize, 1 MiB", "/tokenize", lambda: {"prompt": _words(MIB), "return_token_strs": True})
     yield _post("/detokenize, a million ids", "/detokenize", lambda: {"tokens": _ids(1_000_000)})
     yield _completion("six of 1 MiB at once (each is refused)", lambda: {"prompt": _words(MIB)}, copies=6)

@@ -64,7 +64,8 @@ def has_unlisted_keys(schema: Any, value: Any) -> bool:
         yield from base.VALIDATORS["properties"](validator, listed, instance, own)
 
     plain = {key: part for key, part in schema.items() if key != "$schema"}  # or a `$ref` would undo the extension
-    list(jsonschema.validators.extend(base, {"properties": properties})(plain, registry=Registry()).iter_errors(value))
+    recording = jsonschema.validators.extend(base, {"properties": properties})  # type: ignore[no-untyped-call]
+    list(recording(plain, registry=Registry()).iter_errors(value))
     return any(instance.keys() - allowed[identity] for identity, instance in objects.items())
 
 

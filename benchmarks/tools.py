@@ -21,7 +21,7 @@ _NOUNS = (
         "table",
         "label",
         "comment",
-        "release",
+        "tag",
         "team",
         "job",
     ),
