@@ -1,12 +1,12 @@
 """Prompt files."""
 
 import codecs
-import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from outrider.bench.columns import is_request_field
 from outrider.errors import OutriderError
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
@@ -46,14 +46,6 @@ def read_prompts(path: Path, conversations: bool = False) -> list[Prompt]:
     return prompts
 
 
-@functools.cache
-def request_fields() -> frozenset[str]:
-    """The names that belong to a request over HTTP, as opposed to the other columns of a data set."""
-    from outrider.api.http.bodies import ChatBody, CompletionBody
-
-    return frozenset(name for body in (ChatBody, CompletionBody) for name in (*body.model_fields, *body.UNSUPPORTED))
-
-
 def _parse(line: str, where: str, conversations: bool) -> Prompt:
     try:
         row = json.loads(line)
@@ -70,5 +62,5 @@ def _parse(line: str, where: str, conversations: bool) -> Prompt:
     messages = row.get("messages")
     if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
         raise OutriderError(f'{where}: expected an object with a string "prompt", or a list of objects as "messages"')
-    fields = {name: row[name] for name in row.keys() & request_fields() - {"prompt", "messages", "model"}}
+    fields = {name: row[name] for name in row if is_request_field(name) and name not in ("prompt", "messages", "model")}
     return Prompt("", category, fields | request, messages)

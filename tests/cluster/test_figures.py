@@ -51,7 +51,8 @@ async def test_a_token_is_forced_when_every_answer_goes_on_with_its_text(target,
     rng, words = random.Random(seed), ["the", " herd", " her", " rides", " ride", "é", "è", "a", "b"]
     answers = ["".join(rng.choices(words, k=4)) * 2 + ending for ending in ("", " the") for _ in range(4)]
     answers += [answers[0] + " the herd"]
-    schemas = [({"choice": answers}, answers), ({"json": {"enum": answers}}, [f'"{each}"' for each in answers])]
+    plain = [each.replace("é", "e").replace("è", "f") for each in answers]  # which JSON has one spelling for
+    schemas = [({"choice": answers}, answers), ({"json": {"enum": plain}}, [f'"{each}"' for each in plain])]
     async with local_engine(target) as local:
         for schema, texts in schemas:
             fields = {"temperature": 1, "seed": seed, "n": 8, "return_token_origins": True}

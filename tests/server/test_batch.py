@@ -1,6 +1,7 @@
 """`outrider batch` with a real server, and with an engine of its own."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -12,6 +13,7 @@ from outrider.cli import main
 from tests.support.server import OUTRIDER, wait_until
 
 MESSAGES = [{"role": "user", "content": "the herd"}]
+NOT_ENFORCED = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
 ROWS = [
     {
         "custom_id": "a",
@@ -22,7 +24,10 @@ ROWS = [
     {"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "the herd"}},
     {"custom_id": "c", "method": "POST", "url": "/v1/responses", "body": {"input": "the herd"}},
     {"prompt": "the herd", "temprature": 1},
+    {"prompt": "the herd", "guided_json": {}},
     {"prompt": "the herd \ud800"},
+    {"url": "/v1/messages", "body": {"messages": MESSAGES}},
+    {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": NOT_ENFORCED}}},
     *[{"prompt": "the herd"}] * 12,  # more than the queue holds
 ]
 
@@ -47,16 +52,17 @@ def test_a_batch_gives_what_the_routes_give(server, long_model, tmp_path, files,
     command = [*OUTRIDER, "batch", *where, *files, "--max-tokens", "8", "--temperature", "0"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert (done.returncode, "Traceback" in done.stderr) == (3, False), done.stderr
-    assert "15 of 17 rows answered, 2 failed" in done.stderr
+    assert "17 of 20 rows answered, 3 failed" in done.stderr
     assert "line 4: temprature" in done.stderr
+    assert re.search(r"^warning: .*uniqueItems", done.stderr, re.MULTILINE)
 
     results = read(tmp_path)
-    assert [result["response"]["status_code"] for result in results] == [200] * 3 + [400] * 2 + [200] * 12
-    chat, completion, response, _, _, *plain = (result["response"]["body"] for result in results)
+    assert [result["response"]["status_code"] for result in results] == [200] * 3 + [400] * 3 + [200] * 14
+    chat, completion, response, _, _, _, message, _, *plain = (result["response"]["body"] for result in results)
     fields = {"model": "tiny", "max_tokens": 8, "temperature": 0}
     expected = server.openai.chat.completions.create(messages=MESSAGES, **fields).choices[0].message.content
     assert {ChatCompletion(**body).choices[0].message.content for body in (chat, *plain)} == {expected}
-    assert response["output"][0]["content"][0]["text"] == expected
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == expected
     assert (
         completion["choices"][0]["text"]
         == server.openai.completions.create(prompt="the herd", **fields).choices[0].text

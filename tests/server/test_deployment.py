@@ -197,8 +197,8 @@ def test_the_page_asks_for_the_key_and_shows_each_token_as_text(server, client):
         page.get_by_role("button", name="Send").click()
         page.wait_for_selector("#summary:not(:empty)")
         fields = {"structured_outputs": {"json": schema}, "temperature": 0, "max_tokens": 200}
-        answer = client.generate(messages=[{"role": "user", "content": markup}], **fields).text
-        assert page.text_content("#answer") == answer
+        answer = client.generate(messages=[{"role": "user", "content": markup}], return_token_origins=True, **fields)
+        assert page.text_content("#answer") == "".join(token.text for token in answer.token_origins)
         assert markup in "".join(page.locator("#answer .forced").all_text_contents())
         assert page.locator("img, #answer b").count() == 0
         assert re.match(r"[\d.]+ tokens a pass, or [\d.]+ without the \d+ forced · ", page.text_content("#summary"))
@@ -207,10 +207,19 @@ def test_the_page_asks_for_the_key_and_shows_each_token_as_text(server, client):
         page.wait_for_selector(f"#passes:has-text('all {stats['passes']} passes')")
         assert float(page.text_content("#per-pass")) == pytest.approx(stats["tokens_per_pass"], abs=0.006)
 
+        schema["properties"][markup] = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+        page.get_by_label("JSON schema").fill(json.dumps(schema))
+        page.get_by_role("button", name="Send").click()
+        page.wait_for_selector("#summary:not(:empty)")
+        loose = {"type": "json_schema", "json_schema": {"schema": schema}}
+        [warning] = client.generate("a", response_format=loose, max_tokens=1).warnings
+        assert ("uniqueItems" in warning, page.locator("#warnings li").all_text_contents()) == (True, [warning])
+        assert page.locator("img, #warnings li *").count() == 0
+
         page.get_by_label("JSON schema").fill(json.dumps({"type": markup}))
         page.get_by_role("button", name="Send").click()
         page.wait_for_selector("#error:not(:empty)")
-        assert page.locator("img, #error *, #answer *").count() == 0
+        assert page.locator("img, #error *, #answer *, #warnings *").count() == 0
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

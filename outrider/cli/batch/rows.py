@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from outrider.api.listening import MAX_REQUEST_BYTES
-from outrider.bench.prompts import request_fields
-from outrider.errors import nearest, unknown_key
+from outrider.bench.columns import is_request_field
+from outrider.errors import unknown_key
 
 ROUTES = ("chat/completions", "completions", "responses", "messages")  # under /v1
 
@@ -81,12 +81,12 @@ class RowReader:
     def _plain_request(self, fields: dict[str, Any], row: Row) -> tuple[str, dict[str, Any]]:
         """A null is how a table writes a cell that is empty."""
         request = fields.pop("request", None) or {}
-        row.columns = {name: value for name, value in fields.items() if not _is_for_the_request(name)}
+        row.columns = {name: value for name, value in fields.items() if not is_request_field(name)}
         if row.custom_id is None:
             row.custom_id = row.columns.pop("id", None)
         if not isinstance(request, dict):
             raise ValueError('"request" must be an object')
-        body = {name: value for name, value in fields.items() if _is_for_the_request(name) and value is not None}
+        body = {name: value for name, value in fields.items() if is_request_field(name) and value is not None}
         body |= request
         if ("prompt" in body) == ("messages" in body):
             raise ValueError('it must have exactly one of "prompt", "messages" and "body"')
@@ -144,9 +144,3 @@ def _openai_request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if not isinstance(fields["body"], dict):
         raise ValueError('"body" must be an object')
     return route, fields["body"]
-
-
-@functools.lru_cache(maxsize=256)
-def _is_for_the_request(key: str) -> bool:
-    """A misspelt field is, so that the server refuses it. Such names as prompt_id are left to the data set."""
-    return key in request_fields() or nearest(key, request_fields() - {"prompt", "messages", "model"}) is not None
