@@ -128,6 +128,11 @@ def test_a_template_that_takes_one_call_gets_each_with_its_result():
     assert '<|start|>functions.time to=assistant<|channel|>commentary<|message|>"W4W"' in real("gptoss").text(messages)
 
 
+def test_gpt_oss_is_shown_the_reasoning_before_its_call():
+    messages = [user("?"), assistant(None, call("a", "time", {}), reasoning="W1W"), result("a", "noon")]
+    assert "<|channel|>analysis<|message|>W1W<|end|>" in real("gptoss").text(messages, tools=TOOLS)
+
+
 STRICT = """{{ tools | tojson }}{% set ns = namespace(turn=0) %}{% for m in messages %}
 {%- if m.role != 'tool' and not m.tool_calls %}
     {{- raise_exception('roles must alternate') if (m.role == 'user') != (ns.turn % 2 == 0) }}

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from outrider.api.chat.formats.grammar import tool_grammar
+from outrider.api.chat.formats.granite import GRANITE
 from outrider.api.chat.formats.harmony import HARMONY
 from outrider.api.chat.formats.hermes import HERMES
 from outrider.api.chat.formats.llama3 import LLAMA3
@@ -127,7 +128,7 @@ def test_what_outrider_writes_is_read_back_with_the_text_around_it(style):
     for _ in range(15):
         calls = random_calls(rng, 1 if style is HARMONY else 3)
         assert same(read(written(style, calls)), ("", calls))
-        trigger, after = (style.triggers[0], "") if style.bare else ("", " and [so on")
+        trigger, after = "" if style.writes_trigger else style.triggers[0], "" if style.bare else " and [so on"
         text = f" One <tool {{two\n{trigger}{written(style, calls)}{after}"
         assert same(read(text), (f" One <tool {{two{after}", calls))
     for text in ("", " \n", "No {need} <for> [it]. ", style.triggers[0][:-1]):
@@ -162,7 +163,8 @@ def test_beside_a_json_format_the_answer_is_calls_or_a_value(style):
     read, calls = Reading(style, "either", value={}), [("get", {"count": 1})]
     assert read("\n" + written(style, calls)) == ("", calls)
     assert read(written(style, [("get", {"count": "x"})])) is None
-    for value in ({"name": "get"}, {"name": "x", "age": 1}, {"type": "a"}, {}, [True], True, written(style, calls)):
+    objects = [{"name": "get"}, {"name": "x", "age": 1}, {"type": "a"}, {}]
+    for value in (*objects, objects, [True], True, written(style, calls)):
         for text in (json.dumps(value), "\n" + json.dumps(value, indent=2, ensure_ascii=False)):
             assert read(text) == (text.lstrip(), [])
     assert read("No.") is None
@@ -175,6 +177,8 @@ def test_beside_a_json_format_the_answer_is_calls_or_a_value(style):
         (LLAMA3, '{"type": "function", "name": "get", "parameters": {"count": 1}}'),
         (LLAMA3, '<|python_tag|>{"name":"get","arguments":{"count":1}}'),
         (LLAMA3, '\n{\n    "name": "get",\n    "parameters": {\n        "count": 1\n    }\n}\n'),
+        (GRANITE, '<tool_call>[{"name": "get", "arguments": {"count": 1}}]'),
+        (GRANITE, '[\n  {"name": "get", "arguments": {"count": 1}}\n]\n'),
         (HERMES, '<tool_call>{"name":"get","arguments":{"count":1}}</tool_call>'),
         (HARMONY, '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"count":1}'),
         (HARMONY, '<|channel|>commentary to=functions.get<|message|>{"count":1}'),

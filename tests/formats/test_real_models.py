@@ -17,7 +17,7 @@ TOOLS = [
     ("model", "flags", "opening"),
     [
         ("HuggingFaceTB/SmolLM3-3B", ["--quantization", "int8"], "<tool_call>"),
-        ("ibm-granite/granite-3.1-1b-a400m-instruct", [], ">["),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", [], '[{"name"'),
     ],
 )
 def test_a_tool_loop(model, flags, opening):

@@ -29,7 +29,8 @@ class ToolFormat:
     closing: Markup | str = NOTHING
 
     bare: bool = False  # a block that starts the answer needs no trigger, and any block ends the answer
-    # Set if a bare call is a JSON object, as an answer can be. Then it is a call only once a tool's arguments begin.
+    writes_trigger: bool = True  # or else such a block usually has none
+    # Set if a bare block is JSON, as an answer can be. Then it is a call only once a tool's arguments begin.
     # These are its Lark symbols before and after the quoted name: see `grammar.py`.
     json_header: tuple[str, str] | None = None
     back_to_text: str = ""  # after a trigger, in place of the rest of a block
@@ -63,7 +64,7 @@ class ToolFormat:
 
     def write(self, calls: Sequence[tuple[str, str]], mark: Callable[[str], str] = str) -> str:
         """`calls` are names, and arguments as JSON. `mark` is applied to all text that is the format's own."""
-        written = mark(("" if self.bare else self.triggers[0]) + self.to_first_name.written)
+        written = mark((self.triggers[0] if self.writes_trigger else "") + self.to_first_name.written)
         next_block = f"{self.to_end.written}\n{self.triggers[0]}{self.to_first_name.written}"
         between = mark(self.to_next_name.written if self.to_next_name else next_block)
         after_name = mark(markup(self.after_name).written)

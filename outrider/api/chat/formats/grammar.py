@@ -14,7 +14,7 @@ from outrider.api.chat.formats.markup import BLANK, Markup, markup, one_of
 from outrider.api.schema.prompts import Function
 from outrider.grammars.source import GrammarSource, SchemaRule
 
-_TERMINALS = {"TEXT": "/(?s:.*)/", "OPEN": '"{" WS', "COLON": 'WS ":" WS', "COMMA": 'WS "," WS'}
+_TERMINALS = {"TEXT": "/(?s:.*)/", "OPEN": '"{" WS', "OPEN_LIST": '"[" WS', "COLON": 'WS ":" WS', "COMMA": 'WS "," WS'}
 
 
 def rule_name(index: int) -> str:

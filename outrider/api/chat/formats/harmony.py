@@ -18,6 +18,7 @@ HARMONY = ToolFormat(
     before_name=one_of(_COMMENTARY + _RECIPIENT, _RECIPIENT),
     after_name=optional(_COMMENTARY) + one_of(" <|constrain|>json", "<|constrain|>json", " json", "") + "<|message|>",
     bare=True,
+    writes_trigger=False,
     back_to_text=_FINAL,
     end_tokens=("<|call|>",),
     call_tags=(_COMMENTARY + _RECIPIENT, _RECIPIENT),

@@ -16,6 +16,7 @@ LLAMA3 = ToolFormat(
     separator=optional(";") + NEWLINE,
     closing=GAP,
     bare=True,
+    writes_trigger=False,
     json_header=(r'OPEN ("\"type\"" COLON "\"function\"" COMMA)? "\"name\"" COLON', f"COMMA /{_KEY.pattern}/"),
     instruction='{"name": function name, "parameters": ',
     end_tokens=("<|eom_id|>",),
