@@ -81,8 +81,9 @@ class TestRealTemplate:
                 made = call("abcdefghi", "f", arguments)
                 decoded = made | {"function": {"name": "f", "arguments": arguments}}
                 messages += [assistant("", made), result("abcdefghi", text())]
-                theirs += [assistant("", decoded), messages[-1]]
-                fields["tools"] = [tool("f", description=text(), parameters={"type": "object", "properties": {}})]
+                theirs += [assistant("", decoded if traits.object_arguments else made), messages[-1]]
+                described = tool("f", description=text(), parameters={"type": "object", "properties": {}})
+                fields["tools"] = [described] if traits.tools else []
             if not traits.string_content:
                 theirs = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in theirs]
             settings = {"enable_thinking": rng.random() < 0.5}

@@ -16,7 +16,7 @@ def test_a_templates_own_formats_are_found(name, caplog):
     template = ChatTemplate(tokenizer_of(name))
     reasoning = template.reasoning_format
     assert (template.tool_format.names[0], reasoning and reasoning.start) == formats_of(name)
-    assert template.traits.calls
+    assert template.traits.calls == (name != "deepseekv3")  # which garbles all but the first turn with calls
     assert not caplog.messages
 
 

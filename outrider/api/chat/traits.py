@@ -160,6 +160,10 @@ class Prober:
         tools = is_native and bool(self.tool_description())
         calls = is_native and self.shows(calling(call), "probe_call")
         other = _call(call["function"]["arguments"], _OTHER_ID, "probe_other")
+        with_content = [*calling(call, word="beside"), _RESULT]
+        # DeepSeek R1's template opens only the first turn with calls, and loses the text of later ones.
+        if self.shows(with_content) and not self.shows([*with_content, *calling(other, word="again")[1:]]):
+            calls = False
         written = [_USER, {"role": "assistant", "content": style.write([("probe_call", _STRING)])}]
 
         asked = calling(call) if calls else [_USER, _ANSWER]
@@ -168,7 +172,6 @@ class Prober:
         # A template that does without a name leaves out the words around it too, and not just the name.
         name_is_optional = named == unnamed or len(named) - len(unnamed) > len(_RESULT["name"])
         long_id = "call_" + _ID
-        with_content = [*calling(call, word="beside"), _RESULT]
         reasoned = calling(call, word="beside", **_THOUGHT)
 
         before = {"system": [], "user": [_USER], "assistant": [_USER, _ANSWER], "tool": [*asked, _RESULT]}
