@@ -3,7 +3,7 @@ BIN := .venv/bin
 # With BIN given, that environment is used as it is.
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 
-.PHONY: install demo test test-slow test-cluster test-gpu bench-gpu gpu-check gpu-wheels lint check-pins format protos
+.PHONY: install demo test test-slow test-cluster test-clients test-gpu bench-gpu gpu-check gpu-wheels lint check-pins format protos
 
 install: $(READY)
 
@@ -27,6 +27,21 @@ test-slow: $(READY)
 
 test-cluster: $(READY)
 	$(BIN)/pytest -m cluster --exitfirst tests/deploy
+
+CLIENTS := build/clients
+
+$(CLIENTS)/.ready: tests/clients/requirements.txt tests/clients/package.json
+	@node -e 'process.exit(+(parseInt(process.versions.node) < 22))' || { echo "Node.js 22 or newer is needed"; exit 1; }
+	$(PYTHON) -m venv $(CLIENTS)/venv
+	$(CLIENTS)/venv/bin/pip install --requirement tests/clients/requirements.txt
+	cp tests/clients/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS) --no-audit --no-fund
+	touch $@
+
+# The namespace has only loopback, so no client can reach its maker.
+test-clients: $(READY) $(CLIENTS)/.ready
+	OUTRIDER_CLIENTS=$(CLIENTS) unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/pytest tests/clients/check_clients.py'
 
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "This needs a GPU and a CUDA build of torch")'

@@ -77,6 +77,16 @@ async def test_a_tool_loop(api, stream):
     assert places == sorted(places)
 
 
+async def test_the_tool_runner_goes_on_though_its_thread_is_not_kept(api):
+    @anthropic.beta_async_tool
+    async def count(after: int) -> str:
+        return f"reached {after + 1}"
+
+    api.says = lambda prompt: "Done." if "reached 2" in prompt else call("count", after=prompt.count("reached"))
+    message = await api.anthropic.beta.messages.tool_runner(**BASE, tools=[count], max_iterations=4).until_done()
+    assert (message.content[0].text, "the herd" in api.prompt, "reached 1" in api.prompt) == ("Done.", True, True)
+
+
 async def test_tool_choice(api):
     async def blocks(**choice):
         return [getattr(b, "name", b.type) for b in (await create(api, tools=TOOLS, tool_choice=choice)).content]

@@ -11,7 +11,7 @@ from outrider.errors import (
     UnknownModelError,
 )
 
-NOT_FOUND = "not_found"  # an error's code
+NOT_FOUND, THREAD_NOT_FOUND = "not_found", "thread_not_found"  # errors' codes
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 _KINDS: dict[type[RequestError], tuple[int, str]] = {
@@ -25,7 +25,7 @@ _KINDS: dict[type[RequestError], tuple[int, str]] = {
 
 
 def status_of(error: RequestError) -> int:
-    return 404 if error.code == NOT_FOUND else _KINDS[type(error)][0]
+    return 404 if error.code in (NOT_FOUND, THREAD_NOT_FOUND) else _KINDS[type(error)][0]
 
 
 def message_of(error: RequestError) -> str:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from starlette.datastructures import Headers
 
 from outrider.api.guard import Guard
-from outrider.api.http.errors import message_of, status_of
+from outrider.api.http.errors import THREAD_NOT_FOUND, message_of, status_of
 from outrider.api.http.protocol import HttpProtocol, named_head
 from outrider.api.http.replies import Json
 from outrider.api.served_model import ServedModel
@@ -56,6 +56,9 @@ class AnthropicProtocol(HttpProtocol):
 
 def _error(error: RequestError, status: int) -> Json:
     message = message_of(error)
-    if error.code == "context_length_exceeded":  # the protocol has no codes, so its clients look for these words
+    if error.code == "context_length_exceeded":  # the protocol has no code for it, so its clients look for these words
         message = f"prompt is too long: {message}"
-    return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}}
+    fields: Json = {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}
+    if error.code == THREAD_NOT_FOUND:
+        fields["details"] = {"error_code": THREAD_NOT_FOUND}
+    return {"type": "error", "error": fields}

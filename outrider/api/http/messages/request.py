@@ -6,12 +6,14 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from outrider.api.http.bodies import ONE_PLAIN_CHOICE, Body, TranslatedChat, left_out
+from outrider.api.http.errors import THREAD_NOT_FOUND
 from outrider.api.http.messages.blocks import AnyTool, Blocks, BuiltInTool, CustomTool, Text, Tool
 from outrider.api.http.messages.conversation import Turn, TurnConfig, available_tools, chat_messages
 from outrider.api.http.replies import Json
 from outrider.api.schema.base import FieldError, JsonObject, Refusals, Schema, Unsupported
 from outrider.api.schema.options import Stops
 from outrider.api.schema.prompts import MAX_MESSAGES, MAX_TOOLS, NO_TOOLS
+from outrider.errors import InvalidRequestError
 
 OWN_NAMES = {"response_format": "output_config.format"}
 
@@ -63,6 +65,13 @@ class ContextManagement(Schema):
         return all(edit.get("keep") in ("all", {"type": "all"}) for edit in self.edits)
 
 
+class Thread(Schema):
+    """Anthropic's SDK starts one by default. Told that it was not found, it sends the whole conversation again."""
+
+    type: Literal["create", "continue"]
+    previous_message_id: str | None = None
+
+
 class CountBody(Body):
     """It takes Outrider's own fields too, such as `seed` and `speculation`."""
 
@@ -73,7 +82,6 @@ class CountBody(Body):
     UNSUPPORTED: ClassVar[Refusals] = ONE_PLAIN_CHOICE | {
         "container": Unsupported(NO_TOOLS),
         "mcp_servers": Unsupported(NO_TOOLS, ([],)),
-        "thread": Unsupported(_NO_STATE),
         "resumption": Unsupported(_NO_STATE, ({"type": "disabled"},)),
         "compaction": Unsupported("ask the model for a summary instead"),
         "truncate_prompt_tokens": Unsupported("here max_tokens gives way to the prompt"),
@@ -92,6 +100,7 @@ class CountBody(Body):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older name of output_config.format
     context_management: ContextManagement = ContextManagement()
+    thread: Thread = Thread(type="create")
     chat_template_kwargs: JsonObject = Field(default={})
 
     @field_validator("system")
@@ -116,6 +125,8 @@ class CountBody(Body):
 
     def as_chat(self) -> TranslatedChat:
         """`max_tokens` is left for the engine to take as a default, which it lowers to the room that there is."""
+        if self.thread.type == "continue":
+            raise InvalidRequestError(f"thread: was not found: {_NO_STATE}", "thread", THREAD_NOT_FOUND)
         messages = self._messages()
         fields = self._thinking() | {
             "messages": messages,
