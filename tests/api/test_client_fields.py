@@ -12,10 +12,11 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
-from outrider.api.generation import Generation
-from outrider.api.http.bodies import ChatBody
-from outrider.api.http.messages.request import MessagesBody
-from outrider.api.http.responses.request import ResponsesBody, translate
+import outrider
+from outrider.api.engine import EngineSlot
+from outrider.api.grpc_service import serving_grpc
+from outrider.api.guard import Guard
+from tests.support.local import until
 from tests.support.scripted import MODEL, WEATHER, call, events_of
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -160,30 +161,6 @@ async def test_allowed_tools_narrows_the_calls_and_leaves_the_prompt(api):
     assert await called(tool_choice=allowing("auto")) == []
 
 
-async def test_strict_reaches_the_engine_in_every_protocol(api):
-    for strict in (False, True):
-        function, schema = {"name": "a", "strict": strict}, {"schema": {}, "strict": strict}
-        by_chat = {"tools": [{"function": function}], "response_format": {"type": "json_schema", "json_schema": schema}}
-        body = ResponsesBody.parse(
-            {
-                "input": "a",
-                "tools": [{"type": "function"} | function],
-                "text": {"format": {"type": "json_schema"} | schema},
-            }
-        )
-        by_messages = {
-            "tools": [function | {"input_schema": {}}],
-            "output_config": {"format": {"type": "json_schema", "schema": {}}},
-        }
-        chats = [
-            ChatBody.parse({"messages": ASK} | by_chat),
-            translate(body, [body.input[0].item()], api.local.engine.model).chat,
-            MessagesBody.parse(BODIES["/v1/messages"] | by_messages).as_chat(),
-        ]
-        assert [each.callable_tools[0].strict for each in chats] == [strict] * 3
-        assert [each.response_format.json_schema.strict for each in chats] == [strict, strict, True]
-
-
 async def test_reasoning_has_both_of_its_names(api):
     api.says = "<think>hm</think>\n\nyes"
     message = (await chat(api, reasoning_config={})).json()["choices"][0]["message"]
@@ -194,16 +171,55 @@ async def test_reasoning_has_both_of_its_names(api):
         assert message[name] == "".join(delta.get(name, "") for delta in deltas) == "hm"
 
 
-@pytest.mark.parametrize("route", BODIES)
-async def test_every_protocol_shows_warnings_only_when_there_are_any(api, route, monkeypatch):
-    body = BODIES[route]
-    assert not [
-        1 for stream in (False, True) if "warnings" in (await api.http.post(route, json=body | {"stream": stream})).text
+UNIQUE = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}  # beyond any grammar
+
+
+def with_unique_items(strict):
+    function, schema = {"name": "label", "strict": strict}, {"schema": UNIQUE, "strict": strict}
+    return [
+        ("/v1/chat/completions", {"tools": [{"function": function | {"parameters": UNIQUE}}]}),
+        ("/v1/completions", {"response_format": {"type": "json_schema", "json_schema": schema}}),
+        ("/v1/responses", {"tools": [function | {"type": "function", "parameters": UNIQUE}]}),
+        ("/v1/responses", {"text": {"format": {"type": "json_schema"} | schema}}),
+        ("/v1/messages", {"tools": [function | {"input_schema": UNIQUE}]}),
     ]
-    monkeypatch.setattr(Generation, "warnings", property(lambda _: ["mind"], lambda *_: None), raising=False)
-    assert (await api.http.post(route, json=body)).json()["warnings"] == ["mind"]
-    _, first = events_of(await api.http.post(route, json=body | {"stream": True}))[0]
-    assert first.get("response", first.get("message", first))["warnings"] == ["mind"]
+
+
+@pytest.mark.parametrize(("route", "fields"), with_unique_items(strict=False))
+async def test_every_protocol_shows_warnings_only_when_there_are_any(api, route, fields):
+    for stream in (False, True):
+        assert "warnings" not in (await api.http.post(route, json=BODIES[route] | {"stream": stream})).text
+    [warning] = (await api.http.post(route, json=BODIES[route] | fields)).json()["warnings"]
+    assert "uniqueItems" in warning
+    _, first = events_of(await api.http.post(route, json=BODIES[route] | fields | {"stream": True}))[0]
+    assert first.get("response", first.get("message", first))["warnings"] == [warning]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        *with_unique_items(strict=True),
+        ("/v1/messages", {"output_config": {"format": {"type": "json_schema", "schema": UNIQUE}}}),
+    ],
+)
+async def test_every_protocol_refuses_what_strict_cannot_keep(api, route, fields):
+    reply = await api.http.post(route, json=BODIES[route] | fields)
+    message = reply.json()["error"]["message"]
+    assert (reply.status_code, message.startswith(*fields), "uniqueItems" in message) == (400, True, True)
+
+
+async def test_grpc_has_the_warnings_and_counts_its_refusals(api):
+    [(_, lenient), *_], [(_, strict), *_] = with_unique_items(False), with_unique_items(True)
+    guard = Guard()
+    async with (
+        serving_grpc(EngineSlot(api.local.engine), guard, "127.0.0.1", 0) as listener,
+        outrider.AsyncClient(f"127.0.0.1:{listener.port}") as client,
+    ):
+        [warning] = (await client.generate(messages=ASK, max_tokens=1, **lenient)).warnings
+        with pytest.raises(outrider.InvalidRequestError, match="uniqueItems"):
+            await client.generate(messages=ASK, **strict)
+        await until(lambda: guard.refusals)
+    assert ("uniqueItems" in warning, guard.refusals) == (True, {("invalid_grammar", "tools"): 1})
 
 
 async def test_a_field_without_effect_draws_a_warning(api):

@@ -282,6 +282,10 @@ async def test_models_and_what_is_not_found(api):
         assert error.value.body["error"]["type"] == "not_found_error"
 
 
+def nested_results(depth):
+    return {"type": "tool_result", "tool_use_id": "1", "content": [nested_results(depth - 1)]} if depth else text("a")
+
+
 def user(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
@@ -306,6 +310,7 @@ def user(*blocks):
             "messages.0.content.0.content.0",
         ),
         (user(text("\ud800")), "messages: has a lone surrogate"),
+        (user(nested_results(300)), "messages.0.content.0.content.0: a result may hold only"),
         ({"system": [{"type": "thinking"}]}, "system: may hold only"),
         ({"tools": [{"name": "f"}]}, "tools.0.input_schema"),
         ({"tools": [{"name": "f", "parameters": {}}]}, "tools.0.parameters: is not a known field; use input_schema"),

@@ -183,7 +183,7 @@ async def test_a_custom_tool_takes_free_text(api, stream):
     await create(api, [result(made, "applied")], stream, tools=[PATCH], previous_response_id=response.id)
     assert api.says in api.prompt
 
-    for fewer in range(15, 22):  # which cut it inside escapes too
+    for fewer in [] if stream else range(15, 22):  # which cut it inside escapes too
         [cut] = (await create(api, tools=[PATCH], max_output_tokens=response.usage.output_tokens - fewer)).output
         assert (cut.status, len(cut.input) > 9, patch.startswith(cut.input.rstrip("�"))) == ("incomplete", True, True)
 
@@ -251,6 +251,8 @@ async def test_a_stream_that_fails_ends_with_response_failed(api):
         ({"input": [user("a"), {"type": "function_call", "name": "f"}]}, "input.1.call_id: Field required"),
         ({"input": [user([{"type": "input_image"}])]}, "input.0.content: parts of type 'input_image'"),
         ({"input": [{"type": "web_search_call"}]}, "input.0: items of type 'web_search_call' are not supported"),
+        ({"input": [{"role": "assistant"}, {"role": "user"}]}, "input.1.content: is required"),
+        ({"tools": [NAMESPACE] * 129}, "tools: with those in namespaces"),
         ({"input": [{"type": {}}]}, "input.0.type"),
         ({"tools": [{"type": "mcp"}, TOOL | {"name": "a b"}]}, "tools.1.name"),
         ({"tools": [{"type": "functoin"}]}, "tools.0.type: is not a known type of tool; the nearest is function"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import replace
 
 import anthropic
 import httpx
@@ -10,6 +11,7 @@ import openai
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http.server import serving_http
+from outrider.grammars.compiler import GrammarCompiler
 from tests.support import tiny
 from tests.support.local import local_engine, script
 
@@ -56,11 +58,13 @@ class Scripted:
 
 @contextlib.asynccontextmanager
 async def scripted_server(model, draft=None, *, api_key=None, **flags):
-    guard = Guard(api_key)
-    async with (
-        local_engine(model, draft, served_model_name=MODEL, **flags) as local,
-        serving_http(EngineSlot(local.engine), guard, "127.0.0.1", 0) as listener,
-    ):
-        server = Scripted(local, f"http://127.0.0.1:{listener.port}", guard)
-        async with server.http, server.openai, server.anthropic:
-            yield server
+    async with local_engine(model, draft, served_model_name=MODEL, **flags) as local:
+        guard, compiler = Guard(api_key), GrammarCompiler(local.engine.model.vocabulary)
+        local.engine = replace(local.engine, grammars=compiler)  # the real one, for its errors
+        try:
+            async with serving_http(EngineSlot(local.engine), guard, "127.0.0.1", 0) as listener:
+                server = Scripted(local, f"http://127.0.0.1:{listener.port}", guard)
+                async with server.http, server.openai, server.anthropic:
+                    yield server
+        finally:
+            await compiler.close()

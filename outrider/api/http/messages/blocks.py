@@ -137,9 +137,17 @@ class ToolReference(Block):
         return f"The tool {self.tool_name} is now available."
 
 
+def _result_kind(block: Json) -> type[Block]:
+    if (kind := _block_kind(block)) not in (Text, Document, SearchResult, ToolReference):
+        raise ValueError("a result may hold only text, documents, search results and references to tools")
+    return kind
+
+
 class ToolResult(Block):
     tool_use_id: str
-    content: Blocks = Field(default=[])
+    content: Annotated[list[Annotated[Block, one_of(_result_kind)]], BeforeValidator(_text_as_block)] = Field(
+        default=[], fail_fast=True
+    )
     is_error: bool = False
 
 

@@ -45,8 +45,6 @@ class Turn(Echoed):
         for index, block in enumerate(self.content):
             if (role := _ROLE_OF.get(type(block), self.role)) != self.role:
                 raise FieldError(f"content.{index}", f"belongs in a message with the role {role!r}")
-            if isinstance(block, ToolResult) and any(part.as_text() is None for part in block.content):
-                raise FieldError(f"content.{index}.content", "may hold only text, documents and references to tools")
         return self
 
 

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from outrider.api.http.replies import Json
 from outrider.api.http.responses.tools import flat_name
-from outrider.api.schema.base import Echoed, JsonObject, Refusals, Unsupported, one_of
+from outrider.api.schema.base import Echoed, FieldError, JsonObject, Refusals, Unsupported, one_of
 from outrider.api.schema.prompts import MAX_TOOLS, Content
 
 _TEXT_FIELDS = {
@@ -62,10 +62,16 @@ class MessageItem(InputItem):
     UNSUPPORTED: ClassVar[Refusals] = {"tool_calls": Unsupported("use items of type function_call", ([],))}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content
+    content: Content = ""
 
     def item(self) -> Item:
         return Item("message", self.id, self.content, self.role)
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise FieldError("content", "is required")
+        return self
 
 
 class ReasoningItem(InputItem):

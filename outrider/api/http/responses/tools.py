@@ -136,6 +136,8 @@ class Toolset:
         return {"type": "allowed_tools", "allowed_tools": {"mode": given.get("mode"), "tools": tools}}
 
     def _add(self, tool: _Callable, namespace: str = "", note: str = "") -> None:
+        if len(self.functions) == MAX_TOOLS:
+            raise InvalidRequestError(f"tools: with those in namespaces, there may be at most {MAX_TOOLS}", "tools")
         name, function = flat_name(namespace, tool.name), tool.function()
         if note:
             function["description"] = "\n\n".join(filter(None, [tool.description, note]))
