@@ -51,7 +51,8 @@ class OutputText:
 
     def written(self, token: int) -> bytes:
         """A token's part of the output, markers included."""
-        if self._request.skip_special_tokens or token in self._request.eos_token_ids:
+        is_left_out = token in self._request.eos_token_ids and not self._request.include_stop
+        if self._request.skip_special_tokens or is_left_out:
             return self._vocabulary.output_text(token, self._phases.markers)
         return self._vocabulary.pieces[token]
 
