@@ -1,6 +1,7 @@
 """What a grammar writes for a node: shapes that have values and no negations, with what is known of their parts."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from outrider.grammars.regex import ANY_CHARACTER, ANY_TEXT, Complement, Regex
 from outrider.grammars.shapes import ANYTHING, NOTHING, Likelihood, Node, Shape, allows_scalar, both
 from outrider.grammars.subtraction import without_negations
 
-_MAX_OVERLAPPING = 6  # patterns for one object's keys, beyond which a key may match only one of them
+_MAX_REGIONS = 32  # of each size, among the sets of an object's patterns that one key may match together
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Cases:
         self._candidates: dict[Node, list[Shape]] = {}
         self._cases: dict[Node, list[Shape]] = {}
         self._has_value: dict[Node, bool] = {}
-        self._searching: dict[Node, int] = {}  # and the depth of each
-        self._shallowest_cycle = 0
+        self._searching: set[Node] = set()
+        self._failed: set[Node] = set()  # perhaps only because of a node that is being searched
 
     def of(self, node: Node) -> list[Shape]:
         if node not in self._cases:
@@ -42,19 +43,22 @@ class Cases:
         return self._cases[node]
 
     def has_value(self, node: Node) -> bool:
-        """A finite one. A search that failed because it met a node further up is not remembered."""
+        """A finite one. A node that is being searched counts as having none, until some search succeeds."""
         if node in self._has_value:
             return self._has_value[node]
-        if node in self._searching:
-            self._shallowest_cycle = min(self._shallowest_cycle, self._searching[node])
+        if node in self._searching or node in self._failed:
             return False
-        depth, outer = len(self._searching), self._shallowest_cycle
-        self._searching[node] = self._shallowest_cycle = depth
+        self._searching.add(node)
         found = any(map(self._has_members, self._candidates_of(node)))
-        del self._searching[node]
-        if found or self._shallowest_cycle >= depth:
-            self._has_value[node] = found
-        self._shallowest_cycle = min(outer, self._shallowest_cycle)
+        self._searching.remove(node)
+        if found:
+            self._has_value[node] = True
+        else:
+            self._failed.add(node)
+        if not found and not self._searching:
+            self._has_value |= dict.fromkeys(self._failed, False)
+        if found or not self._searching:
+            self._failed.clear()
         return found
 
     def culprit(self) -> str:
@@ -108,8 +112,10 @@ class Cases:
             for contains in shape.contains:
                 if contains.most is not None and contains.most < contains.least:
                     return False
-                if contains.least and not shape.prefix:
-                    needed.append(both(shape.item(0), contains.node))
+                if shape.max_size is not None and shape.max_size < contains.least:
+                    return False
+                if contains.least:
+                    needed.append(shape.item(0) if shape.prefix else both(shape.item(0), contains.node))
             if not all(map(self.has_value, needed)):
                 return False
             constants = self.constants(shape.item(0)) if shape.unique and shape.min_size and not shape.prefix else None
@@ -129,7 +135,9 @@ class Cases:
         patterns = {p.source: p.regex for rules in shape.key_rules for p, _ in rules.patterns if p.regex}
         named = dict.fromkeys([*shape.listed, *(key for rules in shape.key_rules for key in rules.properties)])
         is_open = shape.invites_keys or not shape.lists_keys or shape.min_size > len(shape.listed)
-        for count in range(0 if is_open else 1, 3 if len(patterns) <= _MAX_OVERLAPPING else 2):
+        for count in range(0 if is_open else 1, len(patterns) + 1):
+            if count > 1 and math.comb(len(patterns), count) > _MAX_REGIONS:
+                break
             for matched in itertools.combinations(patterns, count):
                 nodes = []
                 for rules in shape.key_rules:

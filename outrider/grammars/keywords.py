@@ -1,5 +1,6 @@
 """The shapes that a subschema's own keywords give, leaving out those that combine schemas. Drafts 4 to 2020-12."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -87,6 +88,8 @@ def constant_shapes(place: Place, keyword: str) -> list[Shape]:
         if not isinstance(value, list | dict):
             scalars.setdefault(kind_of(value), []).append(value)
             continue
+        if isinstance(value, list) and place.keywords.get("uniqueItems") and _has_repeats(value):
+            continue
         members: dict[Any, Node] = {
             key: (Place(f"{place.pointer}/{keyword}/{index}/{position}", {"const": member}),)
             for position, (key, member) in enumerate(value.items() if isinstance(value, dict) else enumerate(value))
@@ -98,6 +101,10 @@ def constant_shapes(place: Place, keyword: str) -> list[Shape]:
             shape = Shape("object", key_rules=(rules,), required=tuple(value), listed=tuple(value))
         shapes.append(replace(shape, likelihood=Likelihood.MEANT))
     return shapes + [Shape(kind, Likelihood.MEANT, values=tuple(dict.fromkeys(own))) for kind, own in scalars.items()]
+
+
+def _has_repeats(items: list[Any]) -> bool:
+    return len({json.dumps(item, sort_keys=True) for item in items}) < len(items)
 
 
 def _sizes(place: Place, unit: str) -> dict[str, Any]:
@@ -146,7 +153,7 @@ def _array(place: Place, node_of: NodeOf) -> dict[str, Any]:
     fields = {
         "prefix": tuple(node_of(place.child(prefix, index)) for index in range(len(keywords.get(prefix, ())))),
         "items": node_of(place.child(rest)) if rest in keywords else None,
-        "unique": keywords.get("uniqueItems", False),
+        "unique": keywords.get("uniqueItems", False) and keywords.keys().isdisjoint({"enum", "const"}),
     }
     least, most = int(keywords.get("minContains", 1)), keywords.get("maxContains")
     if "contains" in keywords and (least or most is not None):

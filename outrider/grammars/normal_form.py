@@ -1,6 +1,7 @@
 """Reading a schema as a union of shapes. The reading is exact, but for the gaps that each shape records."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from outrider.grammars.source import GrammarError
 
 MAX_SHAPES = 64  # that combining two unions may give, where neither had as many
 TOO_MANY_CASES = f"it makes more than {MAX_SHAPES} cases"
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _LOOKAHEAD = 3  # levels into required members, when looking for a contradiction
 
 
@@ -34,6 +36,7 @@ class NormalForm:
         self._document = Document(schema)
         self._shapes: dict[Node, list[Shape]] = {}
         self._reading: set[Node] = set()
+        self._looking_ahead = 0
         self._contradictory: dict[tuple[Node, int], bool] = {}
         self._everything = own_shapes(Place("true", True), self.node_of)
         self.root = self.node_of(self._document.root)
@@ -50,7 +53,9 @@ class NormalForm:
     def shapes(self, node: Node) -> list[Shape]:
         if node not in self._shapes:
             if node in self._reading:
-                raise _circular(node[0])
+                if self._looking_ahead:
+                    raise _circular(node[0])
+                return with_gap(self._everything, gap("$ref", node[0].pointer, "this schema is a part of itself"))
             self._reading.add(node)
             try:
                 self._shapes[node] = self._read(node)
@@ -96,11 +101,14 @@ class NormalForm:
         if depth == 0:
             return False
         if (node, depth) not in self._contradictory:
+            self._looking_ahead += 1
             try:
                 shapes = self.shapes(node)
+                self._contradictory[node, depth] = all(self.is_contradictory(shape, depth - 1) for shape in shapes)
             except _CircularError:  # it is being read further up, so it is not known yet
                 return False
-            self._contradictory[node, depth] = all(self.is_contradictory(shape, depth - 1) for shape in shapes)
+            finally:
+                self._looking_ahead -= 1
         return self._contradictory[node, depth]
 
     def _read(self, node: Node) -> list[Shape]:
@@ -115,12 +123,14 @@ class NormalForm:
             return [replace(shape, negations=(term,)) for shape in self._everything]
         if term.schema is False:
             return []
-        shapes = own_shapes(term, self.node_of)
+        shapes = self._everything if term.keywords.keys() <= _COMBINING else own_shapes(term, self.node_of)
         for keyword, others in self._applied(term):
             shapes = self._combine(shapes, others, keyword, term.pointer)
         return [self._with_unevaluated(shape, term) for shape in shapes]
 
     def _combine(self, shapes: list[Shape], others: Sequence[Shape], keyword: str, pointer: str) -> list[Shape]:
+        if shapes is self._everything:  # a shape that comes by several ways is kept once
+            return list(dict.fromkeys(others))
         combined = []
         for shape in shapes:
             for other in others:
@@ -176,16 +186,26 @@ class NormalForm:
         """Each branch without the others. Constants that tell two branches apart spare them the comparison."""
         shapes = [(index, shape) for index, branch in enumerate(branches) for shape in self.shapes(branch)]
         tags = [self._tags(shape) for _, shape in shapes]
+        commonest = next(iter(Counter(key for own in tags for key in own).most_common(1)), (None, 0))[0]
+        untagged = [position for position, own in enumerate(tags) if commonest not in own]
+        tagged = defaultdict(list)
+        for position, own in enumerate(tags):
+            for value in own.get(commonest, ()):
+                tagged[value].append(position)
+
         result = []
         for (index, shape), own in zip(shapes, tags, strict=True):
-            rivals = {
-                other_index: Negation(branches[other_index], "oneOf", pointer)
-                for (other_index, other), theirs in zip(shapes, tags, strict=True)
-                if other.kind == shape.kind
-                and other_index != index
-                and not any(key in theirs and values.isdisjoint(theirs[key]) for key, values in own.items())
-            }
-            result.append(replace(shape, negations=(*shape.negations, *rivals.values())))
+            near: Iterable[int] = range(len(shapes))
+            if commonest in own:
+                near = sorted({*untagged, *(position for value in own[commonest] for position in tagged[value])})
+            rivals = dict.fromkeys(
+                shapes[position][0]
+                for position in near
+                if shapes[position][1].kind == shape.kind
+                and not any(own[key].isdisjoint(values) for key, values in tags[position].items() if key in own)
+            )
+            negations = [Negation(branches[rival], "oneOf", pointer) for rival in rivals if rival != index]
+            result.append(replace(shape, negations=(*shape.negations, *negations)))
         return result
 
     def _tags(self, shape: Shape) -> dict[str | None, set[Any]]:

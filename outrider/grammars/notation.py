@@ -8,6 +8,7 @@ from outrider.grammars.regex import ANY_CHARACTER, NO_TEXT, Regex, Repeat
 
 WHITE_SPACE = r"/[ \t\r\n]{0,16}|\r?\n[ \t]{0,64}/"
 """Bounded, so that a model cannot stall in it."""
+_ANY_REST = "(?s:.*)"
 _LONG_STRING = 1000  # characters
 _BARE_KEY = r"/[^\x00-\x20:,<{}\[\]]+( +[^\x00-\x20:,<{}\[\]]+)*/"
 
@@ -16,6 +17,7 @@ class JsonNotation:
     """Methods return symbols. White space is part of the punctuation, which keeps the lexer's states few."""
 
     null = '"null"'
+    has_escapes = True
 
     def __init__(self, lark: Lark) -> None:
         self._lark = lark
@@ -46,6 +48,7 @@ class QuotedNotation(JsonNotation):
     """Strings stand between two of a delimiter, with no escapes. Keys need none."""
 
     null = '("null" | "None")'
+    has_escapes = False
 
     def __init__(self, lark: Lark, quote: str) -> None:
         super().__init__(lark)
@@ -65,18 +68,25 @@ class QuotedNotation(JsonNotation):
 
 
 def ended_by(lark: Lark, texts: Regex, end: str, excluded: Sequence[str] = (), opening: str = "") -> str:
-    """A symbol for one of `texts` that matches none of `excluded`, and then `end`, which must not occur earlier."""
-    allowed, closing = lark.regex(texts, as_text), quoted(end)
-    is_long = isinstance(texts, Repeat) and texts.part == ANY_CHARACTER and (texts.most or 0) > _LONG_STRING
-    if not is_long or any(pattern.endswith(".*)") for pattern in excluded):
-        parts = " & ".join([allowed, *(f"~/{pattern}/" for pattern in excluded)])
-        return lark.terminal(f"{quoted(opening)} ((({parts}) {closing}) & ~(/(?s:.*)/ {closing} /(?s:.+)/))")
-    # llguidance would search that intersection to its full length. A lazy lexeme stops at the first `end` by itself,
-    # so only the beginning needs to be kept from holding one.
-    assert isinstance(texts, Repeat)
-    anything = f"(~{lark.regex(NO_TEXT, as_text)})"  # any bytes, whose complement llguidance knows to be empty
-    refused = [*excluded, *([f"(?s:.){{0,{texts.least - 1}}}"] if texts.least else [])]
-    parts = " & ".join([f"({allowed} {closing})", *(f"~(/{pattern}/ {closing} {anything})" for pattern in refused)])
-    name = lark.new_name()
-    lark.define(f"{name}[lazy]", [lark.terminal(f"{quoted(opening)} ({parts})")])
+    """A symbol for one of `texts` that matches none of `excluded`, and then `end`, which must not occur earlier.
+
+    What is refused always ends in any bytes at all. llguidance then sees at once when nothing is left, where with any
+    characters it would search the rest of a bounded string.
+    """
+    anything, closing = f"(~{lark.regex(NO_TEXT, as_text)})", quoted(end)
+    refused = [
+        f"/{pattern.removesuffix(_ANY_REST)}/ {'' if pattern.endswith(_ANY_REST) else closing} {anything}"
+        for pattern in excluded
+    ]
+    is_lazy = isinstance(texts, Repeat) and texts.part == ANY_CHARACTER and (texts.most or 0) > _LONG_STRING
+    if not is_lazy:
+        refused.append(f'{anything} {closing} (~"")')
+    elif isinstance(texts, Repeat) and texts.least:
+        # A lazy lexeme stops at the first `end` by itself, once it is long enough. That is cheap at any length.
+        refused.append(f"/(?s:.){{0,{texts.least - 1}}}/ {closing} {anything}")
+    parts = [f"({lark.regex(texts, as_text)} {closing})", *(f"~({part})" for part in refused)]
+    terminal = lark.terminal(f"{quoted(opening)} ({' & '.join(parts)})")
+    if not is_lazy:
+        return terminal
+    lark.define(f"{(name := lark.new_name())}[lazy]", [terminal])
     return name

@@ -22,8 +22,12 @@ class StepError(Exception):
     """No regular expression of a sensible size matches the multiples of the step."""
 
 
-def constant_texts(value: float) -> list[str]:
-    texts = [json.dumps(value), _decimal(exact(value))]
+def constant_texts(shape: Shape) -> list[str]:
+    texts = []
+    for value in shape.values or ():
+        texts += [json.dumps(value), _decimal(exact(value))]
+        if "type" in shape.pointers and not shape.integer and isinstance(value, int):
+            texts.append(f"{value}.0")
     return list(dict.fromkeys(texts))
 
 
@@ -92,7 +96,7 @@ def multiples_rule(shape: Shape) -> str | None:
         if (low or 0) >= _MAX_EXACT or (high or 0) <= -_MAX_EXACT:
             return None
         schema = {"minimum": -_MAX_EXACT, "maximum": _MAX_EXACT} | schema
-    return f"%json {json.dumps(schema)}"
+    return f"%json {json.dumps(schema)}" + ("" if shape.integer else ' ".0"?')
 
 
 def _decimal(number: Fraction) -> str:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from outrider.grammars.cases import string_regex
 from outrider.grammars.lark import Lark, as_text, quoted
 from outrider.grammars.notation import ended_by
-from outrider.grammars.regex import Regex, choice
+from outrider.grammars.regex import Regex
 from outrider.grammars.shapes import Node, Shape
-from outrider.grammars.source import READS_AS, ParameterTypes, TaggedParameters
+from outrider.grammars.source import READS_AS, GrammarError, ParameterTypes, TaggedParameters
 from outrider.grammars.values import ValueRules
 
 _UNLISTED_NAME = r'/[^\x00-\x1f<>"]+/'
@@ -36,11 +35,11 @@ class ParameterRules:
         """Over all the objects, since whoever reads a call does not know which of them it is."""
         cases = self._values.cases
         members = [cases.members(shape) for shape in self._objects]
-        others = frozenset(case.kind for own in members for _, node in own.others for case in cases.of(node))
+        others = frozenset(_type(case) for own in members for _, node in own.others for case in cases.of(node))
         listed: dict[str, frozenset[str]] = {}
         for own in members:
             for name, node in own.listed.items():
-                listed[name] = listed.get(name, frozenset()) | {case.kind for case in cases.of(node)}
+                listed[name] = listed.get(name, frozenset()) | set(map(_type, cases.of(node)))
         for name in listed:
             if any(own.others and name not in own.listed for own in members):
                 listed[name] |= others
@@ -65,9 +64,12 @@ class ParameterRules:
 
     def _strings(self, cases: list[Shape], kinds: frozenset[str]) -> list[str]:
         """Without the texts that would be read as another of these types."""
-        texts = [string_regex(case) for case in cases if case.kind == "string"]
         excluded = [READS_AS[kind] for kind in sorted(kinds - {"string"})]
-        return [ended_by(self._lark, choice(*texts), self._tags.end, excluded)] if texts else []
+        strings = [case for case in cases if case.kind == "string"]
+        if any(self._tags.end in value for case in strings for value in case.values or ()):
+            raise GrammarError(f"a constant has {self._tags.end!r} in it, which this model's format cannot write")
+        texts = [self._values.texts(case, has_escapes=False) for case in strings]
+        return [ended_by(self._lark, own, self._tags.end, excluded) for own in texts]
 
     def _others(self, cases: list[Shape]) -> Iterator[str]:
         """A scalar and its end are one terminal: the lexer would not go back to it after trying a longer string."""
@@ -76,7 +78,11 @@ class ParameterRules:
             if case.kind in ("null", "boolean"):
                 yield from (self._lark.terminal(f"({_WORDS[value]}) {end}") for value in case.values or ())
             elif case.kind == "number":
-                number = self._values.number(case)
+                number = self._values.number(case, may_be_rule=all(other.kind != "string" for other in cases))
                 yield f"{number} {end}" if number.islower() else self._lark.terminal(f"{number} {end}")
             elif case.kind != "string":
                 yield f"{self._values.rule([case])} {end}"
+
+
+def _type(shape: Shape) -> str:
+    return "integer" if shape.integer and shape.values is None else shape.kind

@@ -25,7 +25,7 @@ _CLASSES: dict[str, Ranges] = {
 _CATEGORY_NAMES = {"Letter": "L", "Mark": "M", "Number": "N", "Punctuation": "P", "Symbol": "S", "Separator": "Z"}
 _ESCAPE = r"\\(?:[pPu]\{[^}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|c[A-Za-z]|.)"
 _TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^]\\])*]|\(\?<(?![=!])|\{{,|[.$]", re.DOTALL)
-_CLASS_TOKEN = re.compile(rf"{_ESCAPE}|\[:\w+:|\[", re.DOTALL)
+_CLASS_TOKEN = re.compile(rf"-?\\(?:[dDwWsS]|[pP]\{{[^}}]*\}})-?|{_ESCAPE}|\[:\w+:|\[", re.DOTALL)
 
 _Item = tuple[Any, Any]  # of Python's parser: an operation and its argument
 
@@ -63,14 +63,15 @@ def read_pattern(source: str) -> Pattern:
         raise PatternError(f"it is not a valid regular expression: {getattr(error, 'msg', error)}") from None
 
     def allows(text: str) -> bool:
-        try:
-            return re.search(translated, text, re.ASCII) is not None
-        except re.error as error:
-            raise PatternError(error.msg) from None
+        return re.search(translated, text, re.ASCII) is not None
 
     try:
         return Pattern(repr(source), allows, _whole_text(items, items.state.flags, searching=True))
     except PatternError as error:
+        try:
+            re.compile(translated, re.ASCII)
+        except re.error:  # such as a lookbehind of varying length, which cannot be tried on constants either
+            raise error from None
         return Pattern(repr(source), allows, None, str(error))
 
 
@@ -100,7 +101,10 @@ def _in_python(source: str) -> str:
             return r"\["
         if token.startswith("["):
             raise PatternError(f"{token}] is a POSIX class, which JSON Schema does not have")
-        return token if (ranges := _escaped_ranges(token)) is None else _class(ranges)[1:-1]
+        escape = token if token == r"\-" else token.strip("-")  # a hyphen beside a class such as \d makes no range
+        if (ranges := _escaped_ranges(escape)) is None:
+            return token
+        return _class(ranges)[1:-1] + (r"\-" if escape != token else "")
 
     return _TOKEN.sub(outside_class, source)
 

@@ -13,7 +13,7 @@ from outrider.grammars.cases import Cases, string_regex
 from outrider.grammars.emptiness import TooComplexError, has_text
 from outrider.grammars.lark import as_json, as_unescaped
 from outrider.grammars.numbers import bounds_of, step_of
-from outrider.grammars.patterns import PatternError, read_pattern
+from outrider.grammars.patterns import read_pattern
 from outrider.grammars.regex import ANY_TEXT, Characters, Choice, Complement, Concatenation, Regex, Repeat
 from outrider.grammars.schemas import check_has_value
 from outrider.grammars.shapes import Node, Shape
@@ -40,10 +40,7 @@ def enforceable(structure: Any, warnings: list[str]) -> Any:
     if structure.get("type") != "json_schema":
         return {key: enforceable(value, warnings) for key, value in structure.items()}
     is_json = structure.get("style", "json") == "json"
-    try:
-        schema = _Restatement(structure.get("json_schema"), is_json, warnings).schema()
-    except PatternError as error:
-        raise GrammarError(f"a 'pattern' cannot be used: {error}") from None
+    schema = _Restatement(structure.get("json_schema"), is_json, warnings).schema()
     return structure | {"json_schema": schema, "max_whitespace_cnt": _MAX_WHITE_SPACE}
 
 

@@ -6,7 +6,6 @@ from outrider.grammars.cases import Cases
 from outrider.grammars.lark import Lark
 from outrider.grammars.notation import WHITE_SPACE
 from outrider.grammars.parameters import ParameterRules
-from outrider.grammars.patterns import PatternError
 from outrider.grammars.source import GrammarError, GrammarSource, ParameterTypes, SchemaRule
 from outrider.grammars.values import ValueRules
 
@@ -24,12 +23,12 @@ def lark_grammar(source: GrammarSource) -> LarkGrammar:
     for name, rule in source.schemas.items():
         owner = f"{rule.owner}: " if rule.owner else ""
         try:
-            gaps = _define(lark, name, rule, grammar.parameter_types)
-        except (GrammarError, PatternError) as error:
+            values = _define(lark, name, rule, grammar.parameter_types)
+        except GrammarError as error:
             raise GrammarError(f"{owner}{error}") from None
-        if gaps and rule.strict:
-            raise GrammarError(owner + gaps[0])
-        grammar.warnings += [owner + gap for gap in gaps]
+        if values.gaps and rule.strict:
+            raise GrammarError(owner + next(iter(values.gaps)))
+        grammar.warnings += [owner + message for message in [*values.gaps, *values.omissions]]
     grammar.text = f"{source.lark}\n{lark}\n"
     return grammar
 
@@ -39,8 +38,7 @@ def check_has_value(cases: Cases) -> None:
         raise GrammarError(f"the schema at {cases.culprit()} allows no value")
 
 
-def _define(lark: Lark, name: str, rule: SchemaRule, parameter_types: dict[str, ParameterTypes]) -> list[str]:
-    """Returns what is not enforced."""
+def _define(lark: Lark, name: str, rule: SchemaRule, parameter_types: dict[str, ParameterTypes]) -> ValueRules:
     values = ValueRules(lark, rule)
     check_has_value(values.cases)
     if rule.parameters:
@@ -53,4 +51,4 @@ def _define(lark: Lark, name: str, rule: SchemaRule, parameter_types: dict[str, 
     else:
         lark.define(name, [values.symbol(values.cases.root)])
     values.finish()
-    return list(values.gaps)
+    return values

@@ -5,10 +5,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from outrider.grammars.document import Place
 from outrider.grammars.patterns import Pattern
+
+_T = TypeVar("_T")
 
 KINDS = ("null", "boolean", "number", "string", "array", "object")
 
@@ -57,7 +59,7 @@ class Likelihood(enum.IntEnum):
     MEANT = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KeyRules:
     """What one schema says of an object's values, by their keys."""
 
@@ -144,29 +146,33 @@ def meet(a: Shape, b: Shape) -> Shape:
     return Shape(
         a.kind,
         likelihood=max(a.likelihood, b.likelihood),
-        gaps=a.gaps + b.gaps,
+        gaps=_joined(a.gaps, b.gaps),
         pointers={**b.pointers, **a.pointers},
-        negations=a.negations + b.negations,
+        negations=_joined(a.negations, b.negations),
         values=values,
         low=max(filter(None, (a.low, b.low)), default=None),
         high=min(filter(None, (a.high, b.high)), key=lambda bound: (bound.value, not bound.exclusive), default=None),
         integer=a.integer or b.integer,
         step=step,
-        avoided_steps=a.avoided_steps + b.avoided_steps,
+        avoided_steps=_joined(a.avoided_steps, b.avoided_steps),
         min_size=max(a.min_size, b.min_size),
         max_size=min((size for size in (a.max_size, b.max_size) if size is not None), default=None),
         patterns=tuple({pattern.source: pattern for pattern in a.patterns + b.patterns}.values()),
         prefix=tuple(both(a.item(index), b.item(index)) for index in range(max(len(a.prefix), len(b.prefix)))),
         items=None if a.items is None and b.items is None else both(a.items or ANYTHING, b.items or ANYTHING),
         unique=a.unique or b.unique,
-        contains=a.contains + b.contains,
-        key_rules=a.key_rules + b.key_rules,
+        contains=_joined(a.contains, b.contains),
+        key_rules=_joined(a.key_rules, b.key_rules),
         key_names=both(a.key_names, b.key_names),
-        required=tuple(dict.fromkeys(a.required + b.required)),
-        listed=tuple(dict.fromkeys(a.listed + b.listed)),
+        required=_joined(a.required, b.required),
+        listed=_joined(a.listed, b.listed),
         lists_keys=a.lists_keys or b.lists_keys,
         invites_keys=a.invites_keys or b.invites_keys,
     )
+
+
+def _joined(a: tuple[_T, ...], b: tuple[_T, ...]) -> tuple[_T, ...]:
+    return tuple(dict.fromkeys(a + b)) if a and b else a or b
 
 
 def allows_scalar(shape: Shape, value: Any) -> bool:

@@ -76,7 +76,7 @@ class GrammarSource:
 
 @dataclass(frozen=True)
 class ParameterTypes:
-    """The JSON types that each tagged parameter may have: null, boolean, number, string, array or object.
+    """The JSON types that each tagged parameter may have: null, boolean, integer, number, string, array or object.
 
     Where a string and another type are both allowed, the grammar makes sure that a text which reads as the other type
     is a valid value of it. A text reads as an array or an object if it starts as one: see `READS_AS`.
@@ -92,6 +92,7 @@ class ParameterTypes:
 READS_AS = {
     "null": r"null|None",
     "boolean": r"true|false|True|False",
+    "integer": r"-?(?:0|[1-9][0-9]*)",
     "number": r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?",
     "array": r'\[[ \t\r\n]*["\[{\]0-9tfn-](?s:.*)',
     "object": r'\{[ \t\r\n]*["}](?s:.*)',

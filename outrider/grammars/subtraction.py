@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
+from outrider.grammars.keywords import with_gap
 from outrider.grammars.normal_form import MAX_SHAPES, TOO_MANY_CASES, NormalForm
 from outrider.grammars.patterns import one_of
 from outrider.grammars.shapes import (
     ANYTHING,
+    NOTHING,
     Bound,
     KeyRules,
     Negation,
@@ -35,13 +37,25 @@ def without_negations(form: NormalForm, shape: Shape) -> list[Shape]:
                 continue
             narrowed = [piece for case in cases for piece in _subtract(form, case, other, negation)]
             if len(narrowed) > MAX_SHAPES:
-                message = gap(negation.keyword, negation.pointer, TOO_MANY_CASES)
-                return [replace(case, gaps=(*case.gaps, message)) for case in cases]
+                return with_gap(cases, gap(negation.keyword, negation.pointer, TOO_MANY_CASES))
+            if not narrowed and negation.keyword == "oneOf" and any(_differs_unlisted(case, other) for case in cases):
+                reason = "a value with the keys of one branch is valid for another too"
+                return with_gap(cases, gap(negation.keyword, negation.pointer, reason))
             cases = narrowed
     return cases
 
 
+def _differs_unlisted(shape: Shape, other: Shape) -> bool:
+    """Whether only a key that the grammar would not write could tell a value of `shape` from one of `other`."""
+    return any(
+        other.node_of(key) and NOTHING[0] not in shape.node_of(key) for key in set(other.listed) - set(shape.listed)
+    )
+
+
 def _subtract(form: NormalForm, shape: Shape, other: Shape, cause: Negation) -> list[Shape]:
+    unwritten = [key for key in other.required if key not in shape.listed]
+    if unwritten and _writes_listed_keys_only(shape):
+        return [meet(shape, forbidding(unwritten[0]))]
     overlap = meet(shape, replace(other, negations=(), likelihood=shape.likelihood))
     if form.is_contradictory(overlap):
         return [shape]
@@ -50,8 +64,6 @@ def _subtract(form: NormalForm, shape: Shape, other: Shape, cause: Negation) -> 
     if shape.values is not None:
         removed = {value for value in overlap.values or () if allows_scalar(overlap, value)}
         pieces = [replace(shape, values=tuple(value for value in shape.values if value not in removed))]
-    elif unwritten := [key for key in other.required if key not in shape.listed and _writes_listed_keys_only(shape)]:
-        return [meet(shape, forbidding(unwritten[0]))]
     else:
         pieces = [meet(shape, violation) for violation in _violations(other, shape, cause)]
     for negation in other.negations:  # what `other` itself excludes is let back in

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from outrider.grammars import orders
 from outrider.grammars.cases import Cases, string_regex
+from outrider.grammars.document import Place
 from outrider.grammars.lark import Lark, quoted, repeated
 from outrider.grammars.notation import JsonNotation, QuotedNotation
 from outrider.grammars.numbers import StepError, constant_texts, multiples_rule, number_terminal
@@ -16,6 +17,7 @@ from outrider.grammars.source import SchemaRule
 MemberWriter = Callable[[str | Regex, Node], str]
 """Gives the symbols for a key, or any of some keys, and a value of the node."""
 
+_MAX_UNESCAPED_LENGTH = 10_000
 _MAX_UNIQUE = orders.PARAMETER_BITS - 6  # each has a bit, and six more count them
 
 
@@ -23,6 +25,7 @@ class ValueRules:
     def __init__(self, lark: Lark, rule: SchemaRule) -> None:
         self.cases = Cases(rule.schema)
         self.gaps: dict[str, None] = {}  # in the order in which they were found
+        self.omissions: dict[str, None] = {}  # properties that are left out, though their authors can hardly mean that
         self._lark = lark
         self._any_order = rule.any_order
         self._notation = QuotedNotation(lark, rule.quote) if rule.quote else JsonNotation(lark)
@@ -51,14 +54,22 @@ class ValueRules:
     def note(self, *gaps: str) -> None:
         self.gaps.update(dict.fromkeys(gaps))
 
-    def number(self, shape: Shape) -> str:
+    def texts(self, shape: Shape, has_escapes: bool) -> Regex:
+        """Of a string. Without escapes it must be kept from holding its own end, which is costly beside a pattern."""
+        if not has_escapes and shape.patterns and (shape.max_size or 0) > _MAX_UNESCAPED_LENGTH:
+            reason = f"beside a pattern in this model's format, it can be at most {_MAX_UNESCAPED_LENGTH}"
+            self.note(shape.gap("maxLength", reason))
+            shape = replace(shape, max_size=None)
+        return string_regex(shape)
+
+    def number(self, shape: Shape, may_be_rule: bool = True) -> str:
         """A terminal, or a rule if its name is in lower case."""
         if shape.values is not None:
-            return self._lark.terminal(*(quoted(text) for value in shape.values for text in constant_texts(value)))
+            return self._lark.terminal(*map(quoted, constant_texts(shape)))
         try:
             return self._lark.terminal(number_terminal(shape))
         except StepError:
-            if rule := multiples_rule(shape):
+            if may_be_rule and (rule := multiples_rule(shape)):
                 return self._lark.rule(rule)
         self.note(shape.gap("multipleOf", "this step needs a minimum and a maximum, at most 1000 steps apart"))
         return self._lark.terminal(number_terminal(replace(shape, step=None, avoided_steps=())))
@@ -68,6 +79,10 @@ class ValueRules:
         members = self.cases.members(shape)
         if shape.key_names:
             self.note(*(gap for case in self.cases.of(shape.key_names) if case.kind == "string" for gap in case.gaps))
+        for key in shape.listed:
+            match shape.node_of(key):
+                case [Place() as place] if place.schema and "not" not in place.keywords and not self.cases.of((place,)):
+                    self.omissions[f"the schema at {place.pointer} allows no value, so it is never written"] = None
         if shape.max_size == 0 or not (members.listed or members.others):
             return None
         others = members.others
@@ -96,7 +111,7 @@ class ValueRules:
                 case "string" if shape.values is not None:
                     options.append(self._lark.terminal(*map(self._notation.constant, shape.values)))
                 case "string":
-                    options.append(self._notation.string(string_regex(shape)))
+                    options.append(self._notation.string(self.texts(shape, self._notation.has_escapes)))
                 case "array":
                     may_be_empty = not shape.min_size and not any(contains.least for contains in shape.contains)
                     options += self._notation.enclosed("[", self._items(shape), "]", may_be_empty)

@@ -1,5 +1,8 @@
 """Arguments in the notations that are not JSON: between tags, or with a delimiter for quotes."""
 
+import numpy as np
+import pytest
+
 from outrider.grammars.source import GrammarSource, SchemaRule, TaggedParameters
 from tests.support.grammars import byte_grammars, schema_language
 from tests.support.schemas import INTEGER, STRING
@@ -43,7 +46,7 @@ def test_tagged_values_keep_to_their_schemas():
     invalid = [{"code": "b"}, {"code": "abcd"}, {"count": 1.5}, {"minutes": 40}, {"other": "x"}, {"either": '["a"]'}]
     assert [given for given in valid + invalid if language.allows(call(text="x", **given))] == valid
     types = language.compiled.parameter_types["arguments"]
-    assert (types.of("count"), types.of("other")) == ({"number", "null"}, {"number"})
+    assert (types.of("count"), types.of("other")) == ({"integer", "null"}, {"integer"})
 
 
 def test_a_format_may_say_which_values_are_strings():
@@ -64,6 +67,25 @@ def test_strings_may_stand_between_delimiters():
 def test_a_string_may_be_bounded_at_a_million_characters():
     schema = {"properties": {"text": {"type": ["string", "integer"], "minLength": 2, "maxLength": 10**6}}}
     language = schema_language(schema, parameters=TAGS)
-    texts = ["ab", "a\n</b>", "7", "a", "1.5", "a\n</parameter>", "ab\n</parameter>"]
+    texts = ["ab", "1.5", "7", "a", "a\n</parameter>", "ab\n</parameter>"]
     assert [text for text in texts if language.allows(f"<parameter=text>\n{text}\n</parameter>")] == texts[:3]
     assert schema_language(schema, quote="<q>").allows("{text:<q>ab<q>}")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        STRING | {"pattern": r"\S", "maxLength": 500},
+        STRING | {"pattern": r"\S", "maxLength": 10**5},
+        {"type": ["string", "array"], "maxLength": 4096},
+        {"anyOf": [STRING | {"maxLength": 10**5}, {"const": ""}]},
+        {"anyOf": [INTEGER | {"multipleOf": 7}, STRING]},
+    ],
+)
+def test_a_string_beside_other_rules_is_followed_to_its_end(schema):
+    language = schema_language({"properties": {"a": schema}}, parameters=TAGS, strict=False)
+    for text in ("Hello world", "14"):
+        matcher = language.start()
+        for byte in f"<parameter=a>\n{text}\n</parameter>".encode():
+            matcher.fill_next_token_bitmask(np.zeros((1, 9), np.int32))
+            assert matcher.accept_token(byte)

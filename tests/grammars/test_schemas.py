@@ -90,6 +90,10 @@ MEANINGS = [  # a schema, valid values, invalid values
     (string(pattern=r"^(?=.*\d)(?!.*x).{3,}$"), ["ab1"], ["abc", "ax1", "a1"]),
     (string(pattern=r"^(?<word>\p{L}+)\u{21}[\w-.]$"), ["Zoë!-", "名前!a"], ["a1!-"]),
     (string(pattern=r"(?i)^ab[^c]$"), ["aBd"], ["abC"]),
+    (string(pattern=r"^[+-\d][\s-_\-]$"), ["5_", "+-", "- "], [",_", "5A"]),
+    ({"enum": [[1, 1], [1, 2]], "uniqueItems": True}, [[1, 2]], [[1, 1]]),
+    (NUMBER | {"anyOf": [{"enum": [0.5, 1]}, {"multipleOf": 3}]}, [1.0, 1, 3.0, 9], [2, 3.5]),
+    ({"patternProperties": dict.fromkeys("abc", INTEGER)}, [{"abc": 1}], [{"abc": "x"}]),
     (string(pattern="^a+b+$", maxLength=3), ["aab", "ab"], ["aabb"]),
     (string(format="email", pattern=ZOD_EMAIL), ["o'neil+x@mail.example.org"], [".a@b.cd", "a..b@c.de"]),
     (string(format="email"), ["first.last+tag@sub-domain.example.co.uk"], ["a@", "a b@c.d"]),
@@ -196,6 +200,9 @@ def test_white_space_is_bounded():
         ({"not": {"pattern": "(?<=a)b"}, "type": "string"}, "'pattern' at #/not"),
         ({"patternProperties": {"(a": INTEGER}}, "'patternProperties' at #"),
         ({"type": "object", "minProperties": 2}, "'minProperties' at #"),
+        ({"oneOf": [{"properties": {key: INTEGER}, "type": "object"} for key in "ab"]}, "'oneOf' at #"),
+        ({"oneOf": [{"allOf": [{"$ref": "#"}, AB]}]}, "'\\$ref' at # .* part of itself"),
+        ({"enum": ["ab"], "pattern": "(?<=a+)b"}, "'pattern' at # .* lookbehind"),
         ({"$ref": "other.json"}, "'\\$ref' at #"),
         ({"$dynamicRef": "#a"}, "'\\$dynamicRef' at #"),
         ({"properties": {"a": {"required": True}}}, "'required' at #/properties/a"),
@@ -215,6 +222,30 @@ def test_the_rest_of_a_schema_is_enforced_beside_a_warning():
     assert [language.allows(text) for text in ("[1, 1]", "[1, 2, 3]", '["a"]')] == [True, False, False]
 
 
+def test_a_property_that_can_never_be_written_draws_a_warning_unless_that_is_meant():
+    language = schema_language({"properties": {"a": string(pattern="/^a$/"), "b": False, "c": {"not": {}}}})
+    assert language.warnings == ["the schema at #/properties/a allows no value, so it is never written"]
+
+
+def reference(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+@pytest.mark.parametrize("keyword", ["anyOf", "allOf"])
+def test_a_schema_that_is_reached_in_many_ways_is_read_once(keyword):
+    levels = {f"{level}": {keyword: [reference(level + 1)] * 2} for level in range(40)} | {"40": obj(a=STRING)}
+    assert schema_language(reference(0) | {"$defs": levels}).allows('{"a": ""}')
+
+
+def test_the_search_for_a_value_does_not_try_every_path_through_a_cycle():
+    operators = [reference(index) for index in range(20)]
+    parts = {
+        f"{index}": obj(op={"const": index}, of={"anyOf": [*operators, reference("group")]}) for index in range(20)
+    }
+    schema = {"anyOf": [*operators, INTEGER], "$defs": parts | {"group": obj(of={"$ref": "#"})}}
+    assert schema_language(schema).allows('{"op": 3, "of": {"of": 1}}')
+
+
 def test_warnings_are_bounded():
     schema = obj(**{f"{index}" + "k" * 1000: array(STRING, uniqueItems=True) for index in range(100)})
     warnings = schema_language(schema, strict=False).warnings
@@ -226,7 +257,7 @@ def test_warnings_are_bounded():
     [
         ({"$ref": "#/$defs/missing"}, "points to nothing"),
         ({"$ref": "#"}, "defined by itself"),
-        ({"allOf": [{"$ref": "#"}]}, "defined by itself"),
+        (array(True, contains={}, maxItems=0), "allows no value"),
         ({"type": "text"}, "'type' at # is invalid"),
         ({"type": "string", "enum": [1]}, "at # allows no value"),
         (obj(a=obj(b=string(pattern="a^b"))), "at #/properties/a/properties/b allows no value"),
