@@ -30,10 +30,10 @@ class Answer(NamedTuple):
         return ToolCallParser(style, types, self.kind, is_json)
 
 
-def answer_of(source: Chat | Text, options: Options, style: ToolFormat) -> Answer:
+def answer_of(source: Chat | Text, options: Options, style: ToolFormat, may_reason: bool = False) -> Answer:
     """With both tools and a format, the answer is calls or it has the format."""
-    # In a chat, a model is used to writing white space after its reasoning.
-    formatted = _format(options, "start: WS value" if isinstance(source, Chat) else "start: value")
+    # A model is used to writing white space after its reasoning.
+    formatted = _format(options, "start: WS value" if may_reason and isinstance(source, Chat) else "start: value")
     if not isinstance(source, Chat) or not (functions := source.callable_tools):
         return formatted
     parallel = source.parallel_tool_calls and not isinstance(source.tool_choice, Tool)

@@ -78,7 +78,8 @@ class Engine:
         self, sources: Sequence[Chat | Text], options: Options, default_max_tokens: int | None
     ) -> tuple[Answer, bytes | None, list[Request]]:
         """Runs in a thread. The bytes are the grammar's source."""
-        answer = answer_of(sources[0], options, self.model.template.tool_format)
+        template = self.model.template
+        answer = answer_of(sources[0], options, template.tool_format, self.model.may_reason(options))
         source = answer.grammar.encode(answer.param) if answer.grammar else None
         return answer, source, self.model.requests(sources, options, answer, default_max_tokens)
 

@@ -60,6 +60,10 @@ class Generation:
         self._parsers: dict[int, AnswerParser] = defaultdict(parser)
         self._content_tokens: dict[int, ContentTokens] = defaultdict(ContentTokens)
 
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self._family.request.prompt
+
     def cancel(self) -> None:
         self._coordinator.end(self._family, FinishReason.CANCELLED)
 

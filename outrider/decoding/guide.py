@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import itertools
 import time
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider.grammars.source import GrammarError
 from outrider.text.phases import Kind, Phases, Place
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Reasoning
@@ -19,6 +21,8 @@ Mask = NDArray[np.bool_]
 
 _MASK_SECONDS = 0.05  # of processor time, on average
 _MASK_OVERDRAFT = 2.0
+_MAX_FORCED_BYTES = 128
+_MAX_SPELLINGS = 256  # more tokens than this are taken to leave a choice
 
 
 class GuideError(Exception):
@@ -99,16 +103,19 @@ class Guide:
         return allowed
 
     def forced_text(self) -> bytes:
-        """What must come next."""
-        if self._matcher and self._place.phase == PHASE_ANSWER and not self.ended:
-            with contextlib.suppress(UnicodeError):  # it may start inside a character
-                return bytes(self._matcher.find_jump_forward_string().encode())
-        owed = self._phases.owed(self._place)
-        return owed[0] if len(owed) == 1 else b""
-
-    def forces(self, token: int) -> bool:
-        piece = self._vocabulary.output_text(token, self._phases.markers)
-        return bool(piece) and self.forced_text().startswith(piece)
+        """What must come next, or the start of it."""
+        if not self._matcher or self._place.phase != PHASE_ANSWER or self.ended:
+            owed = self._phases.owed(self._place)
+            return owed[0] if len(owed) == 1 else b""
+        # From the masks, since an engine's own answer has no bound: three rules can force a billion bytes.
+        forced, steps = b"", 0
+        with contextlib.suppress(GrammarError):  # which the next draw reports
+            while len(forced) < _MAX_FORCED_BYTES and (text := self._shared_start()):
+                if not self._matcher.accept_string(text):
+                    break
+                forced, steps = forced + text, steps + 1
+        self._matcher.rollback(steps)
+        return forced
 
     def forced_tokens(self) -> list[int]:
         """A likely spelling of the text that must come next."""
@@ -119,6 +126,15 @@ class Guide:
             text = text[len(self._vocabulary.pieces[token]) :]
         # The last one often merges with what follows, so it is left to the model.
         return tokens if self._phases.is_closing(self._place) else tokens[:-1]
+
+    def _shared_start(self) -> bytes:
+        """The text with which all the tokens that the grammar allows begin."""
+        allowed = self._answer_mask(b"")
+        if allowed is None or np.count_nonzero(allowed) > _MAX_SPELLINGS:
+            return b""
+        texts = [self._vocabulary.text(int(token)) for token in np.flatnonzero(allowed)]
+        columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
+        return bytes(column[0] for column in columns)
 
     def _accepts(self, matcher: "Matcher", item: bytes | int) -> bool:
         if isinstance(item, bytes):

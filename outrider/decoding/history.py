@@ -78,11 +78,6 @@ class History:
         prefixes = (tail[len(tail) - length :] for length in self._ban_lengths if length <= len(tail))
         return [token for prefix in prefixes for token in self._banned_after.get(prefix, ())]
 
-    def forced(self, tokens: Sequence[int]) -> list[bool]:
-        """For each of the next tokens, whether the guide left no other text."""
-        guide = self.guide
-        return [bool(guide and self.walk_to(tokens[:i]) and guide.forces(token)) for i, token in enumerate(tokens)]
-
     def walk_to(self, path: Sequence[int]) -> bool:
         """Put the guide at the end of `path`. False if it refuses a token on the way."""
         if self.guide:

@@ -13,8 +13,6 @@ from outrider.grammars.tokenizer import LarkTokenizer
 Bitmask = NDArray[np.int32]
 """[1, words]: a bit for each token."""
 
-_MAX_FORCED_BYTES = 128
-
 
 class Matcher(Protocol):
     """What is accepted is one step. What is refused changes nothing."""
@@ -25,7 +23,6 @@ class Matcher(Protocol):
     def fork(self) -> Self: ...
     def is_terminated(self) -> bool: ...
     def fill_next_token_bitmask(self, words: Bitmask, /) -> object: ...
-    def find_jump_forward_string(self) -> str: ...
 
 
 class LarkMatcher:
@@ -68,22 +65,6 @@ class LarkMatcher:
     def fill_next_token_bitmask(self, words: Bitmask) -> None:
         """Bits beyond the vocabulary mean nothing."""
         words[0] = np.frombuffer(self._mask(), np.int32, count=words.shape[1])
-
-    def find_jump_forward_string(self) -> str:
-        """Raises `UnicodeError` if it starts or ends inside a character.
-
-        It is read from the masks, since llguidance's own has no bound on its length.
-        """
-        forced = b""
-        try:
-            while len(forced) < _MAX_FORCED_BYTES and not self._matcher.is_accepting():
-                byte = self._tokenizer.only_byte(self._mask())
-                if not byte or not self.accept_string(byte):
-                    break
-                forced += byte
-        finally:
-            self.rollback(len(forced))
-        return forced.decode()
 
     def _accept(self, tokens: list[int]) -> bool:
         if self._ended or self._matcher.validate_tokens(tokens) < len(tokens):
@@ -138,9 +119,6 @@ class EitherMatcher:
         for matcher in self._alive[-1]:
             matcher.fill_next_token_bitmask(own)
             words |= own
-
-    def find_jump_forward_string(self) -> str:
-        return self._alive[-1][0].find_jump_forward_string() if len(self._alive[-1]) == 1 else ""
 
     def _step(self, alive: list[Matcher]) -> bool:
         if alive:

@@ -45,11 +45,6 @@ class LarkTokenizer:
     def byte_tokens(self, text: bytes) -> list[int]:
         return [self.size + byte for byte in text]
 
-    def only_byte(self, mask: bytes) -> bytes:
-        """The next byte, if a bitmask allows just one. Otherwise nothing."""
-        bits = (int.from_bytes(mask[self.size // 8 :], "little") >> self.size % 8) % (1 << _MARKER)
-        return bytes([bits.bit_length() - 1]) if bits.bit_count() == 1 else b""
-
     def matcher(self, lark: str) -> LLMatcher:
         """Check its `is_error`."""
         limits = LLParserLimits(

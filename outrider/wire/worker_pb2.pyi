@@ -940,7 +940,7 @@ class Verdict(_message.Message):
 
     @_builtins.property
     def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
-        """With `report_forced`, for each of `tokens`: whether a grammar or a reasoning phase left no other text."""
+        """If there is a grammar or a reasoning phase, for each of `tokens`: whether it left no other text."""
 
     def __init__(
         self,

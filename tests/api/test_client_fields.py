@@ -248,3 +248,9 @@ async def test_a_refusal_is_logged_and_counted_without_its_text(api, caplog):
     counted = re.findall(r'outrider:request_refused_total\{code="(\w+)",field="(\w*)".* (\d+)', metrics)
     assert {("invalid_request", "", "2"), ("context_length_exceeded", "messages", "1")} < set(counted)
     assert sum(int(count) for *_, count in counted) == len(refusals)
+
+
+async def test_an_echo_is_of_the_prompt_as_it_was_cut(api):
+    fields = {"prompt": "the rider rides", "max_tokens": 1, "echo": True, "logprobs": 0, "truncate_prompt_tokens": 2}
+    [choice] = (await api.http.post("/v1/completions", json=fields)).json()["choices"]
+    assert (choice["text"], len(choice["logprobs"]["tokens"])) == ("".join(choice["logprobs"]["tokens"]), 3)

@@ -5,8 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from outrider.decoding.guide import Guide
 from outrider.grammars.source import GrammarSource, SchemaRule
 from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import Reasoning
 from tests.support.grammars import Grammars
 from tests.support.schemas import INTEGER, STRING, obj
 
@@ -45,8 +47,6 @@ def test_rolling_back_and_forking_leave_no_trace(source):
             expected = allowed(fresh)
             if rng.random() < 0.6:  # a mask is not asked for at every step, and one may be cached
                 assert allowed(matcher) == expected, VOCABULARY.spell(tokens)
-            if rng.random() < 0.2:
-                assert matcher.find_jump_forward_string() == fresh.find_jump_forward_string()
             if rng.random() < 0.1:
                 matcher = matcher.fork()
             token = rng.choice(expected if rng.random() < 0.8 else range(len(PIECES)))
@@ -67,16 +67,25 @@ def test_a_mask_after_a_rollback_is_not_the_one_of_the_abandoned_branch():
     assert PIECES.index(b'"}') not in allowed(matcher)
 
 
+def guide(source, start):
+    matcher = Grammars(VOCABULARY).compile(source).start()
+    assert matcher.accept_string(start)
+    return Guide(VOCABULARY, Reasoning(), matcher)
+
+
 def test_the_text_that_must_come_next():
-    matcher = Grammars(VOCABULARY).compile(GrammarSource("start: v", {"v": SchemaRule(obj(abc=INTEGER))})).start()
-    assert matcher.accept_string(b'{"a')
-    before = allowed(matcher)
-    assert matcher.find_jump_forward_string() == 'bc"'
-    assert allowed(matcher) == before
-    assert matcher.accept_token(PIECES.index(b"b"))
+    inside_key = guide(GrammarSource("start: v", {"v": SchemaRule(obj(abc=INTEGER))}), b'{"a')
+    before = inside_key.mask().tolist()
+    assert inside_key.forced_text() == b'bc"'
+    assert inside_key.mask().tolist() == before
 
 
-def test_the_text_that_must_come_next_is_bounded():
-    rule = SchemaRule(STRING | {"pattern": "^(a{30000}){30000}$"})
-    matcher = Grammars(VOCABULARY).compile(GrammarSource("start: v", {"v": rule})).start()
-    assert matcher.find_jump_forward_string() == '"' + "a" * 127
+@pytest.mark.parametrize(
+    "source",
+    [
+        GrammarSource("start: v", {"v": SchemaRule(STRING | {"pattern": "^(a{30000}){30000}$"})}),
+        GrammarSource(structure={"type": "grammar", "grammar": 'root ::= ["] x{999}\nx ::= y{999}\ny ::= "a"{999}'}),
+    ],
+)
+def test_the_text_that_must_come_next_is_bounded(source):
+    assert guide(source, b'"').forced_text() == b"a" * 128

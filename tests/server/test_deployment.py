@@ -197,8 +197,8 @@ def test_the_page_asks_for_the_key_and_shows_each_token_as_text(server, client):
         page.get_by_role("button", name="Send").click()
         page.wait_for_selector("#summary:not(:empty)")
         fields = {"structured_outputs": {"json": schema}, "temperature": 0, "max_tokens": 200}
-        answer = client.generate(messages=[{"role": "user", "content": markup}], return_token_origins=True, **fields)
-        assert page.text_content("#answer") == "".join(token.text for token in answer.token_origins)
+        answer = client.generate(messages=[{"role": "user", "content": markup}], **fields)
+        assert page.text_content("#answer") == answer.text
         assert markup in "".join(page.locator("#answer .forced").all_text_contents())
         assert page.locator("img, #answer b").count() == 0
         assert re.match(r"[\d.]+ tokens a pass, or [\d.]+ without the \d+ forced · ", page.text_content("#summary"))

@@ -27,6 +27,7 @@ class Output:
         chunk = Chunk.of(*(update.response for update in updates))
         self.chunk = replace(chunk, index=first_index + chunk.index)
         self.scores_prompt = updates[0].prompt_logprobs is not None
+        self.prompt = generation.prompt
         self._generation, self._updates = generation, updates
 
     def logprobs(self, alternatives: bool = True) -> Iterator[Logprob]:
@@ -150,12 +151,15 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     def __init__(self, body: CompletionBody, model: ServedModel) -> None:
         super().__init__(body, model, "cmpl", "text_completion")
+        self._model = model
         self._echoes = [p if isinstance(p, str) else model.detokenize(p, "prompt") for p in body.prompt * body.echo]
         self._offsets: Counter[int] = Counter()
 
     def _content(self, output: Output, first: bool) -> Json:
         chunk = output.chunk
         echo = self._echoes[chunk.index // self._body.n] if self._echoes and first else ""
+        if echo and self._body.truncate_prompt_tokens:  # what the model saw, which the log probabilities are of
+            echo = self._model.vocabulary.spell(output.prompt).decode(errors="replace")
         if self._body.top_n is None:
             return {"text": echo + chunk.text, "logprobs": None}
 

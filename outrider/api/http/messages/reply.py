@@ -9,7 +9,6 @@ from outrider.api.http.json_writer import Encoded
 from outrider.api.http.messages.blocks import signature
 from outrider.api.http.messages.request import MessagesBody
 from outrider.api.http.replies import Json, measurements, warnings_field
-from outrider.api.schema.prompts import Chat
 from outrider.api.served_model import ServedModel
 from outrider.errors import UnavailableError
 from outrider.results import Chunk, Totals, Usage
@@ -23,14 +22,13 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class MessagesReply:
-    def __init__(self, body: MessagesBody, chat: Chat, model: ServedModel) -> None:
+    def __init__(self, body: MessagesBody, model: ServedModel) -> None:
         self._warnings = body.warnings
         self._omits_thinking = body.thinking.display == "omitted"
         self._blocks: list[Json] = []
         self._pieces: list[str] = []  # of the last block
         self._stop: Json = {}
         self._figures: Json = {}
-        input_tokens = len(model.tokenize(chat)) if body.stream else 0  # a stream starts with them
         self._message: Json = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -39,7 +37,6 @@ class MessagesReply:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": input_tokens, "output_tokens": 0},
         }
 
     async def body(self, generations: Sequence[Generation]) -> Json:
@@ -50,7 +47,8 @@ class MessagesReply:
         return message | warnings_field(self._warnings, generations)
 
     async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
-        yield {"type": "message_start", "message": self._message | warnings_field(self._warnings, generations)}
+        usage = {"usage": {"input_tokens": len(generations[0].prompt), "output_tokens": 0}}
+        yield {"type": "message_start", "message": self._message | usage | warnings_field(self._warnings, generations)}
         async for event in self._progress(generations[0]):
             yield event
         yield {"type": "message_delta", "delta": self._stop} | self._figures

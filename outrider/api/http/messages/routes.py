@@ -21,7 +21,7 @@ def messages_routes(slot: EngineSlot) -> APIRouter:
         def parse(fields: Any) -> Job:
             body = MessagesBody.parse(fields)
             chat = body.as_chat()
-            return Job([chat], chat, partial(MessagesReply, body, chat, slot.get().model), body.max_tokens, OWN_NAMES)
+            return Job([chat], chat, partial(MessagesReply, body, slot.get().model), body.max_tokens, OWN_NAMES)
 
         return await generate(http, slot.get(), parse)
 
