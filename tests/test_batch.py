@@ -100,6 +100,17 @@ def test_each_form_of_row_becomes_its_request():
     assert [result["response"]["body"]["route"] for result in results()] == ["/v1/completions"]
 
 
+def test_a_rows_own_length_holds_under_any_name():
+    lines = [{"prompt": "a", "max_tokens": 3}, {"prompt": "a", "max_completion_tokens": 4}, {"prompt": "a"}]
+    run(lines, "--max-tokens", "8", "--extra-body", '{"max_completion_tokens": 9}')
+    bodies = [result["response"]["body"] for result in results()]
+    assert [(body.get("max_tokens"), body.get("max_completion_tokens")) for body in bodies] == [
+        (3, None),
+        (None, 4),
+        (8, 9),
+    ]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_gives_the_same_results_however_it_was_saved(encoding, newline):
@@ -212,6 +223,7 @@ def test_the_output_is_neither_the_input_nor_another_runs():
         assert "another `outrider batch` is writing" in run(prompts([0])).stderr
     assert "another file than the input" in run(None, "-o", str(IN), "--overwrite").stderr
     assert IN.read_text()
+    assert ("must be regular files" in run(None, "-o", "-").stderr, Path("-").exists()) == (True, False)
 
 
 def test_an_engines_flags_need_a_model():
@@ -235,6 +247,15 @@ def test_a_lasting_outage_ends_the_run_unless_it_is_one_rows(echo, healthy):
     answered, echo.asked, echo.reply = len(results()) - len(failed), [], lambda body: None
     assert (run().exit_code, len(echo.asked)) == (0, 100 - answered)
     assert [number_of(result["response"]["body"]) for result in results()] == [*range(100)]
+
+
+def test_a_row_that_timed_out_is_a_failure_and_is_tried_again(echo):
+    cut = {"choices": [{"stop_reason": None}, {"stop_reason": "timeout"}]}
+    echo.reply = lambda body: number_of(body) == 1 and httpx.Response(200, json=cut)
+    assert run(prompts(range(3))).exit_code == 3
+    assert (results()[1]["error"]["code"], results()[1]["response"]["body"]) == ("timeout", cut)
+    echo.asked, echo.reply = [], lambda body: None
+    assert (run().exit_code, [*map(number_of, echo.asked)]) == (0, [1])
 
 
 def test_each_warning_is_shown_once(echo):

@@ -73,7 +73,8 @@ def batch(
 
     defaults = split_fields(flags) | extra_body
     try:
-        if not input_file.is_file() or (output_file.exists() and not output_file.is_file()):
+        is_stream = output_file == Path("-") or (output_file.exists() and not output_file.is_file())
+        if is_stream or not input_file.is_file():
             raise OutriderError("the input and the output must be regular files, since they are read twice")
         if output_file.exists() and output_file.samefile(input_file):
             raise OutriderError("the output must be another file than the input")

@@ -15,6 +15,7 @@ from outrider.errors import unknown_key
 ROUTES = ("chat/completions", "completions", "responses", "messages")  # under /v1
 
 _OPENAI_KEYS = ("custom_id", "method", "url", "body")
+_LENGTH_FIELDS = frozenset({"max_tokens", "max_completion_tokens", "max_output_tokens"})
 _MOST_DEPTH = 256
 _TOO_DEEP = f"its JSON is nested more than {_MOST_DEPTH} deep"
 _TOO_LARGE = f"it is larger than {MAX_REQUEST_BYTES >> 20} MiB"
@@ -99,9 +100,8 @@ class RowReader:
         return "chat/completions", body
 
     def _encode(self, given: dict[str, Any], row: Row) -> bytes:
-        body = {**self.defaults, **{name: value for name, value in given.items() if value is not None}}
-        if row.route == "responses" and "max_tokens" in self.defaults:  # which has another name there
-            body.setdefault("max_output_tokens", body.pop("max_tokens"))
+        given = {name: value for name, value in given.items() if value is not None}
+        body = self._defaults_for(given, row.route) | given
         for name in ("stream", "stream_options"):
             body.pop(name, None)
         if (model := body.get("model")) not in self.models:
@@ -111,6 +111,15 @@ class RowReader:
         if len(encoded) > MAX_REQUEST_BYTES:
             raise ValueError(_TOO_LARGE)
         return encoded
+
+    def _defaults_for(self, given: dict[str, Any], route: str) -> dict[str, Any]:
+        """A row's own limit on its length holds, under whichever name."""
+        if given.keys() & _LENGTH_FIELDS:
+            return {name: value for name, value in self.defaults.items() if name not in _LENGTH_FIELDS}
+        defaults = dict(self.defaults)
+        if route == "responses" and "max_tokens" in defaults:
+            defaults.setdefault("max_output_tokens", defaults.pop("max_tokens"))
+        return defaults
 
 
 def _json_object(text: str) -> dict[str, Any]:

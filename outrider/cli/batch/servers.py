@@ -123,9 +123,11 @@ def _result(row: Row, response: httpx.Response) -> Result:
     except ValueError:
         body = None
     fields = {"status_code": response.status_code, "request_id": response.headers.get("x-request-id"), "body": body}
-    if response.is_success and isinstance(body, dict):
-        return make_result(row, fields)
-    return make_result(row, fields, *_error_of(response))
+    if not response.is_success or not isinstance(body, dict):
+        return make_result(row, fields, *_error_of(response))
+    if any(choice.get("stop_reason") == "timeout" for choice in body.get("choices") or ()):
+        return make_result(row, fields, "timeout", "it timed out before its answer was finished")
+    return make_result(row, fields)
 
 
 def _error_of(response: httpx.Response) -> tuple[str, str]:
