@@ -18,6 +18,7 @@ class Prompt:
     category: str = "other"
     request: dict[str, Any] = field(default_factory=dict)  # further fields of the request
     conversation: list[Any] | None = None  # in place of the text
+    unread: tuple[str, ...] = ()  # request fields that stand beside a "prompt", where they count as other columns
 
     @property
     def messages(self) -> list[Any]:
@@ -55,12 +56,18 @@ def _parse(line: str, where: str, conversations: bool) -> Prompt:
     category = str(row.get("category") or Prompt.category)
     if not isinstance(request := row.get("request") or {}, dict):
         raise OutriderError(f'{where}: "request" must be an object')
+    fields = _request_fields(row) if conversations else {}
     if isinstance(row.get("prompt"), str):
-        return Prompt(row["prompt"], category, request)
+        return Prompt(row["prompt"], category, request, unread=tuple(fields))
     if not conversations:
         raise OutriderError(f'{where}: expected an object with a string "prompt"')
-    messages = row.get("messages")
+    messages = fields.pop("messages", None)
     if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
         raise OutriderError(f'{where}: expected an object with a string "prompt", or a list of objects as "messages"')
-    fields = {name: row[name] for name in row if is_request_field(name) and name not in ("prompt", "messages", "model")}
     return Prompt("", category, fields | request, messages)
+
+
+def _request_fields(row: dict[str, Any]) -> dict[str, Any]:
+    """A null is how a table writes a cell that is empty. The model is the command's to choose."""
+    names = (name for name in row if name not in ("prompt", "model", "category", "request"))
+    return {name: row[name] for name in names if row[name] is not None and is_request_field(name)}

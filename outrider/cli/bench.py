@@ -14,6 +14,7 @@ from outrider.bench.prompts import BUILT_IN, read_prompts
 from outrider.bench.report import summarize, table
 from outrider.cli.command import OutriderCommand
 from outrider.cli.common import POSITIVE, json_object
+from outrider.cli.figures import printable
 from outrider.cli.signals import run_until_signal
 
 
@@ -67,7 +68,8 @@ def bench(
     """Time the OpenAI-compatible server at URL.
 
     PROMPTS has a JSON object on each line, with "prompt" or "messages", and optionally "category" and "request"
-    (more request fields). A .txt file has a prompt on each line. A few prompts are built in.
+    (more request fields, which may also stand beside "messages"). A .txt file has a prompt on each line. A few
+    prompts are built in.
     """
     if compare and not plot_file:
         raise click.UsageError("--compare needs --plot")
@@ -79,6 +81,9 @@ def bench(
 
     async def run() -> None:
         chosen = read_prompts(prompts, conversations=True)[:limit]
+        if unread := sorted({name for prompt in chosen for name in prompt.unread}):
+            names = printable(", ".join(unread))
+            click.echo(f'warning: beside a "prompt", only the fields in "request" are sent, and not {names}', err=True)
         with tqdm(total=len(chosen), unit="request", leave=False, disable=None) as bar:
             summary = summarize(await run_load(url, chosen, fields | extra_body, concurrency, api_key, bar.update))
         click.echo(table(summary), err=json_file is not None and json_file.name in ("-", "<stdout>"))

@@ -61,6 +61,15 @@ def test_bench_sends_a_rows_messages_with_its_request_fields(server, tmp_path):
         read_prompts(path)  # as `train` does
 
 
+def test_bench_takes_a_null_as_absent_and_names_the_fields_that_it_does_not_send(server, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "a"}], "max_tokens": None}, {"prompt": "a", "n": 2, "id": 1}]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--max-tokens", "3", "--extra-body", '{"ignore_eos": true}', "--json", "-"]
+    result = CliRunner().invoke(main, ["bench", server.url, str(path), *flags])
+    assert json.loads(result.stdout)["tokens"] == 6
+    assert 'only the fields in "request" are sent, and not n\n' in result.stderr
+
+
 def test_bench_says_what_the_server_refused(server):
     result = CliRunner().invoke(main, ["bench", server.url, "--temperature", "-1"])
     assert result.exit_code == 1
