@@ -40,6 +40,10 @@ def test_the_help_of_serve_has_every_flag_in_a_section():
         ("serve m --ssl-key-file f", ".*; the nearest is --ssl-keyfile"),
         ("serve m --compilation-config {}", "--compilation-config is not a known flag"),
         ("serve m --max-logprobs 5", "--max-logprobs is not a known flag"),
+        ("serve m --no-trust-remote-code", "--no-trust-remote-code is not a known flag"),
+        ("serve m --no-draft-ahed", ".*; the nearest is --no-draft-ahead"),
+        ("serve m --spec-model d", ".*; use --draft, with .*"),
+        ("serve m -n 2", "-n is not a known flag"),  # vLLM's nodes, and llama.cpp's tokens
         ("generate m --alias a", "--alias is not a known flag"),
         ("status --jinja", "--jinja is not a known flag"),
     ],

@@ -10,8 +10,9 @@ _DRAFTER = "--draft, with a draft model, a head, ngram or lookahead"
 _EQUIVALENTS = {
     "--model -m -hf --hf-repo": "the argument MODEL, a hub name or a folder of safetensors",
     "--speculative-config -sc": f"{_DRAFTER}; the draft length adapts, and --max-draft-len caps it",
-    "--speculative-model --spec-type --spec-draft-model --model-draft -md --hf-repo-draft -hfd": _DRAFTER,
-    "--num-speculative-tokens --spec-draft-n-max --draft-max --draft-n": (
+    "--speculative-model --spec-model --spec-method --draft-model": _DRAFTER,
+    "--spec-type --spec-draft-model --model-draft -md --hf-repo-draft -hfd": _DRAFTER,
+    "--num-speculative-tokens --spec-tokens --spec-draft-n-max --draft-max --draft-n": (
         "--max-draft-len to cap the draft length, which adapts, or --draft-len-schedule to fix it"
     ),
     "--spec-draft-device --device-draft -devd --gpu-layers-draft --n-gpu-layers-draft -ngld": "--draft-device",
@@ -19,6 +20,9 @@ _EQUIVALENTS = {
     "--ctx-size -c": "--max-model-len for a request, and --kv-cache-tokens for the pool that all share",
     "--kv-cache-memory-bytes --num-gpu-blocks-override": "--kv-cache-tokens",
     "--parallel -np": "--max-num-seqs",
+    "--max-num-queued-reqs": "--max-waiting",
+    "--shutdown-timeout": "--drain-timeout",
+    "--no-enable-prefix-caching": "a new cache_salt in each request, which then shares no prefix",
     "--max-num-batched-tokens --ubatch-size -ub --batch-size -b": "--prefill-chunk, which counts prompt tokens only",
     "--context-shift": "--attention-window",
     "--n-gpu-layers --gpu-layers -ngl": "--device, which places the whole model",
@@ -52,14 +56,16 @@ _LACKING = {
     "--enable-lora --lora-modules --max-loras --max-lora-rank --lora --lora-scaled": "LoRA adapters; merge them first",
     "--kv-cache-dtype --cache-type-k --cache-type-v -ctk -ctv": "quantised KV cache",
     "--pipeline-parallel-size -pp": "pipeline parallelism",
-    "--enable-expert-parallel": "expert parallelism",
+    "--enable-expert-parallel -ep": "expert parallelism",
     "--cpu-offload-gb --swap-space --cpu-moe --n-cpu-moe": "offloading",
     "--limit-mm-per-prompt --mmproj": "images or audio",
     "--embedding --embeddings --rerank --reranking": "embeddings or reranking",
 }
 _REQUEST_FIELDS = {
-    "--n-predict --predict -n": "max_tokens",
+    "--n-predict --predict": "max_tokens",
     "--temp --temperature": "temperature",
+    "--top-k": "top_k",
+    "--top-p": "top_p",
     "--seed -s": "seed",
     "--reasoning-budget": "thinking_token_budget",
     "--default-chat-template-kwargs --chat-template-kwargs": "chat_template_kwargs",
@@ -71,19 +77,26 @@ _ADVICE = {
     for flags, text in table.items()
     for flag in flags.split()
 }
+_NEGATIVE = re.compile(r"-*no[-_]")
 _FLAG = re.compile(r"--([\w-]+)")
 
 
 def flag_hint(flag: str, known: Collection[str]) -> str:
     """The end of a message about `flag`. It names only flags that are `known`."""
     advice = _advice(flag.replace("_", "-").partition(".")[0], known)  # vLLM takes underscores, and --flag.key
-    return advice or (hint(flag, known) if flag.startswith("--") else "")
+    return advice or (_nearest(flag, known) if flag.startswith("--") else "")
 
 
 def key_hint(key: str, known: Collection[str]) -> str:
     """Likewise for a config file, whose keys are the flags without their dashes."""
     advice = _advice(_as_flag(key), [*map(_as_flag, known)]).replace("the argument MODEL", "model")
-    return _FLAG.sub(lambda flag: flag[1].replace("-", "_"), advice) or hint(key, known)
+    return _FLAG.sub(lambda flag: flag[1].replace("-", "_"), advice) or _nearest(key, known)
+
+
+def _nearest(name: str, known: Collection[str]) -> str:
+    """vLLM has a --no-x for each --x, and that is no misspelling of it."""
+    is_negative = bool(_NEGATIVE.match(name))
+    return hint(name, [each for each in known if bool(_NEGATIVE.match(each)) == is_negative])
 
 
 def _advice(flag: str, known: Collection[str]) -> str:
