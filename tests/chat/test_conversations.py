@@ -69,6 +69,13 @@ class TestRealTemplate:
             text = real(name, own_tools).text(messages, tools=TOOLS if seed % 4 else [])
             assert words(text) == words(json.dumps(messages)), seed
 
+    @pytest.mark.parametrize("own_tools", [True, False])
+    def test_results_that_show_no_id_come_in_the_order_of_their_calls(self, name, own_tools):
+        calls = [call(each * 9, "weather", {"city": each}) for each in "ab"]
+        messages = [user("?"), assistant(None, *calls), result("b" * 9, "W2W"), result("a" * 9, "W1W")]
+        text = real(name, own_tools).text(messages, tools=TOOLS)
+        assert text.index("W1W") < text.index("W2W") or text.count("b" * 9) == 2
+
     def test_awkward_schemas_render(self, name):
         schemas = [
             {
@@ -116,8 +123,22 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes():
 def test_system_messages_stay_where_the_template_can_show_them():
     messages = [system("A"), system("B"), user("C"), assistant("D"), system("E"), user("F")]
     assert real("phi4_mini").text(messages).count("<|system|>") == 3
-    assert real("deepseek_r1_distill").text(messages).startswith("<s>A\n\nB\n\nE<")
-    assert real("gemma").text(messages).startswith("<s><start_of_turn>user\nA\n\nB\n\nE\n\nC<end_of_turn>")
+    assert real("deepseek_r1_distill").text(messages).startswith("<s>A\n\nB<")
+    assert "E\n\nF<" in real("deepseek_r1_distill").text(messages)
+    assert real("gemma").text(messages).startswith("<s><start_of_turn>user\nA\n\nB\n\nC<end_of_turn>")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma", "gptoss", "deepseek_r1_distill", "mistral"])
+def test_later_system_messages_stay_in_their_place(name):
+    """Or else each would change the start of the prompt, and spoil the prefix cache."""
+    loop = [assistant(None, call("a", "time", {})), result("a", "W6W"), system("W7W")]
+    messages = [system("W0W"), user("W1W"), system("W2W"), assistant("W3W"), system("W4W"), user("W5W"), *loop]
+    assert re.findall(r"W\dW", real(name).text(messages, tools=TOOLS)) == [f"W{index}W" for index in range(8)]
+
+
+def test_a_system_message_between_a_call_and_its_result_waits_for_the_result():
+    messages = [user("W0W"), assistant(None, call("a", "time", {})), system("W2W"), result("a", "W1W")]
+    assert re.findall(r"W\dW", real("qwen3_5_think").text(messages, tools=TOOLS)) == ["W0W", "W1W", "W2W"]
 
 
 def test_a_template_that_takes_one_call_gets_each_with_its_result():

@@ -66,23 +66,27 @@ class Fitter:
         return message | {"content": self.controls.mark_only(message["content"], self.reasoning_markers)}
 
     def _with_calls_and_results(self, messages: list[Json]) -> Iterator[Json]:
-        calls: list[Json] = []  # of the last turn, if the template got them as calls
+        calls: list[Json] = []  # of the last turn
+        are_calls = False  # to the template, and not text
         names: dict[str, str] = {}
-        for are_results, run in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+        for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+            run = list(group)
             if not are_results:
                 for message in run:
                     names |= {call["id"]: call["name"] for call in message.get("tool_calls", []) if call["id"]}
                     fitted = self._with_calls(message)
                     if message["role"] != "system":
-                        calls = message["tool_calls"] if "tool_calls" in fitted else []
+                        calls, are_calls = message.get("tool_calls", []), "tool_calls" in fitted
                     yield fitted
-            elif self.traits.results and (calls or self.traits.results_without_calls):
-                for index, result in enumerate(run):
+            elif self.traits.results and (are_calls or self.traits.results_without_calls):
+                results = run if self.traits.result_ids else _in_order_of(calls, run)
+                for index, result in enumerate(results):
                     by_order = calls[index]["name"] if index < len(calls) else ""
                     yield self._result(result, names.get(result.get("tool_call_id", ""), by_order))
             else:  # as one turn, since roles may have to alternate
                 opening, closing = map(self.controls.mark, RESULT_TAGS)
-                yield {"role": "user", "content": "\n".join(f"{opening}\n{r['content']}\n{closing}" for r in run)}
+                tagged = (f"{opening}\n{each['content']}\n{closing}" for each in _in_order_of(calls, run))
+                yield {"role": "user", "content": "\n".join(tagged)}
 
     def _with_calls(self, message: Json) -> Json:
         if not (calls := message.get("tool_calls")):
@@ -129,24 +133,30 @@ class Fitter:
         return list(kept)
 
     def _with_system_kept(self, messages: list[Json], continued: bool) -> list[Json]:
-        """If any system message would be lost, all become one: the first message, or the start of the user's first."""
-        places = [index for index, message in enumerate(messages) if message["role"] == "system"]
-        if not places or (continued and places[-1] == len(messages) - 1):
+        """System messages that would be lost at the start become one. Others become the user's words, where they
+        stand, so that a new one leaves the prompt before it as it was, and in the prefix cache."""
+        if continued and messages[-1]["role"] == "system":
             return messages
-        traits, rest = self.traits, [message for message in messages if message["role"] != "system"]
-        has_role = traits.system if rest else traits.lone_system
-        are_shown = all((messages[i - 1]["role"], i > places[0]) in traits.later_system for i in places if i)
-        hide_results = not traits.results_after_system and any(
-            (first["role"], second["role"]) == ("system", "tool") for first, second in itertools.pairwise(messages)
-        )
-        if has_role and are_shown and not hide_results:
-            return messages
-        text = _joined(messages[index]["content"] for index in places)
-        if has_role:
-            return [messages[places[0]] | {"content": text}, *rest]
-        if rest and rest[0]["role"] == "user":
-            return [rest[0] | {"content": _joined([text, rest[0]["content"]])}, *rest[1:]]
-        return [{"role": "user", "content": text}, *rest]
+        traits, runs = self.traits, [list(run) for _, run in itertools.groupby(messages, key=_role)]
+        has_role = traits.system if len(runs) > 1 else traits.lone_system
+        repeats, has_system = ("system", True) in traits.later_system, False
+        kept: list[Json] = []
+        waiting: list[Json] = []  # system messages, for the next place where the user can speak
+        for run, following in itertools.zip_longest(runs, runs[1:]):
+            if _role(run[0]) != "system":
+                if waiting and not (kept and _role(run[0]) == "tool"):
+                    kept[-1:], waiting = _with_users_words(kept[-1:], waiting, run), []
+                else:
+                    kept += run
+                continue
+            hides_results = following and _role(following[0]) == "tool" and not traits.results_after_system
+            is_shown = not kept or ((_role(kept[-1]), has_system) in traits.later_system and not hides_results)
+            if has_role and is_shown and not waiting:
+                kept += run if repeats else [run[0] | {"content": _joined(each["content"] for each in run)}]
+                has_system = True
+            else:
+                waiting += run
+        return kept[:-1] + _with_users_words(kept[-1:], waiting, []) if waiting else kept
 
     def _with_user_before_calls(self, messages: list[Json]) -> list[Json]:
         """Llama 3's template takes the first turn for the user's, whatever its role."""
@@ -177,9 +187,27 @@ def alternating(messages: list[Json], opening: str) -> list[Json]:
     return turns
 
 
+def _with_users_words(before: list[Json], added: list[Json], after: list[Json]) -> list[Json]:
+    """The text of `added` joins the user's turn on either side, or else is a turn of its own."""
+    turn = {"role": "user", "content": _joined(message["content"] for message in added)}
+    if before and _role(before[-1]) == "user":
+        return [*before[:-1], before[-1] | {"content": _joined([before[-1]["content"], turn["content"]])}, *after]
+    if after and _role(after[0]) == "user":
+        return [*before, after[0] | {"content": _joined([turn["content"], after[0]["content"]])}, *after[1:]]
+    return [*before, turn, *after] if turn["content"] or not before else [*before, *after]
+
+
+def _in_order_of(calls: list[Json], results: list[Json]) -> list[Json]:
+    """Clients send results as they finish. They are left as they are unless the ids say whose each one is."""
+    places = {call["id"]: index for index, call in enumerate(calls)}
+    if len(places) < len(calls) or any(result.get("tool_call_id") not in places for result in results):
+        return results
+    return sorted(results, key=lambda result: places[result["tool_call_id"]])
+
+
 def _merged(messages: list[Json]) -> list[Json]:
     merged = []
-    for role, group in itertools.groupby(messages, key=lambda message: message["role"]):
+    for role, group in itertools.groupby(messages, key=_role):
         run = list(group)
         if len(run) == 1 or role not in ("user", "assistant"):
             merged += run
@@ -211,6 +239,10 @@ def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
             if results := by_id[call["id"]] or unclaimed:
                 yield results.popleft()
         yield from itertools.chain(*by_id.values(), unclaimed)
+
+
+def _role(message: Json) -> str:
+    return str(message["role"])
 
 
 def _joined(texts: Iterable[str]) -> str:

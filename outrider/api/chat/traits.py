@@ -43,6 +43,7 @@ class Traits:
     content_with_answered_calls: bool  # when a turn without calls comes later
     content_with_calls_and_reasoning: bool
     results: bool
+    result_ids: bool  # or else only their order says which call each result answers
     unnamed_results: bool
     results_without_calls: bool
     results_after_system: bool  # when a system message stands between a call and its result
@@ -203,6 +204,7 @@ class Prober:
             content_with_answered_calls=self.shows([*with_content, _ANSWER, _NEXT_USER], "probe_call"),
             content_with_calls_and_reasoning=self.shows(reasoned, "probe_call"),
             results=is_native and "probe_result" in named and named != as_user,
+            result_ids=_OTHER_ID in self.render([*asked, _RESULT | {"tool_call_id": _OTHER_ID}]),
             unnamed_results=bool(unnamed) and name_is_optional,
             results_without_calls=self.shows([_USER, _ANSWER, _RESULT]),
             results_after_system=self.shows([*asked, _said("system", "later"), _RESULT]),
