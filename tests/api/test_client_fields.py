@@ -254,3 +254,31 @@ async def test_an_echo_is_of_the_prompt_as_it_was_cut(api):
     fields = {"prompt": "the rider rides", "max_tokens": 1, "echo": True, "logprobs": 0, "truncate_prompt_tokens": 2}
     [choice] = (await api.http.post("/v1/completions", json=fields)).json()["choices"]
     assert (choice["text"], len(choice["logprobs"]["tokens"])) == ("".join(choice["logprobs"]["tokens"]), 3)
+
+
+def called(**function):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "a", **function}}]}]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "meant"),
+    [
+        ("/v1/chat/completions", {"messages": called(args={"city": "Oslo"})}, "arguments"),
+        ("/v1/chat/completions", {"messages": [{"role": "assistant", "parts": [{"text": "b"}]}]}, "content"),
+        ("/v1/responses", {"input": [{"role": "assistant", "text": "b"}]}, "content"),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "output": "b"}]}]},
+            "content",
+        ),
+    ],
+)
+async def test_text_under_another_protocols_name_is_not_dropped_as_bookkeeping(api, route, fields, meant):
+    reply = await api.http.post(route, json=BODIES[route] | fields)
+    assert (reply.status_code, meant in reply.json()["error"]["message"]) == (400, True)
+
+
+async def test_notes_beside_the_real_field_and_private_ones_are_ignored(api):
+    assert (await chat(api, messages=called(arguments="{}", args={}), max_tokens=1)).status_code == 200
+    saved = {"input": [{"role": "user", "content": "a", "parts": [], "_id": "7"}], "max_output_tokens": 1}
+    assert (await api.http.post("/v1/responses", json=saved)).status_code == 200

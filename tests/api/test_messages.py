@@ -9,7 +9,9 @@ from pydantic import BaseModel
 
 from outrider.api.generation import Generation
 from outrider.api.http import exchange
+from outrider.api.http.messages.request import MessagesBody
 from tests.api.conftest import CONTEXT, KEY
+from tests.chat.prompts import real
 from tests.support.local import intercept, until
 from tests.support.scripted import MODEL, WEATHER, call, events_of
 
@@ -325,3 +327,8 @@ async def test_a_bad_field_is_named(api, fields, start):
     body = anthropic.types.ErrorResponse.model_validate(reply.json())
     assert (reply.status_code, body.error.type) == (400, "invalid_request_error")
     assert body.error.message.startswith(start)
+
+
+async def test_thinking_is_switched_on_by_either_name_that_templates_read():
+    fields = {"messages": [{"role": "user", "content": "?"}], "max_tokens": 1, "thinking": {"type": "adaptive"}}
+    assert real("deepseekv3_v5").template.render(MessagesBody.parse(fields).as_chat()).turn.endswith("<think>")

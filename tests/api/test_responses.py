@@ -270,3 +270,21 @@ async def test_a_bad_field_is_named(api, fields, start):
     reply = await api.http.post("/v1/responses", json={"input": "a"} | fields)
     assert reply.status_code == 400
     assert reply.json()["error"]["message"].startswith(start)
+
+
+async def test_text_after_a_call_does_not_part_it_from_its_result(api):
+    tools = [{"type": "function", "name": "weather", "parameters": WEATHER}]
+    api.says = f"Before.{call('weather', city='Oslo')}After."
+    first = await api.openai.responses.create(model=MODEL, input="?", tools=tools, temperature=0)
+    assert [item.type for item in first.output] == ["message", "function_call", "message"]
+    await api.openai.responses.create(
+        model=MODEL, input=[result(first.output[1], "Rain")], previous_response_id=first.id, max_output_tokens=1
+    )
+    assert api.prompt.index("Before.\nAfter.") < api.prompt.index("Oslo") < api.prompt.index("Rain")
+
+
+@pytest.mark.parametrize("reference", [{"name": "a"}, {"type": "functions", "name": "a"}])
+async def test_an_allowed_tool_with_a_wrong_type_is_not_taken_for_a_built_in_one(api, reference):
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [reference]}
+    fields = {"input": "?", "tools": [{"type": "function", "name": "a"}], "tool_choice": choice}
+    assert (await api.http.post("/v1/responses", json=fields)).json()["error"]["param"] == "tool_choice"

@@ -83,13 +83,13 @@ class Schema(BaseModel):
 class Echoed(Schema):
     """A part of a conversation. Clients send these back with notes of their own, which no list could keep up with.
 
-    So an unknown field is ignored, unless it looks like a misspelling of one that is absent.
+    So an unknown field is ignored, unless it is a misspelling or an equivalent of one that is absent.
     """
 
     @classmethod
     def _is_bookkeeping(cls, name: str, fields: Mapping[str, object]) -> bool:
-        meant = _meant(cls, name[:100])
-        return meant is None or meant in fields
+        meant = cls.EQUIVALENTS.get(name) or _meant(cls, name[:100])
+        return meant is None or meant in fields or name.startswith("_")
 
 
 @functools.lru_cache(maxsize=1024)

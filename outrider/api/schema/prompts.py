@@ -28,6 +28,7 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 256
 ONLY_TEXT = "the server reads and writes only text"
 NO_TOOLS = "the server runs no tools of its own"
+NAMES_FOR_CONTENT = dict.fromkeys(["text", "parts", "message", "output", "result"], "content")
 
 _ONLY_FUNCTIONS = Unsupported("custom tools are served at /v1/responses; here, use a function with one string argument")
 
@@ -54,6 +55,7 @@ Content = Annotated[str, BeforeValidator(lambda content: text_of(content))]
 
 class FunctionCall(Echoed):
     INERT = frozenset({"parsed_arguments"})
+    EQUIVALENTS: ClassVar[dict[str, str]] = dict.fromkeys(["args", "input", "parameters", "params"], "arguments")
 
     name: str
     arguments: str = "{}"
@@ -77,6 +79,7 @@ class Message(Echoed):
         "prefix": Unsupported("use continue_final_message", (False,)),
         "partial": Unsupported("use continue_final_message", (False,)),
     }
+    EQUIVALENTS = NAMES_FOR_CONTENT
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None

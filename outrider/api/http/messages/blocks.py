@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from outrider.api.http.replies import Json
 from outrider.api.schema.base import Echoed, FieldError, JsonObject, Refusals, Schema, Unsupported, one_of
-from outrider.api.schema.prompts import NO_TOOLS, ONLY_TEXT, Content, ToolName
+from outrider.api.schema.prompts import NAMES_FOR_CONTENT, NO_TOOLS, ONLY_TEXT, Content, ToolName
 
 _SIGNATURE = "outrider-1:"
 
@@ -144,6 +144,8 @@ def _result_kind(block: Json) -> type[Block]:
 
 
 class ToolResult(Block):
+    EQUIVALENTS = NAMES_FOR_CONTENT
+
     tool_use_id: str
     content: Annotated[list[Annotated[Block, one_of(_result_kind)]], BeforeValidator(_text_as_block)] = Field(
         default=[], fail_fast=True

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from outrider.api.chat.traits import thinking
 from outrider.api.http.bodies import ONE_PLAIN_CHOICE, Body, TranslatedChat, left_out
 from outrider.api.http.errors import THREAD_NOT_FOUND
 from outrider.api.http.messages.blocks import AnyTool, Blocks, BuiltInTool, CustomTool, Text, Tool
@@ -163,7 +164,7 @@ class CountBody(Body):
         efforts = [self.output_config.effort, *(turn.output_config.effort for turn in self.messages)]
         fields = {
             "reasoning_effort": next(filter(None, reversed(efforts)), None),
-            "chat_template_kwargs": {"enable_thinking": True} | self.chat_template_kwargs,
+            "chat_template_kwargs": thinking(True) | self.chat_template_kwargs,
         }
         budget = self.thinking.budget_tokens
         return fields if budget is None else fields | {"thinking_token_budget": budget}

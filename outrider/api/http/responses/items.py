@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from outrider.api.http.replies import Json
 from outrider.api.http.responses.tools import flat_name
 from outrider.api.schema.base import Echoed, FieldError, JsonObject, Refusals, Unsupported, one_of
-from outrider.api.schema.prompts import MAX_TOOLS, Content
+from outrider.api.schema.prompts import MAX_TOOLS, NAMES_FOR_CONTENT, Content
 
 _TEXT_FIELDS = {
     "function_call": "arguments",
@@ -60,6 +60,7 @@ class Reference(InputItem):
 
 class MessageItem(InputItem):
     UNSUPPORTED: ClassVar[Refusals] = {"tool_calls": Unsupported("use items of type function_call", ([],))}
+    EQUIVALENTS = NAMES_FOR_CONTENT
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
@@ -159,7 +160,9 @@ def chat_messages(items: Iterable[Item]) -> list[Json]:
 
     for item in items:
         if item.role == "assistant":
-            turn("content")["content"] = item.text
+            has_calls = messages and "tool_calls" in messages[-1]  # whose results must come next
+            message = messages[-1] if has_calls else turn("content")
+            message.setdefault("content", []).append({"type": "text", "text": item.text})
         elif item.type == "message":
             messages.append({"role": item.role, "content": item.text})
         elif item.type == "reasoning" and item.text:

@@ -155,6 +155,8 @@ class Toolset:
             names = [flat for flat, origin in self.origins.items() if origin.name == name]
             if namespace or len(names) > 1:
                 names = [flat for flat in names if self.origins[flat].namespace == namespace]
+        elif not isinstance(kind, str) or nearest(kind, _KINDS):
+            raise _bad_choice(f"is not supported: each tool that it names needs a type, such as {', '.join(_KINDS)}")
         else:
             return []
         if not names:
