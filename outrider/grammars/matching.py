@@ -26,7 +26,10 @@ class Matcher(Protocol):
 
 
 class LarkMatcher:
-    """llguidance's matcher, which by itself would stay broken after refusing a token."""
+    """llguidance's matcher, which by itself would stay broken after refusing a token.
+
+    Only a mask raises `GrammarError`, once llguidance has run into one of its limits.
+    """
 
     def __init__(self, tokenizer: LarkTokenizer, matcher: LLMatcher) -> None:
         self._tokenizer = tokenizer
@@ -64,7 +67,9 @@ class LarkMatcher:
 
     def fill_next_token_bitmask(self, words: Bitmask) -> None:
         """Bits beyond the vocabulary mean nothing."""
-        words[0] = np.frombuffer(self._mask(), np.int32, count=words.shape[1])
+        words[0] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, count=words.shape[1])
+        self._masked_at = len(self._steps)
+        self._check()
 
     def _accept(self, tokens: list[int]) -> bool:
         if self._ended or self._matcher.validate_tokens(tokens) < len(tokens):
@@ -72,15 +77,11 @@ class LarkMatcher:
         if self._masked_at > len(self._steps):
             # llguidance keeps its latest mask through a rollback, and would give it again on another branch that
             # reaches the same depth. A mask from here replaces it.
-            self._mask()
+            self._matcher.compute_bitmask()
+            self._masked_at = len(self._steps)
         self._matcher.consume_tokens(tokens)
         self._steps.append(len(tokens))
         return True
-
-    def _mask(self) -> bytes:
-        mask, self._masked_at = self._matcher.compute_bitmask(), len(self._steps)
-        self._check()
-        return mask
 
     def _check(self) -> None:
         if self._matcher.is_error():

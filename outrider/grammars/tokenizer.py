@@ -16,6 +16,7 @@ STACK_BYTES = 32 << 20
 """For compiling a Lark grammar. Workers take twice as much, so what has not crashed the compiler cannot crash them."""
 
 _STACK_SIZE_LOCK = threading.Lock()  # the size is a setting of the whole process
+_LONGEST = 1000  # bytes of a token; llguidance cannot index one of over 1024
 _MARKER = 0xFF  # starts a special token in llguidance, and is no part of any UTF-8
 
 
@@ -33,7 +34,8 @@ class LarkTokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.size = len(vocabulary)
         self.eos = vocabulary.eos
-        special = {token for token, piece in enumerate(vocabulary.pieces) if _MARKER in piece} | vocabulary.control
+        unusable = {token for token, piece in enumerate(vocabulary.pieces) if _MARKER in piece or piece[_LONGEST:]}
+        special = unusable | vocabulary.control
         pieces = [b"\xff<[%d]>" % token if token in special else p for token, p in enumerate(vocabulary.pieces)]
         pieces += [bytes([byte]) for byte in range(_MARKER)]
         ends = sorted(vocabulary.eos) or [len(pieces)]

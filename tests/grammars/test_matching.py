@@ -89,3 +89,9 @@ def test_the_text_that_must_come_next():
 )
 def test_the_text_that_must_come_next_is_bounded(source):
     assert guide(source, b'"').forced_text() == b"a" * 128
+
+
+def test_a_token_that_is_too_long_for_llguidance_is_left_out():
+    vocabulary = Vocabulary([b'"', b"a" * 1000, b"b" * 5000, b"<|end|>"], frozenset({3}), frozenset({3}))
+    language = Grammars(vocabulary).compile(GrammarSource("start: v", {"v": SchemaRule(STRING)}))
+    assert (language.allows([0, 1, 0]), language.allows([0, 2, 0])) == (True, False)
