@@ -249,8 +249,8 @@ def test_a_lasting_outage_ends_the_run_unless_it_is_one_rows(echo, healthy):
     assert [number_of(result["response"]["body"]) for result in results()] == [*range(100)]
 
 
-def test_a_row_that_timed_out_is_a_failure_and_is_tried_again(echo):
-    cut = {"choices": [{"stop_reason": None}, {"stop_reason": "timeout"}]}
+@pytest.mark.parametrize("cut", [{"choices": [{"stop_reason": None}, {"stop_reason": "timeout"}]}, {"timed_out": True}])
+def test_a_row_that_timed_out_is_a_failure_and_is_tried_again(echo, cut):
     echo.reply = lambda body: number_of(body) == 1 and httpx.Response(200, json=cut)
     assert run(prompts(range(3))).exit_code == 3
     assert (results()[1]["error"]["code"], results()[1]["response"]["body"]) == ("timeout", cut)

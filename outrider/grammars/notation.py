@@ -70,21 +70,27 @@ class QuotedNotation(JsonNotation):
 def ended_by(lark: Lark, texts: Regex, end: str, excluded: Sequence[str] = (), opening: str = "") -> str:
     """A symbol for one of `texts` that matches none of `excluded`, and then `end`, which must not occur earlier.
 
+    A line break at the start of `end` may be left out, after a text that does not end in one.
+
     What is refused always ends in any bytes at all. llguidance then sees at once when nothing is left, where with any
     characters it would search the rest of a bounded string.
     """
-    anything, closing = f"(~{lark.regex(NO_TEXT, as_text)})", quoted(end)
+    anything, allowed, tag = f"(~{lark.regex(NO_TEXT, as_text)})", lark.regex(texts, as_text), end.removeprefix("\n")
+    closing = lark.terminal(quoted(end), quoted(tag))
     refused = [
         f"/{pattern.removesuffix(_ANY_REST)}/ {'' if pattern.endswith(_ANY_REST) else closing} {anything}"
         for pattern in excluded
     ]
     is_lazy = isinstance(texts, Repeat) and texts.part == ANY_CHARACTER and (texts.most or 0) > _LONG_STRING
     if not is_lazy:
-        refused.append(f'{anything} {closing} (~"")')
+        refused.append(f'{anything} {quoted(tag)} (~"")')
     elif isinstance(texts, Repeat) and texts.least:
         # A lazy lexeme stops at the first `end` by itself, once it is long enough. That is cheap at any length.
         refused.append(f"/(?s:.){{0,{texts.least - 1}}}/ {closing} {anything}")
-    parts = [f"({lark.regex(texts, as_text)} {closing})", *(f"~({part})" for part in refused)]
+    whole = f"{allowed} {quoted(end)}"
+    if tag != end:
+        whole += f" | ({allowed} {quoted(tag)})" + ("" if is_lazy else f" & ~({anything} {quoted(end)})")
+    parts = [f"({whole})", *(f"~({part})" for part in refused)]
     terminal = lark.terminal(f"{quoted(opening)} ({' & '.join(parts)})")
     if not is_lazy:
         return terminal

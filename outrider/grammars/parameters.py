@@ -66,14 +66,16 @@ class ParameterRules:
         """Without the texts that would be read as another of these types."""
         excluded = [READS_AS[kind] for kind in sorted(kinds - {"string"})]
         strings = [case for case in cases if case.kind == "string"]
-        if any(self._tags.end in value for case in strings for value in case.values or ()):
-            raise GrammarError(f"a constant has {self._tags.end!r} in it, which this model's format cannot write")
+        if any(self._tags.closing_tag in value for case in strings for value in case.values or ()):
+            raise GrammarError(
+                f"a constant has {self._tags.closing_tag!r} in it, which this model's format cannot write"
+            )
         texts = [self._values.texts(case, has_escapes=False) for case in strings]
         return [ended_by(self._lark, own, self._tags.end, excluded) for own in texts]
 
     def _others(self, cases: list[Shape]) -> Iterator[str]:
         """A scalar and its end are one terminal: the lexer would not go back to it after trying a longer string."""
-        end = quoted(self._tags.end)
+        end = self._lark.terminal(quoted(self._tags.end), quoted(self._tags.closing_tag))
         for case in cases:
             if case.kind in ("null", "boolean"):
                 yield from (self._lark.terminal(f"({_WORDS[value]}) {end}") for value in case.values or ())

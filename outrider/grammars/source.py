@@ -32,6 +32,11 @@ class TaggedParameters:
     end: str
     after_name_of_json: Sequence[str] = ()  # in place of `after_name`, in a format that says which values are strings
 
+    @property
+    def closing_tag(self) -> str:
+        """A line break at the start of `end` may be left out, as models do after an empty value."""
+        return self.end.removeprefix("\n")
+
 
 @dataclass(frozen=True)
 class SchemaRule:

@@ -282,3 +282,10 @@ async def test_notes_beside_the_real_field_and_private_ones_are_ignored(api):
     assert (await chat(api, messages=called(arguments="{}", args={}), max_tokens=1)).status_code == 200
     saved = {"input": [{"role": "user", "content": "a", "parts": [], "_id": "7"}], "max_output_tokens": 1}
     assert (await api.http.post("/v1/responses", json=saved)).status_code == 200
+
+
+@pytest.mark.parametrize(("route", "limit"), [("/v1/responses", "max_output_tokens"), ("/v1/messages", "max_tokens")])
+async def test_a_time_out_can_be_told_from_the_token_limit(api, route, limit):
+    api.says = "a " * 900
+    assert "timed_out" not in (await api.http.post(route, json=BODIES[route])).json()
+    assert (await api.http.post(route, json=BODIES[route] | {limit: 900, "timeout": 0.001})).json()["timed_out"]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import random
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from transformers import AutoModelForCausalLM
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.model_setup import ModelSetup
-from outrider.results import SpeculationStats
 from outrider.wire import worker_pb2 as wire
 from tests.support.local import local_engine, random_tokens, spy_on_logits
 from tests.support.requests import random_request, result
@@ -118,7 +118,9 @@ async def test_three_drafts_of_four_with_two_four_and_none_accepted(tiny, kind, 
     async with local_engine(tiny(kind), "ngram", disguise=scripted) as local:
         completion = await local.complete(PROMPT, speculation={"draft_len": 4}, max_tokens=20, ignore_eos=True)
     assert completion.token_ids == truth[len(PROMPT) :][:20]
-    assert completion.speculation == SpeculationStats(3, 12, 6, [2, 2, 1, 1], replays, 0.5, 3.0)
+    assert astuple(completion.speculation)[:7] == (3, 12, 6, [2, 2, 1, 1], replays, 0.5, 3.0)
+    tokens = len(completion.token_ids)
+    assert (completion.speculation.tokens, completion.speculation.passes) == (tokens, tokens - 6)
 
 
 async def test_a_preempted_replay_is_neither_counted_nor_passed_on(tiny):
@@ -130,7 +132,7 @@ async def test_a_preempted_replay_is_neither_counted_nor_passed_on(tiny):
             real(work, tree, verdict)
             if work.state.replay:
                 flagged.append(work)
-                replica.scheduler._preempt_youngest()
+                replica.scheduler._preempt_last()
 
         replica._commit = commit
         guess = {"token_ids": [5] * 40}

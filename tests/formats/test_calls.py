@@ -11,6 +11,7 @@ from outrider.api.chat.formats.granite import GRANITE
 from outrider.api.chat.formats.harmony import HARMONY
 from outrider.api.chat.formats.hermes import HERMES
 from outrider.api.chat.formats.llama3 import LLAMA3
+from outrider.api.chat.formats.qwen_xml import QWEN_XML
 from outrider.api.chat.formats.registry import TOOL_FORMATS
 from outrider.api.constraints import Answer, answer_of
 from outrider.api.schema.options import Options
@@ -168,6 +169,13 @@ def test_beside_a_json_format_the_answer_is_calls_or_a_value(style):
         for text in (json.dumps(value), "\n" + json.dumps(value, indent=2, ensure_ascii=False)):
             assert read(text) == (text.lstrip(), [])
     assert read("No.") is None
+
+
+@pytest.mark.parametrize(("written_as", "value"), [("", ""), ("\n", ""), ("a", "a"), ("a\n", "a"), ("a\n\n", "a\n")])
+def test_a_closing_tag_ends_a_value_with_or_without_its_line_break(written_as, value):
+    parameters = f"<parameter=text>\n{written_as}</parameter>\n<parameter=count>\n1</parameter>"
+    text = f"<tool_call>\n<function=get>\n{parameters}\n</function>\n</tool_call>"
+    assert Reading(QWEN_XML, "calls")(text) == ("", [("get", {"text": value, "count": 1})])
 
 
 @pytest.mark.parametrize("kind", ["mixed", "either", "calls"])

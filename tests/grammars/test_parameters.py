@@ -37,6 +37,7 @@ def test_a_tagged_string_is_any_text_up_to_its_end():
         assert language.allows(call(count=1, text=text))
     assert not language.allows(call(text="a\n</parameter>b"))
     assert not language.allows(call(count=1))
+    assert language.allows("<parameter=text>\nx</parameter><parameter=code>\nabc</parameter></function>")
 
 
 def test_tagged_values_keep_to_their_schemas():

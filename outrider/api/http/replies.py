@@ -186,6 +186,11 @@ def measurements(totals: Totals) -> Json:
     return {"speculation": asdict(totals.speculation), "timings": asdict(totals.timings)}
 
 
+def timeout_field(last: Chunk) -> Json:
+    """For the protocols that have no reason for it, and so call it the token limit."""
+    return {"timed_out": True} if last.finish_reason == "length" and last.stop_reason == "timeout" else {}
+
+
 def warnings_field(of_request: Sequence[str], generations: Sequence[Generation]) -> Json:
     """A request's prompts share their grammar, and so their warnings."""
     warnings = [*of_request, *generations[0].warnings]

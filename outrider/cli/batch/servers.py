@@ -125,7 +125,7 @@ def _result(row: Row, response: httpx.Response) -> Result:
     fields = {"status_code": response.status_code, "request_id": response.headers.get("x-request-id"), "body": body}
     if not response.is_success or not isinstance(body, dict):
         return make_result(row, fields, *_error_of(response))
-    if any(choice.get("stop_reason") == "timeout" for choice in body.get("choices") or ()):
+    if body.get("timed_out") or any(choice.get("stop_reason") == "timeout" for choice in body.get("choices") or ()):
         return make_result(row, fields, "timeout", "it timed out before its answer was finished")
     return make_result(row, fields)
 

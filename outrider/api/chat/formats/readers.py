@@ -134,7 +134,7 @@ class TaggedReader:
 
     def _value(self) -> bool:
         """Waits until it is clear which type the value has."""
-        text, whole = _until(self._tags.end, self._text)
+        text, whole = self._until_end()
         read_as = next((kind for kind in self._types - {"string"} if re.fullmatch(READS_AS[kind], text)), "string")
         if read_as in ("array", "object"):
             self._container = ValueReader()
@@ -150,10 +150,14 @@ class TaggedReader:
         return self._container.done and self._advance(0, "", self._to_end)
 
     def _in_string(self) -> bool:
-        text, whole = _until(self._tags.end, self._text)
+        text, whole = self._until_end()
         self._advance(len(text), _escaped(text), self._in_string)
         return whole and self._advance(0, '"', self._to_end)
 
     def _to_end(self) -> bool:
-        text, whole = _until(self._tags.end, self._text)
-        return whole and self._advance(len(text) + len(self._tags.end), "", self._name)
+        found = self._text.find(self._tags.closing_tag)
+        return found >= 0 and self._advance(found + len(self._tags.closing_tag), "", self._name)
+
+    def _until_end(self) -> tuple[str, bool]:
+        text, whole = _until(self._tags.closing_tag, self._text)
+        return text.removesuffix("\n") if self._tags.end != self._tags.closing_tag else text, whole

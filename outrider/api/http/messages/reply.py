@@ -8,7 +8,7 @@ from outrider.api.generation import Generation
 from outrider.api.http.json_writer import Encoded
 from outrider.api.http.messages.blocks import signature
 from outrider.api.http.messages.request import MessagesBody
-from outrider.api.http.replies import Json, measurements, warnings_field
+from outrider.api.http.replies import Json, measurements, timeout_field, warnings_field
 from outrider.api.served_model import ServedModel
 from outrider.errors import UnavailableError
 from outrider.results import Chunk, Totals, Usage
@@ -74,6 +74,7 @@ class MessagesReply:
             yield from self._close()
             totals = Totals.of([chunk], 1)
             self._stop, self._figures = _stop(chunk), {"usage": _usage(totals.usage)} | measurements(totals)
+            self._figures |= timeout_field(chunk)
 
     def _open(self, block: Json) -> Iterator[Json]:
         yield from self._close()

@@ -11,7 +11,7 @@ from typing import Any
 from outrider.api.generation import Generation
 from outrider.api.http.errors import message_of
 from outrider.api.http.json_writer import Encoded
-from outrider.api.http.replies import Json, measurements, warnings_field
+from outrider.api.http.replies import Json, measurements, timeout_field, warnings_field
 from outrider.api.http.responses.request import ResponsesBody, Translation
 from outrider.api.served_model import ServedModel
 from outrider.errors import RequestError
@@ -145,6 +145,7 @@ class ResponsesReply:
         cut_short, totals = chunk.finish_reason == "length", Totals.of([chunk], 1)
         status, usage = "incomplete" if cut_short else "completed", totals.usage
         yield from self._close(status)
+        self._response |= timeout_field(chunk)
         self._response |= measurements(totals) | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
