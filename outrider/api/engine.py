@@ -8,6 +8,7 @@ from outrider.api import limits
 from outrider.api.background import Background
 from outrider.api.constraints import Answer, answer_of
 from outrider.api.generation import Generation
+from outrider.api.reasoning import may_reason
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Text
 from outrider.api.served_model import ServedModel
@@ -79,7 +80,9 @@ class Engine:
     ) -> tuple[Answer, bytes | None, list[Request]]:
         """Runs in a thread. The bytes are the grammar's source."""
         template = self.model.template
-        answer = answer_of(sources[0], options, template.tool_format, self.model.may_reason(options))
+        answer = answer_of(
+            sources[0], options, template.tool_format, may_reason(options, self.model.reasoning, template)
+        )
         source = answer.grammar.encode(answer.param) if answer.grammar else None
         return answer, source, self.model.requests(sources, options, answer, default_max_tokens)
 

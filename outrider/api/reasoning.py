@@ -14,6 +14,14 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096}
 _USUAL_LEADS = ("\n", "\n\n", " ")
 
 
+def may_reason(options: Options, default: ReasoningConfig | None, template: ChatTemplate) -> bool:
+    return _is_asked(options) or bool(default or template.reasoning_format)
+
+
+def _is_asked(options: Options) -> bool:
+    return options.reasoning_config is not None or options.thinking_token_budget is not None
+
+
 def reasoning_of(
     source: Chat | Text,
     options: Options,
@@ -26,9 +34,9 @@ def reasoning_of(
     chat = source if isinstance(source, Chat) else None
     tools = template.tool_format if answer.functions else None
     markup = _encoded(tools.literals if tools else [])
-    config, budget = options.reasoning_config or default, options.thinking_token_budget
-    if not config and not template.reasoning_format and budget is None:
+    if not may_reason(options, default, template):
         return Reasoning(tool_markup=markup)
+    config, budget = options.reasoning_config or default, options.thinking_token_budget
     if chat and budget is None:
         budget = _EFFORT_BUDGETS.get(chat.reasoning_effort or "")
 
@@ -63,8 +71,7 @@ def _first_phase(chat: Chat | None, options: Options, style: ReasoningFormat, tu
     if style.start in turn and style.end not in turn.rpartition(style.start)[2]:
         return PHASE_THINKING
     if not chat:  # a bare prompt is no chat turn, unless the request says that it is
-        is_asked = options.reasoning_config or options.thinking_token_budget is not None
-        return PHASE_OPENING if is_asked else PHASE_ANSWER
+        return PHASE_OPENING if _is_asked(options) else PHASE_ANSWER
     has_begun = chat.continue_final_message and (turn or style.tags)
     return PHASE_ANSWER if has_begun else PHASE_OPENING
 

@@ -43,10 +43,6 @@ class ServedModel:
         """As a user's message, if the model has a chat template."""
         return Chat(messages=[Message(role="user", content=text)]) if self.template.source else Text(prompt=text)
 
-    def may_reason(self, options: Options) -> bool:
-        is_asked = options.reasoning_config is not None or options.thinking_token_budget is not None
-        return is_asked or bool(self.reasoning or self.template.reasoning_format)
-
     def tokenize(self, source: Chat | Text) -> list[int]:
         return self._prompt(source, must_fit=False)[0]
 

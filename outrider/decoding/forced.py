@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outrider.decoding.guide import Guide, GuideError
+from outrider.decoding.guide import Guide
 from outrider.decoding.history import History
 from outrider.grammars.source import GrammarError
 from outrider.text.vocabulary import Vocabulary
@@ -18,7 +18,7 @@ def forced(history: History, tokens: Sequence[int], vocabulary: Vocabulary) -> l
     """For each of the next tokens, whether the guide allowed no other text. How that text was split is not asked."""
     try:
         return [_is_forced(history, list(tokens[:index]), token, vocabulary) for index, token in enumerate(tokens)]
-    except (GuideError, GrammarError):  # which the next draw reports
+    except GrammarError:  # which the next draw reports
         return [False] * len(tokens)
 
 

@@ -25,10 +25,6 @@ _MAX_FORCED_BYTES = 128
 _MAX_SPELLINGS = 256  # more tokens than this are taken to leave a choice
 
 
-class GuideError(Exception):
-    """The grammar cannot be followed any further."""
-
-
 class Guide:
     """Tokens are pushed and popped as a tree is walked. The matcher sees only the answer's text."""
 
@@ -99,7 +95,7 @@ class Guide:
                 self.pop()
         self._overdraft = max(0.0, self._overdraft + time.thread_time() - started - _MASK_SECONDS)
         if self._overdraft > _MASK_OVERDRAFT:
-            raise GuideError(f"the grammar is too slow: it takes over {_MASK_SECONDS * 1000:.0f} ms a token")
+            raise GrammarError(f"the grammar is too slow: it takes over {_MASK_SECONDS * 1000:.0f} ms a token")
         return allowed
 
     def forced_text(self) -> bytes:

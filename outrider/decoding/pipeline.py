@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from outrider.decoding.classic import classic_draw
-from outrider.decoding.guide import Guide, GuideError, Mask
+from outrider.decoding.guide import Guide, Mask
 from outrider.decoding.history import History
 from outrider.grammars.source import GrammarError
 from outrider.kernels import transfer
@@ -166,7 +166,7 @@ class LogitsPipeline:
         if history.guide and history.walk_to(path) and not history.guide.ended:
             try:
                 allowed = history.guide.mask()
-            except (GuideError, GrammarError) as error:
+            except GrammarError as error:
                 return Failure(str(error), "grammar_too_slow")
         if banned := history.banned(path):
             allowed = self._without(allowed, banned)

@@ -105,10 +105,10 @@ class Cases:
 
     def _has_members(self, shape: Shape) -> bool:
         """Whether the members that an array or object must have can be written."""
-        if shape.max_size is not None and shape.max_size < max(shape.min_size, len(shape.required)):
+        if shape.exceeds_max_size:
             return False
         if shape.kind == "array":
-            needed = [shape.item(index) for index in range(min(shape.min_size, len(shape.prefix) + 1))]
+            needed = shape.needed_items()
             for contains in shape.contains:
                 if contains.most is not None and contains.most < contains.least:
                     return False

@@ -20,6 +20,7 @@ from outrider.grammars.shapes import (
     exact,
     gap,
     kind_of,
+    tightest_high,
 )
 from outrider.grammars.source import GrammarError
 from outrider.grammars.string_formats import FORMATS, LONGEST_HOSTNAME
@@ -121,10 +122,9 @@ def _number(keywords: dict[str, Any]) -> dict[str, Any]:
             found.append(Bound(exact(keywords[exclusive]), True))
         return found
 
-    highs = bounds("maximum", "exclusiveMaximum")
     return {
         "low": max(bounds("minimum", "exclusiveMinimum"), default=None),
-        "high": min(highs, key=lambda bound: (bound.value, not bound.exclusive), default=None),
+        "high": tightest_high(bounds("maximum", "exclusiveMaximum")),
         "step": exact(keywords["multipleOf"]) if "multipleOf" in keywords else None,
     }
 

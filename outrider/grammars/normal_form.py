@@ -89,7 +89,7 @@ class NormalForm:
         """True only if no value has the shape. It may miss that."""
         if shape.values is not None:
             return not any(allows_scalar(shape, value) and not self._negates(shape, value) for value in shape.values)
-        if shape.max_size is not None and shape.max_size < max(shape.min_size, len(shape.required)):
+        if shape.exceeds_max_size:
             return True
         if shape.low and shape.high and shape.low.value >= shape.high.value:
             return shape.low.value > shape.high.value or shape.low.exclusive or shape.high.exclusive
@@ -247,6 +247,5 @@ def _circular(term: Place | Negation) -> GrammarError:
 
 def _needed(shape: Shape) -> Iterator[Node]:
     """The nodes of the members that every value of the shape has."""
-    if shape.kind == "array":
-        yield from map(shape.item, range(min(shape.min_size, len(shape.prefix) + 1)))
+    yield from shape.needed_items()
     yield from map(shape.node_of, shape.required)

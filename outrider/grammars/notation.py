@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from outrider.grammars.lark import Lark, as_any_json, as_json, as_text, quoted
 from outrider.grammars.regex import ANY_CHARACTER, NO_TEXT, Regex, Repeat
 
-WHITE_SPACE = r"/[ \t\r\n]{0,16}|\r?\n[ \t]{0,64}/"
-"""Bounded, so that a model cannot stall in it."""
 _ANY_REST = "(?s:.*)"
 _LONG_STRING = 1000  # characters
 _BARE_KEY = r"/[^\x00-\x20:,<{}\[\]]+( +[^\x00-\x20:,<{}\[\]]+)*/"

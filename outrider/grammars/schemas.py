@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 from outrider.grammars.cases import Cases
 from outrider.grammars.lark import Lark
-from outrider.grammars.notation import WHITE_SPACE
 from outrider.grammars.parameters import ParameterRules
-from outrider.grammars.source import GrammarError, GrammarSource, ParameterTypes, SchemaRule
+from outrider.grammars.source import WHITE_SPACE, GrammarError, GrammarSource, ParameterTypes, SchemaRule
 from outrider.grammars.values import ValueRules
 
 
@@ -19,7 +18,7 @@ class LarkGrammar:
 
 def lark_grammar(source: GrammarSource) -> LarkGrammar:
     lark, grammar = Lark(), LarkGrammar()
-    lark.define("WS", [WHITE_SPACE])
+    lark.define("WS", [f"/{WHITE_SPACE}/"])
     for name, rule in source.schemas.items():
         owner = f"{rule.owner}: " if rule.owner else ""
         try:

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
@@ -43,6 +43,10 @@ def gap(keyword: str, pointer: str, reason: str) -> str:
 class Bound(NamedTuple):
     value: Fraction
     exclusive: bool = False
+
+
+def tightest_high(bounds: Iterable[Bound]) -> Bound | None:
+    return min(bounds, key=lambda bound: (bound.value, not bound.exclusive), default=None)
 
 
 class Contains(NamedTuple):
@@ -106,6 +110,15 @@ class Shape:
     lists_keys: bool = False  # it has `properties` or `patternProperties`
     invites_keys: bool = False  # it expressly allows keys beyond those
 
+    @property
+    def exceeds_max_size(self) -> bool:
+        return self.max_size is not None and self.max_size < max(self.min_size, len(self.required))
+
+    def needed_items(self) -> list[Node]:
+        """The nodes of the items that every array of the shape has."""
+        count = min(self.min_size, len(self.prefix) + 1) if self.kind == "array" else 0
+        return [self.item(index) for index in range(count)]
+
     def item(self, index: int) -> Node:
         return self.prefix[index] if index < len(self.prefix) else self.items or ANYTHING
 
@@ -151,7 +164,7 @@ def meet(a: Shape, b: Shape) -> Shape:
         negations=_joined(a.negations, b.negations),
         values=values,
         low=max(filter(None, (a.low, b.low)), default=None),
-        high=min(filter(None, (a.high, b.high)), key=lambda bound: (bound.value, not bound.exclusive), default=None),
+        high=tightest_high(filter(None, (a.high, b.high))),
         integer=a.integer or b.integer,
         step=step,
         avoided_steps=_joined(a.avoided_steps, b.avoided_steps),

@@ -11,12 +11,15 @@ from outrider.wire.worker_pb2 import Grammar
 MAX_SOURCE_BYTES = 1 << 20
 MAX_MESSAGE = 500  # characters of an error or a warning, which may quote the request's own keys
 
+WHITE_SPACE = r"(?:\r?\n[ \t]{0,64}|[ \t\r\n]{0,16})"
+"""The terminal WS, as Python and llguidance both read it. It is bounded, so that a model cannot stall in it."""
+
 Structure = dict[str, Any]
 """A structural format, as xgrammar takes it."""
 
 
 class GrammarError(Exception):
-    """The request is at fault."""
+    """A grammar cannot be compiled, or followed any further. The request is at fault."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from outrider.grammars.source import WHITE_SPACE
+
 BLANK = r"[ \t\r\n]"
-_SOME_BLANKS = rf"(?:\r?\n[ \t]{{0,64}}|{BLANK}{{0,16}})"  # as between the parts of JSON: a model cannot stall in it
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def variable(pattern: str, written: str = "") -> Markup:
 
 NOTHING = Markup()
 # Any white space or none, usually written as the name says.
-GAP, SPACE, NEWLINE = (variable(_SOME_BLANKS, written) for written in ("", " ", "\n"))
+GAP, SPACE, NEWLINE = (variable(WHITE_SPACE, written) for written in ("", " ", "\n"))
 CALL_ID = variable("[A-Za-z0-9]{0,9}")
 
 
