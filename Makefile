@@ -46,7 +46,7 @@ test-clients: $(READY) $(CLIENTS)/.ready
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "This needs a GPU and a CUDA build of torch")'
 	$(BIN)/python -m pytest -rs tests/gpu
-	$(BIN)/python -m pytest -rs tests/features/test_on_triton.py tests/placement
+	$(BIN)/python -m pytest -rs tests/decoding/test_on_triton.py tests/cluster/placement tests/models/parallel
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu_kernels

@@ -12,14 +12,14 @@ import grpc
 
 from benchmarks.hosts import Host, in_a_process
 from outrider.cluster.coordinator import Coordinator
-from outrider.cluster.draft_pool import DraftPool
-from outrider.cluster.draft_settings import DraftSettings
-from outrider.cluster.drafting import Drafting
-from outrider.cluster.link import Deadlines, WorkerLink
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.replica import Replica
-from outrider.cluster.request import Request
-from outrider.cluster.scheduler import Limits
+from outrider.cluster.requests.request import Request
+from outrider.cluster.scheduling.scheduler import Limits
+from outrider.cluster.speculation.draft_pool import DraftPool
+from outrider.cluster.speculation.draft_settings import DraftSettings
+from outrider.cluster.speculation.drafting import Drafting
+from outrider.cluster.worker_client import Deadlines, WorkerClient
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire import worker_pb2 as wire
 from outrider.wire import worker_pb2_grpc as services
@@ -67,7 +67,7 @@ def serve() -> tuple[object, Endpoint]:
 
 async def measure(endpoint: Endpoint, batch: int, context: int, rounds: int) -> float:
     """In milliseconds, once every request is decoding with a draft in each round."""
-    target, drafter = (WorkerLink(role, 0, Host(endpoint), Deadlines()) for role in ("target", "draft"))
+    target, drafter = (WorkerClient(role, 0, Host(endpoint), Deadlines()) for role in ("target", "draft"))
     for link in (target, drafter):
         await link.connect()
     metrics, chunk = Metrics("stand-in"), batch * context

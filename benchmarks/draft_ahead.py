@@ -12,14 +12,14 @@ from outrider.api.engine import Engine
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Message
 from outrider.bench.prompts import BUILT_IN, read_prompts
-from outrider.cluster.link import Deadlines
+from outrider.cluster.worker_client import Deadlines
 from outrider.config import EngineConfig
-from outrider.coordination import coordinate
-from outrider.model_setup import ModelSetup
 from outrider.results import Completion
+from outrider.startup.model_setup import ModelSetup
+from outrider.startup.wiring import coordinate
 from outrider.wire.transport import Endpoint
 from outrider.workers.assembly import WorkerConfig
-from outrider.workers.process import WorkerProcess
+from outrider.workers.runtime.process import WorkerProcess
 
 PAGES = 256
 

@@ -12,16 +12,16 @@ from benchmarks.hosts import Host, access
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Message
 from outrider.bench.prompts import read_prompts
-from outrider.cluster.link import Deadlines
+from outrider.cluster.worker_client import Deadlines
 from outrider.config import EngineConfig
-from outrider.coordination import coordinate
 from outrider.kernels.cpu import CpuKernels
-from outrider.model_setup import ModelSetup
+from outrider.startup.model_setup import ModelSetup
+from outrider.startup.wiring import coordinate
 from outrider.wire.worker_pb2 import ProposeReply, ProposeRequest
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
-from outrider.workers.resources import usable_cores
-from outrider.workers.service import WorkerServer
+from outrider.workers.runtime.resources import usable_cores
+from outrider.workers.runtime.service import WorkerServer
 
 PAGES = 512
 

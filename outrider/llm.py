@@ -13,8 +13,8 @@ from outrider.api.messages import parse_request
 from outrider.client import Prompt, RequestFields, build_request
 from outrider.config import EngineConfig
 from outrider.errors import UnavailableError
-from outrider.launch import launch
 from outrider.results import Chunk, Completion
+from outrider.startup.launch import launch
 from outrider.wire.fields import all_fields
 from outrider.wire.inference_pb2 import GenerateRequest, GenerateResponse
 

@@ -27,8 +27,9 @@ INSTRUCTION_SETS = importlib.import_module("outrider.kernels._native").instructi
 
 def pytest_collection_modifyitems(items):
     """The folders with long files go first, so that parallel runs end together."""
-    quick = ("cluster", "grammars", "models", "workers")
-    items.sort(key=lambda item: (item.path.parent.name in quick, item.path.parent.name not in ("server", "placement")))
+    long = ("server", "placement", "parallel", "startup")
+    quick = ("cluster", "requests", "scheduling", "speculation", "grammars", "models", "loading", "workers", "runtime")
+    items.sort(key=lambda item: (item.path.parent.name in quick, item.path.parent.name not in long))
 
 
 def cpu_kernels(instruction_set):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from outrider.version import __version__
-from outrider.workers.cuda import cuda_obstacle
+from outrider.workers.runtime.cuda import cuda_obstacle
 
 _PACKAGES = ("torch", "triton", "transformers", "numpy", "grpcio", "protobuf", "xgrammar", "llguidance", "ray")
 

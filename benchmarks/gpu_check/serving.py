@@ -17,12 +17,12 @@ from benchmarks.gpu_check.results import Results
 from benchmarks.gpu_check.synthetic import REAL, TOY, Synthetic
 from benchmarks.gpu_check.workers import SubprocessWorker
 from outrider.api.engine import Engine
-from outrider.cluster.link import Deadlines
+from outrider.cluster.worker_client import Deadlines
 from outrider.config import EngineConfig, Role
-from outrider.coordination import Hosts, coordinate
 from outrider.errors import OutriderError, first_line
-from outrider.loading import load_workers
-from outrider.model_setup import ModelSetup
+from outrider.startup.model_setup import ModelSetup
+from outrider.startup.wiring import Hosts, coordinate
+from outrider.startup.worker_loading import load_workers
 
 _CASE_SECONDS = 120
 _DEADLINES = Deadlines(ping=60, stall=120)  # starting and stopping a profiler holds up a worker

@@ -25,8 +25,8 @@ from outrider.errors import OutriderError, first_line
 from outrider.wire.transport import Endpoint
 from outrider.workers.assembly import WorkerConfig
 from outrider.workers.draft import DraftWorker
-from outrider.workers.memory import Footprint
-from outrider.workers.process import WorkerProcess
+from outrider.workers.runtime.memory import Footprint
+from outrider.workers.runtime.process import WorkerProcess
 from outrider.workers.target import TargetWorker
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from outrider.api.chat.formats.parser import Part
-from outrider.cluster.output_text import OutputText
+from outrider.cluster.requests.output_text import OutputText
 from outrider.wire.worker_pb2 import Reading
 
 

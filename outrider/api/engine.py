@@ -13,7 +13,7 @@ from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Text
 from outrider.api.served_model import ServedModel
 from outrider.cluster.coordinator import Coordinator
-from outrider.cluster.request import Request
+from outrider.cluster.requests.request import Request
 from outrider.errors import UnavailableError
 from outrider.grammars.compiler import GrammarCompiler
 from outrider.results import Completion

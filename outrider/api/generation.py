@@ -9,9 +9,9 @@ from outrider.api.chat.formats.parser import AnswerParser
 from outrider.api.content_tokens import ContentTokens
 from outrider.api.served_model import ServedModel
 from outrider.cluster.coordinator import Coordinator
-from outrider.cluster.decoder import DecoderState, FinishReason
-from outrider.cluster.family import Family
-from outrider.cluster.output_text import Text
+from outrider.cluster.requests.decoder import DecoderState, FinishReason
+from outrider.cluster.requests.output_text import Text
+from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.text.alignment import Alignment
 from outrider.wire import inference_pb2 as wire
 from outrider.wire.worker_pb2 import Reading
@@ -45,7 +45,7 @@ class Generation:
 
     def __init__(
         self,
-        family: Family,
+        family: SequenceGroup,
         coordinator: Coordinator,
         model: ServedModel,
         parser: Callable[[], AnswerParser],

@@ -14,7 +14,7 @@ from outrider.api.constraints import Answer
 from outrider.api.reasoning import reasoning_of
 from outrider.api.schema.options import Options, ReasoningConfig, SamplingDefaults
 from outrider.api.schema.prompts import Chat, Message, Text
-from outrider.cluster.request import BeamSettings, Request
+from outrider.cluster.requests.request import BeamSettings, Request
 from outrider.errors import InvalidRequestError, UnknownModelError
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Distribution, ExternalDraft, Sampling, SequenceSettings, TokenSequence

@@ -8,7 +8,7 @@ from outrider.errors import nearest
 @functools.lru_cache(maxsize=256)
 def is_request_field(key: str) -> bool:
     """So is a misspelt one, and another server's name for one: the server refuses them, and says what to write."""
-    from outrider.api.http.bodies import ChatBody, CompletionBody
+    from outrider.api.http.openai.bodies import ChatBody, CompletionBody
 
     fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
     refused = {*ChatBody.UNSUPPORTED, *CompletionBody.UNSUPPORTED, *ChatBody.EQUIVALENTS}

@@ -13,8 +13,8 @@ from outrider.cli.connection import client_options, connect
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.figures import describe
 from outrider.cli.sampling import sampling_options, split_fields
-from outrider.cluster.start_log import StartLog
 from outrider.errors import OutriderError, RequestError
+from outrider.startup.start_log import StartLog
 
 if TYPE_CHECKING:
     from outrider.client import Client

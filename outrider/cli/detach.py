@@ -27,7 +27,7 @@ def hand_over(config: EngineConfig, drain_timeout: float) -> None:
         raise StartupError("--detach needs --ray-address, since a private Ray ends with its owner")
     environment = dict(os.environ)
     join(config.ray_address)
-    from outrider.cluster.placement.keeper import Program, keep_running
+    from outrider.cluster.placement.supervisor import Program, keep_running
 
     arguments = [argument for argument in sys.argv[1:] if argument != "--detach"]
     output = keep_running(

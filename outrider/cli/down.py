@@ -26,6 +26,6 @@ def down(cluster: Path | None, ray_address: str) -> None:
         join(ray_address)
     except OutriderError as error:
         raise click.ClickException(str(error)) from error
-    from outrider.cluster.placement.keeper import stop_running
+    from outrider.cluster.placement.supervisor import stop_running
 
     click.echo("The server has stopped." if stop_running() else "No detached server was running.", err=True)

@@ -32,8 +32,8 @@ def generate(prompt: str, raw: bool, **flags: Any) -> None:
 async def _generate(flags: dict[str, Any], prompt: str, raw: bool, fields: dict[str, Any]) -> None:
     from outrider.api.schema.options import Options
     from outrider.api.schema.prompts import Text
-    from outrider.launch import launch
     from outrider.results import Chunk
+    from outrider.startup.launch import launch
 
     options = Options.parse(fields)
     async with launch(EngineConfig(**flags)) as engine:

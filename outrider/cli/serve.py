@@ -19,9 +19,9 @@ from outrider.cli.connection import api_key_option
 from outrider.cli.detach import hand_over, keep_pulsing
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.signals import Stopping, run_until_signal
-from outrider.cluster.start_log import StartLog
 from outrider.config import GRPC_PORT, EngineConfig
 from outrider.errors import OutriderError, StartupError
+from outrider.startup.start_log import StartLog
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ async def _serve(config: EngineConfig, front: _Front, stopping: Stopping) -> Non
         from outrider.api.grpc_service import serving_grpc
         from outrider.api.guard import Guard, is_loopback
         from outrider.api.http.server import serving_http
-        from outrider.launch import launch
+        from outrider.startup.launch import launch
         from outrider.wire.transport import host_and_port
 
     slot, guard = EngineSlot(), Guard(front.api_key, front.ssl_certfile, front.ssl_keyfile or front.ssl_certfile)

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from outrider.cli.command import OutriderCommand
 from outrider.cli.common import POSITIVE, PRECISION, Command
-from outrider.cluster.start_log import StartLog
 from outrider.config import Device
 from outrider.errors import OutriderError
+from outrider.startup.start_log import StartLog
 from outrider.training.settings import Method, TrainSettings
 
 _ABOVE_ZERO = click.FloatRange(0, 1e9, min_open=True)

@@ -10,15 +10,15 @@ from functools import partial
 from typing import NamedTuple
 
 from outrider.cluster import routing
-from outrider.cluster.beams import BeamSearch
-from outrider.cluster.decoder import FinishReason
-from outrider.cluster.draft_pool import DraftPool
-from outrider.cluster.family import Family
-from outrider.cluster.link import WorkerLink
 from outrider.cluster.metrics import Metrics
-from outrider.cluster.mirror import CacheMirror
 from outrider.cluster.replica import Replica
-from outrider.cluster.request import Request
+from outrider.cluster.requests.beams import BeamSearch
+from outrider.cluster.requests.decoder import FinishReason
+from outrider.cluster.requests.request import Request
+from outrider.cluster.requests.sequence_group import SequenceGroup
+from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
+from outrider.cluster.speculation.draft_pool import DraftPool
+from outrider.cluster.worker_client import WorkerClient
 from outrider.errors import OutriderError, OverloadedError, UnavailableError
 from outrider.pages import PAGE_SIZE
 from outrider.text.vocabulary import Vocabulary
@@ -32,8 +32,8 @@ _DRAIN_POLL = 0.05  # seconds
 
 
 class _Worker(NamedTuple):
-    link: WorkerLink
-    cache: CacheMirror
+    link: WorkerClient
+    cache: KVCacheManager
     running: int
 
 
@@ -81,7 +81,7 @@ class Coordinator:
         After the first target, the others get as long again, since no request waits for a worker that has hung.
         """
 
-        def load(links: Iterable[WorkerLink]) -> list[asyncio.Task[None]]:
+        def load(links: Iterable[WorkerClient]) -> list[asyncio.Task[None]]:
             return [asyncio.create_task(link.load_grammar(grammar)) for link in links if link.ready]
 
         started, drafts = time.monotonic(), self.drafters.enabled and not self.drafters.settings.external_only
@@ -90,15 +90,15 @@ class Coordinator:
             await asyncio.wait(targets, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(targets + drafters, timeout=time.monotonic() - started)
 
-    def submit(self, request: Request) -> Family:
+    def submit(self, request: Request) -> SequenceGroup:
         return self.submit_all([request])[0]
 
-    def submit_all(self, requests: Sequence[Request]) -> list[Family]:
+    def submit_all(self, requests: Sequence[Request]) -> list[SequenceGroup]:
         """The prompts of one call. Only as many are queued as could run at once, and one more as each finishes, so
         that a long list neither fills the queue nor keeps other calls behind all of it."""
         self._check_targets()
         families = [
-            (BeamSearch if request.beams else Family)(request, self._vocabulary, self._ids, self.metrics)
+            (BeamSearch if request.beams else SequenceGroup)(request, self._vocabulary, self._ids, self.metrics)
             for request in requests
         ]
         unqueued = iter(families)
@@ -110,7 +110,7 @@ class Coordinator:
         """How many prompts, of so many sequences each, fill the targets' batches."""
         return max(1, sum(replica.scheduler.max_num_seqs for replica in self.replicas) // sequences)
 
-    def end(self, family: Family, reason: FinishReason) -> None:
+    def end(self, family: SequenceGroup, reason: FinishReason) -> None:
         """Does nothing to a request that has finished."""
         if not family.finished:
             family.end(reason)
@@ -194,7 +194,7 @@ class Coordinator:
         if self._failed_restarts:
             raise UnavailableError("the target worker is down")
 
-    def _enqueue_next(self, families: Iterator[Family]) -> None:
+    def _enqueue_next(self, families: Iterator[SequenceGroup]) -> None:
         for family in (family for family in families if not family.finished):
             try:
                 self._check_targets()

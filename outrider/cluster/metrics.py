@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from outrider.cluster.statistics import AcceptanceStats
+from outrider.cluster.requests.statistics import AcceptanceStats
 
 _SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 1.5, 2.5, 4, 6)]
 _TOKENS = [factor * 10**power for power in range(6) for factor in (1, 2, 5)]

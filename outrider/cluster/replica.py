@@ -5,12 +5,12 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from outrider.cluster.decoder import DecoderState
-from outrider.cluster.drafting import Drafting
-from outrider.cluster.link import UnsentError, WorkerError, WorkerLink
 from outrider.cluster.metrics import Metrics
-from outrider.cluster.mirror import CacheMirror, Eviction
-from outrider.cluster.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
+from outrider.cluster.requests.decoder import DecoderState
+from outrider.cluster.scheduling.kv_cache_manager import Eviction, KVCacheManager
+from outrider.cluster.scheduling.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
+from outrider.cluster.speculation.drafting import Drafting
+from outrider.cluster.worker_client import UnsentError, WorkerClient, WorkerError
 from outrider.errors import RequestError
 from outrider.wire.worker_pb2 import Tree, Verdict, VerifyRequest, VerifyTask
 
@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 
 class Replica:
     def __init__(
-        self, link: WorkerLink, drafting: Drafting, limits: Limits, eviction: Eviction | None, metrics: Metrics
+        self, link: WorkerClient, drafting: Drafting, limits: Limits, eviction: Eviction | None, metrics: Metrics
     ) -> None:
         self.link = link
         self._drafting = drafting
         self._eviction = eviction
         self._metrics = metrics
         self.scheduler = Scheduler(limits, self._blank_cache(), drafting.release)
-        self._stirred = asyncio.Event()
-        link.listeners.append(self._stirred.set)
+        self._wakeup = asyncio.Event()
+        link.listeners.append(self._wakeup.set)
 
     async def _round(self) -> None:
         scheduler, drafting, timing = self.scheduler, self._drafting, self._metrics.timing
@@ -35,7 +35,7 @@ class Replica:
             plan = scheduler.plan()
 
         with timing("propose"):
-            proposals = await drafting.propose(plan, scheduler.crowd)
+            proposals = await drafting.propose(plan, scheduler.expected_batch_size)
             trees = {work: scheduler.fit(work, tree) for work, tree in proposals.items()}
             drafting.draft_ahead(trees)
         if not trees:
@@ -78,7 +78,7 @@ class Replica:
         state.crashes = [end for end in state.crashes if end > work.end]
         scheduler.fork(state.family.commit(state, tree, verdict, work.decodes))
         state.replay = scheduler.cache.must_replay(state)
-        self._drafting.overhear(state, verdict)
+        self._drafting.buffer_hidden_states(state, verdict)
         if state.family.error:
             scheduler.drop(state.family)
 
@@ -97,7 +97,7 @@ class Replica:
 
     def enqueue(self, state: DecoderState) -> None:
         self.scheduler.enqueue(state)
-        self._stirred.set()
+        self._wakeup.set()
 
     async def run(self, rebalance: Callable[[], None]) -> None:
         """Serve until cancelled. `rebalance` may take waiting requests away, or bring some."""
@@ -112,8 +112,8 @@ class Replica:
             if link.ready and scheduler.load:
                 await self._round()
             else:
-                self._stirred.clear()
-                await self._stirred.wait()
+                self._wakeup.clear()
+                await self._wakeup.wait()
 
-    def _blank_cache(self) -> CacheMirror:
-        return CacheMirror(self.link.epoch, self.link.info, self._eviction)
+    def _blank_cache(self) -> KVCacheManager:
+        return KVCacheManager(self.link.epoch, self.link.info, self._eviction)

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from outrider.cluster.decoder import DecoderState
 from outrider.cluster.replica import Replica
+from outrider.cluster.requests.decoder import DecoderState
 from outrider.pages import pages_for
 
 

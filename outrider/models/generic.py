@@ -15,9 +15,9 @@ from outrider.errors import StartupError
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
 from outrider.models.config import GenericConfig
-from outrider.models.generic_loading import load_module
 from outrider.models.interface import Abilities, Output
-from outrider.models.weights import Weights
+from outrider.models.loading.generic import load_module
+from outrider.models.loading.weights import Weights
 from outrider.pages import Private
 
 _CACHE_ARGUMENTS = ("cache", "state", "cache_params", "past_key_values")

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from outrider.errors import InvalidRequestError, OutriderError
 from outrider.llm import LLM
-from outrider.model_setup import ModelSetup
+from outrider.startup.model_setup import ModelSetup
 
 log = logging.getLogger(__name__)
 

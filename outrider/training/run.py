@@ -18,9 +18,9 @@ from outrider.bench.prompts import read_prompts
 from outrider.config import EngineConfig
 from outrider.errors import OutriderError, first_line
 from outrider.kernels import select_kernels
-from outrider.model_setup import ModelSetup
 from outrider.models.heads.files import Target
 from outrider.pages import pages_for
+from outrider.startup.model_setup import ModelSetup
 from outrider.training.answers import Example, answer_all
 from outrider.training.corpus import Corpus
 from outrider.training.eagle import Eagle
@@ -28,7 +28,7 @@ from outrider.training.heads import Givens, Medusa, Redrafter, TrainableHead
 from outrider.training.settings import Method, TrainSettings
 from outrider.training.trainer import DivergedError, Trainer
 from outrider.workers.assembly import load_model
-from outrider.workers.resources import usable_cores
+from outrider.workers.runtime.resources import usable_cores
 
 METHODS: Mapping[Method, type[TrainableHead]] = {"eagle3": Eagle, "medusa": Medusa, "redrafter": Redrafter}
 

@@ -16,14 +16,14 @@ from outrider.models.heads import Head
 from outrider.models.heads.eagle import EagleConfig, EagleHead
 from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
 from outrider.models.heads.redrafter import RedrafterHead
-from outrider.models.hub import Source
 from outrider.models.interface import Model
-from outrider.models.inventory import check_tensors, tensor_warnings
 from outrider.models.layers import Builder
-from outrider.models.ranks import Ranks
-from outrider.models.sharding import Shard, shard_config
+from outrider.models.loading.hub import Source
+from outrider.models.loading.inventory import check_tensors, tensor_warnings
+from outrider.models.loading.weights import Weights
+from outrider.models.parallel.ranks import Ranks
+from outrider.models.parallel.sharding import Shard, shard_config
 from outrider.models.transformer import EMBEDDING, Transformer
-from outrider.models.weights import Weights
 from outrider.pages import PAGE_SIZE, Window
 from outrider.shapes import Choices, Lookahead
 from outrider.text.vocabulary import Vocabulary

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from outrider.kernels.layout import Span
 from outrider.models.interface import Abilities, Model, Output
-from outrider.models.ranks import Ranks
+from outrider.models.parallel.ranks import Ranks
 from outrider.wire.worker_pb2 import RankCommand
 
 

@@ -20,7 +20,7 @@ from outrider.api.guard import Guard
 from outrider.api.http import receiving
 from outrider.api.http.server import serving_http
 from outrider.api.served_model import ServedModel
-from outrider.cluster.decoder import DecoderState
+from outrider.cluster.requests.decoder import DecoderState
 from outrider.wire.inference_pb2 import GenerateRequest
 from tests.support.local import intercept, local_engine, random_tokens, until
 from tests.support.tiny import save_model
@@ -334,7 +334,7 @@ async def test_a_job_pauses_only_when_it_has_kept_the_loop_for_a_slice(monkeypat
 
 
 async def test_a_long_output_is_read_in_bounded_updates(front, monkeypatch):
-    monkeypatch.setattr("outrider.cluster.family._DELTA_TOKENS", 8)
+    monkeypatch.setattr("outrider.cluster.requests.sequence_group._DELTA_TOKENS", 8)
     generation = await front.local.start("a", max_tokens=20, ignore_eos=True, logprobs=0)
     await generation.finished()
     responses = [response async for response in generation]

@@ -4,9 +4,9 @@ import threading
 import pytest
 import torch
 
-from outrider.cluster import proposal_checks
-from outrider.cluster.draft_settings import DraftSettings
-from outrider.cluster.link import Deadlines
+from outrider.cluster.speculation import proposal_checks
+from outrider.cluster.speculation.draft_settings import DraftSettings
+from outrider.cluster.worker_client import Deadlines
 from outrider.errors import OutriderError, OverloadedError, RequestError, UnavailableError
 from outrider.wire import worker_pb2
 from outrider.wire.worker_pb2 import Ahead, Branch, Proposal, ProposeReply, ProposeTask, Tree

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from outrider.cluster.link import Deadlines
+from outrider.cluster.worker_client import Deadlines
 from outrider.errors import RequestError
 from tests.support.local import crash, finish, intercept, local_engine, random_tokens, until
 from tests.support.requests import random_request, result

@@ -20,8 +20,8 @@ from outrider.kernels.layout import Span
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket, StaticStep, StepLimits
 from outrider.models.config import ModelConfig
+from outrider.models.loading.weights import Weights
 from outrider.models.transformer import Transformer
-from outrider.models.weights import Weights
 from tests.gpu.conftest import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
 from tests.support.tiny import VOCAB, save_model
 

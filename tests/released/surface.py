@@ -12,9 +12,9 @@ import outrider
 from outrider import results
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
-from outrider.api.http import bodies
+from outrider.api.http.anthropic.request import CountBody, MessagesBody
 from outrider.api.http.app import create_app
-from outrider.api.http.messages.request import CountBody, MessagesBody
+from outrider.api.http.openai import bodies
 from outrider.api.http.responses.request import ResponsesBody
 from outrider.cli import main
 from outrider.client import RequestFields

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 import outrider
-from tests.features.test_tools import CITY, TOOLS
+from tests.decoding.test_tools import CITY, TOOLS
 from tests.server.test_http import ENDLESS, MESSAGES
 from tests.support import tiny
 from tests.support.server import wait_until

@@ -10,24 +10,24 @@ import torch
 
 from outrider.api.schema.options import Options
 from outrider.api.schema.prompts import Chat, Text
-from outrider.cluster.link import Deadlines
+from outrider.cluster.worker_client import Deadlines
 from outrider.config import EngineConfig
-from outrider.coordination import coordinate
 from outrider.grammars.build import Builder
 from outrider.grammars.source import GrammarSource
 from outrider.kernels.cpu import CpuKernels
 from outrider.kernels.layout import RowLayout, Span
-from outrider.model_setup import ModelSetup
-from outrider.models.checkpoint import Checkpoint
+from outrider.models.loading.checkpoint import Checkpoint
+from outrider.models.loading.weights import Weights
 from outrider.models.transformer import Transformer
-from outrider.models.weights import Weights
 from outrider.pages import pages_for
 from outrider.results import Completion
+from outrider.startup.model_setup import ModelSetup
+from outrider.startup.wiring import coordinate
 from outrider.wire.transport import Access
 from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
-from outrider.workers.service import WorkerServer
+from outrider.workers.runtime.service import WorkerServer
 from tests.support.tiny import EOS, VOCAB
 
 open_checkpoint = functools.cache(Checkpoint.open)

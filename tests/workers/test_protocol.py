@@ -9,13 +9,13 @@ import torch
 from outrider.config import EngineConfig
 from outrider.decoding.tree import DraftTree
 from outrider.kernels.cpu import CpuKernels
-from outrider.model_setup import ModelSetup
+from outrider.startup.model_setup import ModelSetup
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.bands import PRIORS
 from outrider.wire.transport import CHANNEL_OPTIONS, Access, bearer
 from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, WorkerStub
 from outrider.workers.assembly import build_worker
-from outrider.workers.service import WorkerServer
+from outrider.workers.runtime.service import WorkerServer
 from outrider.workers.target import TargetWorker
 from tests.support.local import load, logits_of, random_tokens, vocabulary_of
 from tests.support.tiny import VOCAB

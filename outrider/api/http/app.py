@@ -10,16 +10,16 @@ from starlette.exceptions import HTTPException
 from outrider.api.body_size import TOO_LARGE
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
-from outrider.api.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
+from outrider.api.http.anthropic.routes import messages_routes
 from outrider.api.http.errors import NOT_FOUND
 from outrider.api.http.exchange import Job, generate, json_response
 from outrider.api.http.json_writer import LazyList
-from outrider.api.http.messages.routes import messages_routes
 from outrider.api.http.middleware import Guarded, refuse
+from outrider.api.http.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
+from outrider.api.http.openai.replies import ChatReply, CompletionReply, Json
 from outrider.api.http.operations import operator_routes
 from outrider.api.http.protocol import HttpProtocol
 from outrider.api.http.receiving import received
-from outrider.api.http.replies import ChatReply, CompletionReply, Json
 from outrider.api.http.responses.routes import responses_routes
 from outrider.errors import INTERNAL_ERROR, InvalidRequestError, RequestError
 from outrider.version import __version__

@@ -12,11 +12,11 @@ from fastapi.responses import StreamingResponse
 from outrider.api.background import Pacer
 from outrider.api.engine import Engine
 from outrider.api.generation import Generation
-from outrider.api.http.bodies import Body
 from outrider.api.http.json_writer import json_pieces
+from outrider.api.http.openai.bodies import Body
+from outrider.api.http.openai.replies import Json
 from outrider.api.http.protocol import HttpProtocol
 from outrider.api.http.receiving import received
-from outrider.api.http.replies import Json
 from outrider.api.schema.prompts import Chat, Text
 from outrider.errors import InvalidRequestError, RequestError
 

@@ -7,8 +7,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outrider.api.guard import Guard, request_id
+from outrider.api.http.anthropic.protocol import AnthropicProtocol
 from outrider.api.http.errors import ERROR_HEADERS, status_of
-from outrider.api.http.messages.protocol import AnthropicProtocol
 from outrider.api.http.protocol import HttpProtocol, OpenAIProtocol
 from outrider.api.http.responses.protocol import ResponsesProtocol
 from outrider.errors import AuthenticationError, RequestError

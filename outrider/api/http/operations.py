@@ -8,9 +8,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
-from outrider.api.http.bodies import SpeculationSwitch
+from outrider.api.http.openai.bodies import SpeculationSwitch
+from outrider.api.http.openai.replies import Json
 from outrider.api.http.receiving import received
-from outrider.api.http.replies import Json
 from outrider.api.monitoring import exposition
 from outrider.errors import InvalidRequestError, UnavailableError
 from outrider.wire.fields import all_fields

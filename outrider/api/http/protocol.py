@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 
 from outrider.api.guard import Guard
 from outrider.api.http.errors import error_body
-from outrider.api.http.replies import Json
+from outrider.api.http.openai.replies import Json
 from outrider.api.served_model import ServedModel
 from outrider.errors import RequestError
 

@@ -39,7 +39,7 @@ class LocalEngine:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[httpx.AsyncClient]:
-        from outrider.launch import launch
+        from outrider.startup.launch import launch
 
         async with launch(self.config) as engine:
             from outrider.api.engine import EngineSlot

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from outrider.cluster.placement.ray_logs import ProcessError
-from outrider.cluster.placement.seats import Seat
+from outrider.cluster.placement.slots import PlacementSlot
 from outrider.cluster.placement.watch import ray_fault
 from outrider.errors import OutriderError, StartupError, first_line
 from outrider.wire.transport import Access, Endpoint
@@ -29,7 +29,9 @@ class WorkerActors:
     endpoint: Endpoint
     node_id: str  # Ray's, of the host that they are on
 
-    def __init__(self, role: str, process: type, config: object, seats: Sequence[Seat], access: Access) -> None:
+    def __init__(
+        self, role: str, process: type, config: object, seats: Sequence[PlacementSlot], access: Access
+    ) -> None:
         self.role = role
         self._class: Any = ray.remote(process)
         self._config, self._seats, self._access = config, seats, access

@@ -7,7 +7,7 @@ from outrider.models.heads.eagle import EagleConfig
 from outrider.models.heads.files import HeadTensors, Target
 from outrider.models.heads.medusa import MedusaConfig
 from outrider.models.heads.redrafter import RedrafterConfig
-from outrider.models.hub import Source
+from outrider.models.loading.hub import Source
 
 HeadConfig = EagleConfig | MedusaConfig | RedrafterConfig
 HEADS: tuple[type[HeadConfig], ...] = (MedusaConfig, RedrafterConfig, EagleConfig)

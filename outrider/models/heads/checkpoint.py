@@ -9,11 +9,11 @@ from typing import Any
 from huggingface_hub.errors import EntryNotFoundError
 
 from outrider.errors import StartupError
-from outrider.models.checkpoint import Checkpoint
 from outrider.models.heads import HEADS, Head, HeadConfig
 from outrider.models.heads.eagle import EagleConfig
 from outrider.models.heads.files import HeadTensors, Target
-from outrider.models.hub import Source, explained
+from outrider.models.loading.checkpoint import Checkpoint
+from outrider.models.loading.hub import Source, explained
 
 log = logging.getLogger(__name__)
 

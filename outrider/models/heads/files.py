@@ -14,7 +14,7 @@ from torch import Tensor
 
 from outrider.errors import StartupError, first_line
 from outrider.models.config import GenericConfig, ModelConfig
-from outrider.models.weights import Weights
+from outrider.models.loading.weights import Weights
 
 T = TypeVar("T")
 Shapes = dict[str, tuple[int, ...]]

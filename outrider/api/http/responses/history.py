@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from outrider.api.body_size import TOO_LARGE
 from outrider.api.http.errors import NOT_FOUND
 from outrider.api.http.json_writer import json_pieces
-from outrider.api.http.replies import Json
+from outrider.api.http.openai.replies import Json
 from outrider.api.http.responses.items import Item, output_item
 from outrider.api.http.responses.request import ResponsesBody
 from outrider.api.http.responses.store import ResponseStore, Stored

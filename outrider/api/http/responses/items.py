@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from outrider.api.http.replies import Json
+from outrider.api.http.openai.replies import Json
 from outrider.api.http.responses.tools import flat_name
 from outrider.api.schema.base import Echoed, FieldError, JsonObject, Refusals, Unsupported, one_of
 from outrider.api.schema.prompts import MAX_TOOLS, NAMES_FOR_CONTENT, Content

@@ -1,7 +1,7 @@
 """The framing of the Responses API's events. Its keys and errors are those of chat."""
 
+from outrider.api.http.openai.replies import Json
 from outrider.api.http.protocol import OpenAIProtocol, named_head
-from outrider.api.http.replies import Json
 from outrider.errors import RequestError
 
 

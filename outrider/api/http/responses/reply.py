@@ -11,7 +11,7 @@ from typing import Any
 from outrider.api.generation import Generation
 from outrider.api.http.errors import message_of
 from outrider.api.http.json_writer import Encoded
-from outrider.api.http.replies import Json, measurements, timeout_field, warnings_field
+from outrider.api.http.openai.replies import Json, measurements, timeout_field, warnings_field
 from outrider.api.http.responses.request import ResponsesBody, Translation
 from outrider.api.served_model import ServedModel
 from outrider.errors import RequestError

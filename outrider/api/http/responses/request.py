@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from outrider.api.body_size import EmbeddedJson
-from outrider.api.http.bodies import (
+from outrider.api.http.exchange import renaming
+from outrider.api.http.openai.bodies import (
     BOOKKEEPING,
     NO_MODERATION,
     ONE_PLAIN_CHOICE,
@@ -15,8 +16,7 @@ from outrider.api.http.bodies import (
     Verbosity,
     verbosity_warnings,
 )
-from outrider.api.http.exchange import renaming
-from outrider.api.http.replies import Json
+from outrider.api.http.openai.replies import Json
 from outrider.api.http.responses.items import AnyItem, Item, chat_messages
 from outrider.api.http.responses.tools import Toolset
 from outrider.api.http.responses.truncation import truncated

@@ -12,8 +12,8 @@ from outrider.api.engine import EngineSlot
 from outrider.api.http.errors import NOT_FOUND
 from outrider.api.http.exchange import Job, json_response, renaming, respond, start
 from outrider.api.http.json_writer import LazyList
+from outrider.api.http.openai.replies import Json
 from outrider.api.http.receiving import received
-from outrider.api.http.replies import Json
 from outrider.api.http.responses.history import History, characters
 from outrider.api.http.responses.items import Item
 from outrider.api.http.responses.reply import ResponsesReply

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from outrider.api.http.bodies import left_out
-from outrider.api.http.replies import Json
+from outrider.api.http.openai.bodies import left_out
+from outrider.api.http.openai.replies import Json
 from outrider.api.schema.base import Echoed, FieldError, JsonObject, Schema, one_of
 from outrider.api.schema.prompts import MAX_TOOLS, ToolName
 from outrider.errors import InvalidRequestError, hint, nearest

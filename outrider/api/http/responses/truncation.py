@@ -2,7 +2,7 @@
 
 import bisect
 
-from outrider.api.http.bodies import TranslatedChat
+from outrider.api.http.openai.bodies import TranslatedChat
 from outrider.api.served_model import ServedModel
 from outrider.errors import InvalidRequestError
 

@@ -1,0 +1,135 @@
+"""From a generation to a message's content blocks, and to the events that announce them."""
+
+import json
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+from outrider.api.generation import Generation
+from outrider.api.http.anthropic.blocks import signature
+from outrider.api.http.anthropic.request import MessagesBody
+from outrider.api.http.json_writer import Encoded
+from outrider.api.http.openai.replies import Json, measurements, timeout_field, warnings_field
+from outrider.api.served_model import ServedModel
+from outrider.errors import UnavailableError
+from outrider.results import Chunk, Totals, Usage
+
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "thinking": ("thinking_delta", "thinking"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class MessagesReply:
+    def __init__(self, body: MessagesBody, model: ServedModel) -> None:
+        self._warnings = body.warnings
+        self._omits_thinking = body.thinking.display == "omitted"
+        self._blocks: list[Json] = []
+        self._pieces: list[str] = []  # of the last block
+        self._stop: Json = {}
+        self._figures: Json = {}
+        self._message: Json = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": model.name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
+
+    async def body(self, generations: Sequence[Generation]) -> Json:
+        await generations[0].finished()
+        async for _ in self._progress(generations[0]):
+            pass
+        message = self._message | {"content": self._blocks} | self._stop | self._figures
+        return message | warnings_field(self._warnings, generations)
+
+    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
+        usage = {"usage": {"input_tokens": len(generations[0].prompt), "output_tokens": 0}}
+        yield {"type": "message_start", "message": self._message | usage | warnings_field(self._warnings, generations)}
+        async for event in self._progress(generations[0]):
+            yield event
+        yield {"type": "message_delta", "delta": self._stop} | self._figures
+        yield {"type": "message_stop"}
+
+    async def _progress(self, generation: Generation) -> AsyncIterator[Json]:
+        async for update in generation.updates():
+            for event in self._take(Chunk.of(update.response)):
+                yield event
+        if not self._stop:
+            raise UnavailableError("the request was cancelled")
+
+    def _take(self, chunk: Chunk) -> Iterator[Json]:
+        for kind, text in (("thinking", chunk.reasoning), ("text", chunk.text)):
+            if text and (not self._blocks or self._blocks[-1]["type"] != kind):
+                yield from self._open({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
+            yield from self._add(text)
+        for call in chunk.tool_calls:
+            if call.id:
+                yield from self._open({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+            yield from self._add(call.arguments)
+        if chunk.finish_reason:
+            yield from self._close()
+            totals = Totals.of([chunk], 1)
+            self._stop, self._figures = _stop(chunk), {"usage": _usage(totals.usage)} | measurements(totals)
+            self._figures |= timeout_field(chunk)
+
+    def _open(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._blocks.append(block)
+        yield self._event("start", content_block=block)
+
+    def _add(self, piece: str) -> Iterator[Json]:
+        if not piece:
+            return
+        self._pieces.append(piece)
+        kind = self._blocks[-1]["type"]
+        if kind != "thinking" or not self._omits_thinking:
+            delta_type, name = _DELTAS[kind]
+            yield self._event("delta", delta={"type": delta_type, name: piece})
+
+    def _close(self) -> Iterator[Json]:
+        if not self._blocks:
+            return
+        block, text, self._pieces = self._blocks[-1], "".join(self._pieces), []
+        if block["type"] == "text":
+            block["text"] = text
+        elif block["type"] == "tool_use":
+            block["input"] = _input(text)
+        else:
+            block |= (
+                {"signature": signature(text)} if self._omits_thinking else {"signature": signature(), "thinking": text}
+            )
+            yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
+        yield self._event("stop")
+
+    def _event(self, kind: str, **fields: Json) -> Json:
+        return {"type": f"content_block_{kind}", "index": len(self._blocks) - 1, **fields}
+
+
+def _input(arguments: str) -> Encoded | Json:
+    """As the model wrote it, so that no number is rounded. A call that was cut short has none."""
+    try:
+        json.loads(arguments, parse_int=str)
+    except (ValueError, RecursionError):
+        return {}
+    return Encoded.verbatim(arguments)
+
+
+def _stop(last: Chunk) -> Json:
+    if last.finish_reason == "stop" and isinstance(last.stop_reason, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+    return {"stop_reason": _STOP_REASONS[last.finish_reason or "stop"], "stop_sequence": None}
+
+
+def _usage(usage: Usage) -> Json:
+    """Here the tokens that were cached are not among `input_tokens`."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }

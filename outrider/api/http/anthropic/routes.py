@@ -1,0 +1,41 @@
+"""The routes of the Messages API."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from outrider.api.engine import EngineSlot
+from outrider.api.http.anthropic.reply import MessagesReply
+from outrider.api.http.anthropic.request import OWN_NAMES, CountBody, MessagesBody
+from outrider.api.http.exchange import Job, generate
+from outrider.api.http.openai.replies import Json
+from outrider.api.http.receiving import received
+
+
+def messages_routes(slot: EngineSlot) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/v1/messages")
+    async def create(http: Request) -> Response:
+        def parse(fields: Any) -> Job:
+            body = MessagesBody.parse(fields)
+            chat = body.as_chat()
+            return Job([chat], chat, partial(MessagesReply, body, slot.get().model), body.max_tokens, OWN_NAMES)
+
+        return await generate(http, slot.get(), parse)
+
+    @routes.post("/v1/messages/count_tokens")
+    async def count_tokens(http: Request) -> Json:
+        engine = slot.get()
+
+        def answer(fields: Any) -> Json:
+            body = CountBody.parse(fields)
+            engine.model.check_name(body.model)
+            count = {"input_tokens": len(engine.model.tokenize(body.as_chat()))}
+            return count | {"warnings": body.warnings} if body.warnings else count
+
+        async with received(http, engine, answer) as (reply, _):
+            return reply
+
+    return routes

@@ -1,0 +1,220 @@
+"""Writing generations as OpenAI's chat completions and completions."""
+
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from outrider.api.generation import Generation, Logprob, Update
+from outrider.api.http.json_writer import LazyList
+from outrider.api.http.openai.bodies import Body, ChatBody, CompletionBody
+from outrider.api.served_model import ServedModel
+from outrider.errors import UnavailableError
+from outrider.results import Chunk, ToolCall, Totals
+
+Json = dict[str, Any]
+
+_BATCH = 256  # small items that are written at once
+_LOGPROBS_BATCH = 4  # each may have a hundred alternatives
+
+
+class Output:
+    """Consecutive updates of one choice, joined. Prompt p's choice c has the index p * n + c."""
+
+    def __init__(self, generation: Generation, updates: Sequence[Update], first_index: int) -> None:
+        chunk = Chunk.of(*(update.response for update in updates))
+        self.chunk = replace(chunk, index=first_index + chunk.index)
+        self.scores_prompt = updates[0].prompt_logprobs is not None
+        self.prompt = generation.prompt
+        self._generation, self._updates = generation, updates
+
+    def logprobs(self, alternatives: bool = True) -> Iterator[Logprob]:
+        for update in self._updates:
+            yield from self._generation.logprobs(update.logprobs, alternatives)
+
+    def prompt_logprobs(self, alternatives: bool = True) -> Iterator[Logprob]:
+        return self._generation.prompt_logprobs(self._updates[0].prompt_logprobs, alternatives)
+
+    def origins(self) -> Iterator[Json]:
+        for update in self._updates:
+            for origin, part in update.origins:
+                yield {"origin": origin, "text": part.content, "reasoning": part.reasoning}
+
+
+class Reply:
+    def __init__(self, body: Body, model: ServedModel, id_prefix: str, kind: str) -> None:
+        self._body, self._warnings = body, body.warnings
+        self._head = {
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model.name,
+            "system_fingerprint": model.fingerprint,
+        }
+        self._started: set[int] = set()
+        self._ended: Chunk | None = None  # the figures of all the choices that have ended, as if of one
+
+    async def body(self, generations: Sequence[Generation]) -> Json:
+        outputs = []
+        for prompt, generation in enumerate(generations):
+            await generation.finished()
+            by_choice = defaultdict(list)
+            async for update in generation.updates():
+                by_choice[update.response.index].append(update)
+            if not by_choice or not all(each[-1].response.HasField("summary") for each in by_choice.values()):
+                raise UnavailableError("the request was cancelled")
+            for index in sorted(by_choice):
+                outputs.append(Output(generation, by_choice[index], prompt * self._body.n))
+                self._count(outputs[-1].chunk)
+                await generation.pacer.step()
+        choices = {"choices": LazyList(map(self._choice, outputs))}
+        return self._head | choices | self._totals(with_usage=True) | warnings_field(self._warnings, generations)
+
+    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
+        """The prompts run side by side, and are sent one after another. The first and last chunks have warnings."""
+        warnings, is_first = warnings_field(self._warnings, generations), True
+        for prompt, generation in enumerate(generations):
+            async for update in generation.updates():
+                output, totals = Output(generation, [update], prompt * self._body.n), {}
+                if output.chunk.finish_reason:
+                    self._count(output.chunk)
+                    totals = self._totals(with_usage=False)
+                event = self._head | {"choices": [self._choice(output)]} | totals
+                yield (event | warnings) if is_first or totals else event
+                is_first = False
+        if self._ended and self._body.stream_options.include_usage:
+            yield self._head | {"choices": []} | self._totals(with_usage=True) | warnings
+
+    def _content(self, output: Output, first: bool) -> Json:
+        raise NotImplementedError
+
+    def _choice(self, output: Output) -> Json:
+        chunk = output.chunk
+        choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason}
+        choice |= self._content(output, first=chunk.index not in self._started)
+        self._started.add(chunk.index)
+        if self._body.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        if self._body.return_token_origins:
+            choice["token_origins"] = LazyList(output.origins(), _BATCH)
+        if chunk.finish_reason:
+            choice["stop_reason"] = chunk.stop_reason
+        if chunk.cumulative_logprob is not None:
+            choice["cumulative_logprob"] = chunk.cumulative_logprob
+        if self._body.prompt_logprobs is not None and output.scores_prompt:
+            choice["prompt_logprobs"] = _logprobs(output.prompt_logprobs())
+        return choice
+
+    def _count(self, last: Chunk) -> None:
+        self._ended = Chunk(**vars(Totals.of([self._ended, last] if self._ended else [last], self._body.n)))
+
+    def _totals(self, with_usage: bool) -> Json:
+        assert self._ended
+        totals = Totals.of([self._ended], self._body.n)
+        usage = {
+            "prompt_tokens": totals.usage.prompt_tokens,
+            "completion_tokens": totals.usage.completion_tokens,
+            "total_tokens": totals.usage.prompt_tokens + totals.usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": totals.usage.cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": totals.usage.reasoning_tokens,
+                "accepted_prediction_tokens": totals.usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": totals.usage.rejected_prediction_tokens,
+            },
+        }
+        return ({"usage": usage} if with_usage else {}) | measurements(totals)
+
+
+class ChatReply(Reply):
+    def __init__(self, body: ChatBody, model: ServedModel) -> None:
+        super().__init__(body, model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+
+    def _content(self, output: Output, first: bool) -> Json:
+        chunk, stream = output.chunk, self._body.stream
+        message: Json = {"role": "assistant"} if first else {}
+        if chunk.text or not (chunk.tool_calls or (stream and chunk.reasoning)):
+            message["content"] = chunk.text
+        elif not stream:
+            message["content"] = None
+        if chunk.reasoning or not stream:
+            message["reasoning"] = message["reasoning_content"] = chunk.reasoning or None  # clients read either
+        if chunk.tool_calls:
+            message["tool_calls"] = [
+                _tool_call(call) | ({"index": call.index} if stream else {}) for call in chunk.tool_calls
+            ]
+        logprobs = None if self._body.top_n is None else {"content": _logprobs(output.logprobs())}
+        return {"delta" if stream else "message": message, "logprobs": logprobs}
+
+
+class CompletionReply(Reply):
+    def __init__(self, body: CompletionBody, model: ServedModel) -> None:
+        super().__init__(body, model, "cmpl", "text_completion")
+        self._model = model
+        self._echoes = [p if isinstance(p, str) else model.detokenize(p, "prompt") for p in body.prompt * body.echo]
+        self._offsets: Counter[int] = Counter()
+
+    def _content(self, output: Output, first: bool) -> Json:
+        chunk = output.chunk
+        echo = self._echoes[chunk.index // self._body.n] if self._echoes and first else ""
+        if echo and self._body.truncate_prompt_tokens:  # what the model saw, which the log probabilities are of
+            echo = self._model.vocabulary.spell(output.prompt).decode(errors="replace")
+        if self._body.top_n is None:
+            return {"text": echo + chunk.text, "logprobs": None}
+
+        def entries(alternatives: bool = False) -> Iterator[Logprob]:
+            if self._echoes:
+                yield from output.prompt_logprobs(alternatives)
+            yield from output.logprobs(alternatives)
+
+        logprobs = {
+            "tokens": LazyList((entry.text for entry in entries()), _BATCH),
+            "token_logprobs": LazyList((entry.logprob for entry in entries()), _BATCH),
+            "top_logprobs": LazyList(map(_by_text, entries(alternatives=True)), _LOGPROBS_BATCH),
+            "text_offset": LazyList(self._text_offsets(chunk.index, entries()), _BATCH),
+        }
+        return {"text": echo + chunk.text, "logprobs": logprobs}
+
+    def _text_offsets(self, index: int, entries: Iterable[Logprob]) -> Iterator[int]:
+        for entry in entries:
+            yield self._offsets[index]
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it starts
+
+
+def measurements(totals: Totals) -> Json:
+    return {"speculation": asdict(totals.speculation), "timings": asdict(totals.timings)}
+
+
+def timeout_field(last: Chunk) -> Json:
+    """For the protocols that have no reason for it, and so call it the token limit."""
+    return {"timed_out": True} if last.finish_reason == "length" and last.stop_reason == "timeout" else {}
+
+
+def warnings_field(of_request: Sequence[str], generations: Sequence[Generation]) -> Json:
+    """A request's prompts share their grammar, and so their warnings."""
+    warnings = [*of_request, *generations[0].warnings]
+    return {"warnings": warnings} if warnings else {}
+
+
+def _by_text(entry: Logprob) -> Json | None:
+    """The best tokens and the chosen one. Of tokens with the same text, the likeliest stands."""
+    if entry.logprob is None:
+        return None
+    found: Json = {}
+    for other in (*entry.top, entry):
+        found.setdefault(other.text, other.logprob)
+    return found
+
+
+def _logprobs(entries: Iterable[Logprob]) -> LazyList:
+    def plain(token: Logprob) -> Json:
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.token)}
+
+    return LazyList((plain(entry) | {"top_logprobs": [*map(plain, entry.top)]} for entry in entries), _LOGPROBS_BATCH)
+
+
+def _tool_call(call: ToolCall) -> Json:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,112 @@
+"""Keeping a server running on a cluster, as a detached actor that starts it again whenever it ends or freezes."""
+
+import contextlib
+import ctypes
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from outrider.config import PULSE_VARIABLE
+from outrider.errors import StartupError
+
+_NAME = "outrider-server"
+_NAMESPACE = "outrider"
+_STEADY_SECONDS = 60  # a server that ends sooner is started again more and more slowly
+_FROZEN_SECONDS = 30  # without a pulse, which starts when the server is ready
+_POLL = 0.2  # seconds
+_PR_SET_PDEATHSIG = 1
+
+
+class Program(NamedTuple):
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    folder: str
+    drain_seconds: float
+
+
+class _Supervisor:
+    def __init__(self, program: Program, log: Path) -> None:
+        self._program, self._log = program, log
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns when the server has drained."""
+        self._stopping.set()
+        self._thread.join()
+
+    def _keep(self) -> None:
+        pause = 0.0
+        while not self._stopping.wait(pause):
+            started = time.monotonic()
+            try:
+                self._run()
+            except OSError as error:
+                with contextlib.suppress(OSError), self._log.open("a") as output:
+                    print(f"cannot start the server: {error}", file=output)
+            pause = 0.5 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause + 0.5, 30)
+
+    def _run(self) -> None:
+        program, prctl = self._program, ctypes.CDLL(None).prctl
+        with self._log.open("ab") as output, tempfile.TemporaryDirectory() as folder:
+            pulse = Path(folder) / "pulse"
+            server = subprocess.Popen(
+                program.command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=program.folder,
+                env={**program.environment, PULSE_VARIABLE: str(pulse)},
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # so that `ray stop` ends it too
+            )
+            silent = 0.0  # counted in our own waits, so that a host that was paused is no evidence
+            while server.poll() is None and not self._stopping.wait(_POLL):
+                if pulse.exists():
+                    pulse.unlink()
+                    silent = _POLL
+                elif silent and (silent := silent + _POLL) > _FROZEN_SECONDS:
+                    server.kill()
+            server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(program.drain_seconds + _FROZEN_SECONDS)
+            server.kill()
+            server.wait()
+
+
+def keep_running(program: Program) -> Path:
+    """On this host. Returns the file that gets its output."""
+    if _find():
+        raise StartupError("this cluster already has a detached server; `outrider down` stops it")
+    node: Any = ray._private.worker.global_worker.node
+    log = Path(node.get_logs_dir_path()) / "outrider.log"
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    keeper_class: Any = ray.remote(_Supervisor)
+    keeper = keeper_class.options(
+        name=_NAME, namespace=_NAMESPACE, lifetime="detached", max_restarts=-1, num_cpus=0, scheduling_strategy=here
+    ).remote(program, log)
+    ray.get(keeper.__ray_ready__.remote())
+    return log
+
+
+def stop_running() -> bool:
+    """False if there was nothing to stop."""
+    if keeper := _find():
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            ray.get(keeper.stop.remote())
+        ray.kill(keeper)
+    return keeper is not None
+
+
+def _find() -> Any:
+    with contextlib.suppress(ValueError):
+        return ray.get_actor(_NAME, _NAMESPACE)
+    return None

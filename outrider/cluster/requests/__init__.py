@@ -1,0 +1,1 @@
+"""A request, its sequences, beams and output text."""

@@ -1,0 +1,113 @@
+"""One sequence's decoder state, and the one path by which tokens become output."""
+
+import copy
+import enum
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from outrider.cluster.requests.output_text import OutputText, Text
+from outrider.cluster.requests.statistics import AcceptanceStats
+from outrider.cluster.trees import depths, without_scratch
+from outrider.wire.worker_pb2 import Reading, Tree, Verdict
+
+if TYPE_CHECKING:
+    from outrider.cluster.requests.sequence_group import SequenceGroup
+
+
+class FinishReason(enum.Enum):
+    END_OF_SEQUENCE = enum.auto()
+    STOP = enum.auto()
+    LENGTH = enum.auto()
+    TIMED_OUT = enum.auto()
+    CANCELLED = enum.auto()
+    ERROR = enum.auto()
+
+
+class DecoderState:
+    def __init__(self, family: "SequenceGroup") -> None:
+        self.family = family
+        self.request = family.request
+        self.id = next(family.ids)
+        self.choice = 0
+        self.tokens = list(self.request.prompt)  # the prompt, then what was committed
+        self.texts: list[Text] = []  # one for each output token
+        self.logprobs: list[Reading] = []  # likewise, if there are any
+        self.origins: list[str] = []  # likewise, if they are asked for
+        self.text = OutputText(self.request, family.vocabulary)
+        self.stats = AcceptanceStats()
+        self.finish_reason: FinishReason | None = None
+        self.parked = False  # a beam that waits for the others of its step
+        self.replay = False  # its next step recomputes accepted tokens, because the target's cache cannot be cut back
+        self.last_output = 0.0  # when, on the monotonic clock
+        self.crashes: list[int] = []  # how far each failed call was to take it, until it gets that far
+
+    @property
+    def output_len(self) -> int:
+        return len(self.texts)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def size(self) -> int:
+        """What it costs a worker to take this sequence on, in bytes of tokens and settings."""
+        return 4 * len(self.tokens) + self.request.settings_bytes
+
+    def outranks(self, other: "DecoderState") -> bool:
+        """By priority alone."""
+        return self.request.priority < other.request.priority
+
+    def fork(self, choice: int = 0) -> "DecoderState":
+        child = copy.copy(self)
+        child.id, child.choice, child.parked = next(self.family.ids), choice, False
+        child.tokens, child.texts, child.logprobs = list(self.tokens), list(self.texts), list(self.logprobs)
+        child.origins = list(self.origins)
+        child.text = copy.copy(self.text)
+        child.stats = replace(self.stats, accepted_per_position=list(self.stats.accepted_per_position))
+        return child
+
+    def commit(self, tree: Tree, verdict: Verdict) -> None:
+        """Commit a verdict's tokens one at a time, as plain decoding would."""
+        if verdict.tokens and not self.request.max_tokens:
+            self.finish(FinishReason.LENGTH)
+        committed = 0
+        while committed < len(verdict.tokens) and not self.finished:
+            self.logprobs += verdict.logprobs[committed : committed + 1]
+            self._commit_token(verdict.tokens[committed])
+            committed += 1
+        if committed:
+            self.stats.record_pass(committed, sum(verdict.forced[:committed]))
+        drafts = depths(without_scratch(tree))[1:]
+        if self.finished:
+            drafts = [depth for depth in drafts if depth <= committed]
+        for stats in (self.stats, self.family.metrics.speculation):
+            stats.record(len(drafts), max(drafts, default=0), min(len(verdict.path), committed))
+        if self.request.settings.report_forced:
+            self.origins += _origins(tree, verdict)[:committed]
+
+    def finish(self, reason: FinishReason) -> None:
+        self.finish_reason = self.finish_reason or reason
+
+    def _commit_token(self, token: int) -> None:
+        request = self.request
+        self.tokens.append(token)
+        if token in request.stop_token_ids or token in request.eos_token_ids:
+            self.texts.append(self.text.add(token, may_stop=False) if request.include_stop else Text())
+            self.finish(FinishReason.STOP if token in request.stop_token_ids else FinishReason.END_OF_SEQUENCE)
+            return
+        self.texts.append(self.text.add(token, may_stop=self.output_len >= request.settings.sampling.min_tokens))
+        if self.text.stop:
+            self.finish(FinishReason.STOP)
+        elif self.output_len == request.max_tokens:
+            self.finish(FinishReason.LENGTH)
+
+
+def _origins(tree: Tree, verdict: Verdict) -> list[str]:
+    """As in the wire's TokenOrigin."""
+    stopped_at = verdict.path[-1] if verdict.path else 0
+    origins = [
+        *["drafted"] * len(verdict.path),
+        "corrected" if stopped_at in without_scratch(tree).parents else "target",
+    ]
+    return ["forced" if any(verdict.forced[i : i + 1]) else origin for i, origin in enumerate(origins)]

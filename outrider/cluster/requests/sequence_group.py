@@ -1,0 +1,231 @@
+"""A request's sequences: its n samples here, its beams in `beams.py`."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from outrider.cluster.metrics import Metrics
+from outrider.cluster.requests.decoder import DecoderState, FinishReason
+from outrider.cluster.requests.output_text import Text
+from outrider.cluster.requests.request import Request
+from outrider.errors import InvalidRequestError, RequestError
+from outrider.text.vocabulary import Vocabulary
+from outrider.wire.worker_pb2 import Reading, Readout, Tree, Verdict
+
+_DELTA_TOKENS = 512  # the most in one delta, which is worked on without a pause
+_REPORTED_REASONS = {
+    FinishReason.LENGTH: "length",
+    FinishReason.TIMED_OUT: "length",
+    FinishReason.CANCELLED: "abort",
+    FinishReason.ERROR: "error",
+}
+
+
+class Fork(NamedTuple):
+    """A new sequence, which shares its parent's KV for all but its own last token."""
+
+    parent: DecoderState
+    child: DecoderState
+    inherits: bool = False  # the parent will write no more, so even a page that is not full need not be copied
+
+
+class Delta(NamedTuple):
+    """What is new in one choice."""
+
+    choice: int
+    token_ids: list[int]
+    text: Text
+    origins: list[tuple[str, Text]]  # if they are asked for: each token's, and its part of the text
+    logprobs: list[Reading]
+    last: bool
+
+
+class Timings(NamedTuple):
+    queue: float
+    prefill: float
+    decode: float
+
+
+class SequenceGroup:
+    """One sequence reads the prompt. The other samples are forked from it before its first token is committed."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary, ids: Iterator[int], metrics: Metrics) -> None:
+        self.request, self.vocabulary, self.ids, self.metrics = request, vocabulary, ids, metrics
+        self.members = [DecoderState(self)]  # those that may still run
+        self.choices = self.members  # those that the client sees
+        self.prompt_logprobs: list[Reading] = []  # from the second token on
+        self.arrival = 0  # its number among all that have entered a queue; a prompt of a list enters in its turn
+        self.cached_tokens = 0
+        self.error: RequestError | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self.on_finish: Callable[[], object] | None = None
+        self._changed = asyncio.Event()
+        self._finished = asyncio.Event()
+        self._arrived = time.monotonic()
+        self._admitted = self._first_token = self._last_token = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return all(state.finished for state in self.members)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """The lowest is admitted first, and preempted last."""
+        return self.request.priority, self.arrival
+
+    @property
+    def time_left(self) -> float | None:
+        """Until its time-out, if it has one."""
+        return self.request.timeout and self._arrived + self.request.timeout - time.monotonic()
+
+    @property
+    def timings(self) -> Timings:
+        now = time.monotonic()  # a request that timed out may have got no further than the queue
+        admitted, first, last = self._admitted or now, self._first_token or now, self._last_token or now
+        return Timings(admitted - self._arrived, first - admitted, last - first)
+
+    @property
+    def scored(self) -> int | None:
+        """The first position whose logits the prompt's log probabilities still need."""
+        done = len(self.prompt_logprobs)
+        return None if self.request.prompt_logprobs is None or done == len(self.request.prompt) - 1 else done
+
+    def readouts(self, start: int, end: int) -> list[Readout]:
+        if self.scored is None:
+            return []
+        prompt, top_n = self.request.prompt, self.request.prompt_logprobs or 0
+        positions = range(self.scored, min(end, len(prompt) - 1))
+        return [Readout(row=position - start, token=prompt[position + 1], top_n=top_n) for position in positions]
+
+    def candidates(self) -> int:
+        """As in VerifyTask."""
+        return 0
+
+    def admit(self, cached_tokens: int) -> None:
+        if not self._admitted:  # coming back after a preemption is not reported
+            self._admitted, self.cached_tokens = time.monotonic(), cached_tokens
+            self.metrics.prefix_queries.inc(len(self.request.prompt))
+            self.metrics.prefix_hits.inc(cached_tokens)
+
+    def commit(self, state: DecoderState, tree: Tree, verdict: Verdict, decoded: bool) -> list[Fork]:
+        """`decoded` is false for a chunk of prefill that did not reach the last token."""
+        if state.finished:
+            return []
+        self.prompt_logprobs += verdict.readings
+        for stats in (state.stats, self.metrics.speculation):
+            stats.replays += state.replay
+        if not decoded:
+            if state.replay:  # which speculation has cost, where a chunk of a prompt is needed in any case
+                state.stats.record_pass(tokens=0, forced=0)
+                self.metrics.count_pass(tokens=0, forced=0)
+            return []
+        self._clock(state)
+        length = len(state.tokens)
+        forks = self._advance(state, tree, verdict)
+        if committed := 1 if self.request.beams else len(state.tokens) - length:
+            self.metrics.count_pass(committed, sum(verdict.forced[:committed]))
+        if verdict.error and not state.finished:
+            self.fail(blamed(verdict.error, verdict.error_code))
+        self._notify()
+        return forks
+
+    def end(self, reason: FinishReason) -> None:
+        if not self.finished:
+            self._cut_short(reason)
+            self._notify()
+
+    def fail(self, error: RequestError) -> None:
+        if not self.finished:
+            self.error = error
+            self.end(FinishReason.ERROR)
+
+    async def wait_finished(self) -> None:
+        await self._finished.wait()
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """The output as it is committed. A slow reader gets larger deltas; nothing queues up for it."""
+        sent: dict[int, int] = {}
+        closed: set[int] = set()
+        while not self.finished or not closed or len(closed) < len(self.choices):
+            await self._changed.wait()
+            self._changed.clear()
+            for index, state in enumerate(self.choices):
+                if self.error:
+                    raise self.error
+                start = sent.get(index, 0)
+                if index in closed or (start == state.output_len and not state.finished):
+                    continue
+                end = sent[index] = min(state.output_len, start + _DELTA_TOKENS)
+                if end < state.output_len:
+                    self._changed.set()
+                delta = self._delta(index, state, start, end)
+                closed |= {index} if delta.last else set()
+                yield delta
+
+    def _delta(self, index: int, state: DecoderState, start: int, end: int) -> Delta:
+        last, prompt_len = state.finished and end == state.output_len, len(self.request.prompt)
+        texts = [*state.texts[start:end], *([state.text.flush()] if last else [])]
+        origins = [*zip(state.origins[start:end], texts, strict=False)]
+        if origins and last:
+            origins[-1] = origins[-1][0], _joined(texts[-2:])
+        token_ids = state.tokens[prompt_len + start : prompt_len + end]
+        return Delta(index, token_ids, _joined(texts), origins, state.logprobs[start:end], last)
+
+    def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
+        forks = [Fork(state, sibling) for sibling in self._fork_siblings()]
+        state.commit(tree, verdict)
+        return forks
+
+    def _cut_short(self, reason: FinishReason) -> None:
+        self._fork_siblings()  # there are n choices even if none has started
+        for state in self.members:
+            state.finish(reason)
+
+    def _fork_siblings(self) -> list[DecoderState]:
+        siblings = [self.members[0].fork(choice) for choice in range(len(self.members), self.request.n)]
+        self.members += siblings
+        return siblings
+
+    def _clock(self, state: DecoderState) -> None:
+        now = self._last_token = time.monotonic()
+        if not self._first_token:
+            self._first_token = now
+            self.metrics.first_token.observe(now - self._arrived)
+            self.metrics.prompt_tokens.inc(len(self.request.prompt))
+        if state.last_output:
+            self.metrics.inter_token.observe(now - state.last_output)
+        state.last_output = now
+
+    def _notify(self) -> None:
+        self._changed.set()
+        if not self._finished.is_set() and self.finished:
+            self._finished.set()
+            self._report()
+            if self.timer:
+                self.timer.cancel()
+            if self.on_finish:
+                asyncio.get_running_loop().call_soon(self.on_finish)  # not in the midst of a commit
+
+    def _report(self) -> None:
+        metrics, (queue, prefill, decode) = self.metrics, self.timings
+        metrics.latency.observe(time.monotonic() - self._arrived)
+        metrics.prompt_length.observe(len(self.request.prompt))
+        metrics.queue_time.observe(queue)
+        if self._first_token:
+            metrics.prefill_time.observe(prefill)
+            metrics.decode_time.observe(decode)
+        for state in self.choices:
+            assert state.finish_reason
+            metrics.count_finish(_REPORTED_REASONS.get(state.finish_reason, "stop"))
+            metrics.output_length.observe(state.output_len)
+            if state.output_len > 1:
+                metrics.per_token.observe(decode / (state.output_len - 1))
+
+
+def _joined(texts: Sequence[Text]) -> Text:
+    return Text(*map("".join, zip(*texts, strict=True)))
+
+
+def blamed(message: str, code: str) -> RequestError:
+    return InvalidRequestError(message, code=code) if code else RequestError(message)

@@ -1,0 +1,1 @@
+"""Which sequences run in a round, and which KV pages they have."""

@@ -1,0 +1,216 @@
+"""Who runs in a round: continuous batching with chunked prefill, admission and preemption.
+
+One rule covers prefill, decoding and recovery: a request's computed tokens catch up with its known ones.
+One order, `SequenceGroup.rank`, covers admission and the prefill budget, and backwards, preemption.
+"""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from outrider.cluster.requests.decoder import DecoderState
+from outrider.cluster.requests.sequence_group import Fork, SequenceGroup
+from outrider.cluster.scheduling.kv_cache_manager import NEW_SEQUENCE_BYTES, KVCacheManager
+from outrider.cluster.scheduling.waiting import WaitingQueue
+from outrider.cluster.trees import subtree
+from outrider.wire.worker_pb2 import Tree
+
+CRASHES_UNTIL_ALONE = 2
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_num_seqs: int
+    prefill_chunk: int  # prompt tokens in one round, over all requests
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """Compute a request's tokens [start, end)."""
+
+    state: DecoderState
+    start: int
+    end: int
+    decodes: bool  # it reaches the last token
+    may_draft: bool  # and that is not the prompt's: the first token never waits for a drafter, nor does a replay
+
+
+Plan = Sequence[Work]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, cache: KVCacheManager, on_leave: Callable[[DecoderState], None]) -> None:
+        """`on_leave` is told of each request that stops running, for good or not."""
+        self.cache = cache
+        self.waiting = WaitingQueue()
+        self.running: list[DecoderState] = []  # by rank
+        self.preemptions = 0
+        self._lacking_pages: DecoderState | None = None
+        self._limits = limits
+        self._on_leave = on_leave
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self._limits.max_num_seqs
+
+    @property
+    def load(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    @property
+    def vacancies(self) -> int:
+        """How many more sequences could run at once. Negative when some have to wait."""
+        return self._limits.max_num_seqs - self.load
+
+    @property
+    def expected_batch_size(self) -> int:
+        """How large the batch is going to be, once those that wait for their prefill have had it."""
+        return (
+            len(self.running) if self.is_overfull and self._lacking_pages else min(self.load, self._limits.max_num_seqs)
+        )
+
+    @property
+    def is_full(self) -> bool:
+        return self.vacancies == 0 or self.is_overfull
+
+    @property
+    def is_overfull(self) -> bool:
+        """Some request has to wait, for a vacancy or for pages."""
+        return self.vacancies < 0 or (self._lacking_pages is not None and self._lacking_pages in self.waiting)
+
+    @property
+    def free_slots(self) -> int:
+        """How many more sequences the batch has room for, whether or not any are waiting."""
+        return self._limits.max_num_seqs - sum(not state.finished for state in self.running)
+
+    @property
+    def blocked(self) -> DecoderState | None:
+        """The first of the queue, if it cannot be admitted now."""
+        first = self.waiting.first
+        return first if first is self._lacking_pages or len(self.running) >= self._limits.max_num_seqs else None
+
+    def enqueue(self, state: DecoderState) -> None:
+        if state is self._lacking_pages:  # it has been elsewhere since
+            self._lacking_pages = None
+        self.waiting.add(state)
+
+    def plan(self) -> Plan:
+        self._grow_or_preempt()
+        self._make_way_for_beams()
+        suspects = [state for state in self.running if len(state.crashes) >= CRASHES_UNTIL_ALONE]
+        plan: list[Work] = []
+        budget = self._limits.prefill_chunk
+        candidates = suspects[:1] or self._candidates(has_budget=lambda: budget > 0)
+        for state in candidates:
+            if len(state.crashes) >= CRASHES_UNTIL_ALONE and not suspects:
+                return self.plan()  # just admitted; it runs alone, so that another crash is surely its own
+            start, known = self.cache.computed(state), len(state.tokens)
+            is_prefill = known - start > 1 and not state.replay
+            end = min(known, start + budget) if is_prefill else known
+            if end > start:
+                may_draft = end == known and state.output_len > 0 and not state.replay
+                plan.append(Work(state, start, end, end == known, may_draft))
+                budget -= end - start if is_prefill else 0
+        return plan
+
+    def fit(self, work: Work, tree: Tree) -> Tree:
+        """As much of a tree as there are pages for. No request is preempted for it."""
+        room = self.cache.room(work.state) - work.end
+        if room < len(tree.tokens):
+            tree = subtree(tree, range(1, room + 1))
+        self.cache.reserve(work.state, work.end + len(tree.tokens))
+        return tree
+
+    def fork(self, forks: Sequence[Fork]) -> None:
+        """A child runs beside its parent if there is room that no more urgent request is waiting for. If not, it
+        is as if it had been preempted."""
+        if not forks:
+            return
+        vacancies = self.free_slots
+        vacancies -= sum(state.outranks(forks[0].parent) for state in itertools.islice(self.waiting, vacancies))
+        for fork in forks:
+            if fork.child.finished:
+                continue
+            if vacancies > 0 and self.cache.fork(fork):
+                self.running.insert(self.running.index(fork.parent), fork.child)
+                vacancies -= 1
+            else:
+                self.enqueue(fork.child)
+
+    def drop(self, family: SequenceGroup) -> None:
+        """Forget a finished request's waiting sequences. Those that are running go at the next `retire`."""
+        for state in family.members:
+            self.waiting.discard(state)
+
+    def retire(self) -> bool:
+        """Returns whether any sequence had finished."""
+        finished = [state for state in self.running if state.finished]
+        for state in finished:
+            self._leave(state)
+        if not self.running and self.cache.pool.available != self.cache.pool.size:
+            raise AssertionError(f"{self.cache.pool.size - self.cache.pool.available} pages have leaked")
+        return bool(finished)
+
+    def restart(self, cache: KVCacheManager) -> None:
+        """The target has lost its cache, which is the same as preempting everything."""
+        while self.running:
+            self._preempt_last()
+        self.cache = cache
+
+    def _grow_or_preempt(self) -> None:
+        """Give each running request a slot for its newest token, at the expense of the last in rank."""
+        index = 0
+        while index < len(self.running):
+            state = self.running[index]
+            if self.cache.reserve(state, len(state.tokens)):
+                index += 1
+            else:
+                self._preempt_last()
+                self.preemptions += 1
+
+    def _make_way_for_beams(self) -> None:
+        """A parked beam must not hold the pages or the vacancy that the beam it waits for needs."""
+        for state in [state for state in self.running if state.parked]:
+            if any(beam in self.waiting for beam in state.family.members):
+                self._leave(state)
+
+    def _candidates(self, has_budget: Callable[[], bool]) -> Iterator[DecoderState]:
+        """The running sequences and then the newly admitted, except that a more urgent one is admitted first."""
+        admitted_bytes, has_room = 0, True
+        for running in [*(state for state in self.running if not state.parked), None]:
+            while has_room and has_budget() and (first := self.waiting.first):
+                if running and not first.outranks(running):
+                    break
+                # A sequence costs both sides time by its size, even if the prefix cache leaves it no prefill to do.
+                has_room = admitted_bytes < NEW_SEQUENCE_BYTES and self._admit(first)
+                if has_room:
+                    admitted_bytes += first.size
+                    yield first
+            if running:
+                yield running
+
+    def _admit(self, state: DecoderState) -> bool:
+        """Only with pages for the whole prompt, so that no prefill is wasted."""
+        if len(self.running) >= self._limits.max_num_seqs:
+            return False
+        self._lacking_pages = None if self.cache.reserve(state, len(state.tokens)) else state
+        if self._lacking_pages:
+            return False
+        self.waiting.discard(state)
+        bisect.insort(self.running, state, key=lambda each: each.family.rank)
+        state.family.admit(self.cache.computed(state))
+        return True
+
+    def _preempt_last(self) -> None:
+        """The youngest of the least urgent sequences."""
+        state = self.running[-1]
+        self._leave(state)
+        if not state.finished and not state.parked:
+            self.enqueue(state)
+
+    def _leave(self, state: DecoderState) -> None:
+        self.running.remove(state)
+        state.replay = False  # catching up from nothing is no replay
+        self.cache.release(state)
+        self._on_leave(state)

@@ -1,0 +1,1 @@
+"""Which requests draft, on which drafter, and how far."""

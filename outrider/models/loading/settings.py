@@ -1,0 +1,112 @@
+"""Accounting for the keys of config.json and generation_config.json: each is applied, refused or reported."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from outrider.errors import StartupError
+from outrider.models.config import ARCHITECTURES
+from outrider.models.loading.weights import INDEX_FILE, SINGLE_FILE
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_BOOKKEEPING = re.compile(
+    r"_.*|(?!forced_).*_token_id|.*version|.*dropout.*|unsloth.*|transformers[._].*|architectures|model_type"
+    r"|auto_map|(torch_)?dtype|initializer_range|use_cache|cache_(implementation|config)|compile_config"
+    r"|disable_compile|return_dict.*|output_(attentions|hidden_states|scores|logits|past)|pretraining_tp|gradient_checkpointing|is_llama_config|n_ctx"
+    r"|task_specific_params|id2label|label2id|tokenizer_class|max_window_layers|tf_legacy_loss"
+)
+_APPLIED_TO_ANY_MODEL = (
+    *("head_dim", "layer_types", "rope_theta", "rope_scaling", "tie_word_embeddings", "is_causal"),
+    "num_nextn_predict_layers",
+)
+_NEUTRAL_GENERATION: Mapping[str, object] = {
+    "do_sample": True,
+    "max_length": 20,  # what `transformers` writes where none was chosen
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
+    "typical_p": 1,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "length_penalty": 1,
+    "guidance_scale": 1,
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+}
+
+
+def check_quantization(described: Mapping[str, Any]) -> None:
+    for level in (described, described.get("text_config") or {}):
+        for key in _QUANTIZATION_KEYS:
+            if value := level.get(key):
+                method = value.get("quant_method", "quantised weights") if isinstance(value, dict) else value
+                raise StartupError(f"the model's {key} ({method}) is not supported: weights must be unquantised")
+
+
+def check_options(described: Mapping[str, Any], whole: Any) -> None:
+    """`whole` is what `transformers` made of `described`. Refuses what neither back end would compute as stated."""
+    config, stated = _text_part(described, whole)
+    if getattr(config, "is_causal", True) is False:
+        raise StartupError("its config.json sets is_causal to false, but only causal models are supported")
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        raise StartupError("its config.json sets use_bidirectional_attention, but only causal models are supported")
+    if (file := described.get("transformers_weights")) not in (None, SINGLE_FILE, INDEX_FILE):
+        raise StartupError(f"its config.json sets transformers_weights to {file}, which is not supported")
+    rope = getattr(config, "rope_parameters", None) or {}
+    theta = (stated.get("rope_parameters") or {}).get("rope_theta")
+    if theta and rope.get("rope_theta", theta) != theta:
+        raise StartupError(
+            "its config.json has both rope_scaling and rope_parameters, and transformers would drop the latter's "
+            "rope_theta: put all the settings in rope_parameters"
+        )
+    if config.model_type in ARCHITECTURES:
+        if rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "proportional":
+            raise StartupError(f"partial_rotary_factor is not implemented for a {config.model_type} model")
+        if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            raise StartupError(f"the layer type {min(kinds)} is not implemented for a {config.model_type} model")
+
+
+def unknown_options(described: Mapping[str, Any], whole: Any) -> list[str]:
+    """The keys of config.json that are set, and that its architecture does not define."""
+    config, stated = _text_part(described, whole)
+    if not type(config).__module__.startswith("transformers."):  # a checkpoint's own code may read any key
+        return []
+    known = {*config.attribute_map, *_APPLIED_TO_ANY_MODEL}
+    known |= {field.name for field in dataclasses.fields(config)}
+    with contextlib.suppress(ValueError, TypeError):  # a few classes have no defaults
+        known |= vars(type(config)()).keys()  # some are derived from the others
+    if config.model_type not in ARCHITECTURES:  # other classes translate older keys, and then do not keep them
+        known |= stated.keys() - vars(config).keys() - _NEUTRAL_GENERATION.keys()
+    known |= {name.removeprefix("_") for name in vars(config) if name.startswith("_")}  # read, and kept privately
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        known.add("sliding_window")
+    unknown = _set_keys(stated, known | {"do_sample"})  # older versions wrote out all the generation defaults
+    theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
+    if theta and (stated.get("rope_theta") or theta) != theta:  # that of rope_parameters wins
+        unknown.append("rope_theta")
+    return unknown
+
+
+def ignored_generation_settings(settings: Mapping[str, Any], applied: Collection[str]) -> list[str]:
+    """The keys that would change how `transformers` generates, other than those in `applied`."""
+    is_greedy = settings.get("temperature") == 0
+    return _set_keys(settings, [*applied, "do_sample"] if is_greedy else applied)
+
+
+def _set_keys(settings: Mapping[str, Any], known: Collection[str]) -> list[str]:
+    def is_set(key: str, value: object) -> bool:
+        return value not in (None, _NEUTRAL_GENERATION[key]) if key in _NEUTRAL_GENERATION else bool(value)
+
+    return [
+        key
+        for key, value in settings.items()
+        if is_set(key, value) and key not in known and not _BOOKKEEPING.fullmatch(key)
+    ]
+
+
+def _text_part(described: Mapping[str, Any], whole: Any) -> tuple[Any, Mapping[str, Any]]:
+    config = whole.get_text_config(decoder=True)
+    return config, described if config is whole else described.get("text_config") or {}

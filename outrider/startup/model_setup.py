@@ -1,0 +1,217 @@
+"""Opening a config's checkpoints, and deriving from them what the front ends and the workers need."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from outrider.api.chat.formats.base import ToolFormat
+from outrider.api.chat.template import ChatTemplate
+from outrider.api.schema.options import ReasoningConfig, SamplingDefaults
+from outrider.api.served_model import ServedModel
+from outrider.config import EngineConfig, Role
+from outrider.errors import InvalidRequestError, StartupError
+from outrider.kernels.steps import StepLimits
+from outrider.models.config import GenericConfig, ModelConfig
+from outrider.models.heads import Head
+from outrider.models.heads.checkpoint import open_head
+from outrider.models.heads.eagle import EagleConfig
+from outrider.models.heads.medusa import MedusaConfig
+from outrider.models.loading.checkpoint import Checkpoint
+from outrider.models.loading.hub import Source, explained
+from outrider.models.loading.settings import ignored_generation_settings
+from outrider.models.parallel.sharding import shard_config
+from outrider.text.vocabulary import Vocabulary
+from outrider.version import __version__
+from outrider.workers.assembly import LanguageModel, WorkerConfig
+
+log = logging.getLogger(__name__)
+
+_WINDOWED_MAX_LEN = 131072
+_ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")  # for clients that send raw prompts, and read the calls themselves
+
+
+@dataclass(frozen=True)
+class ModelSetup:
+    config: EngineConfig
+    target: Checkpoint
+    draft: Checkpoint | Head | None
+    template: ChatTemplate
+    vocabulary: Vocabulary
+    defaults: SamplingDefaults
+    reasoning: ReasoningConfig | None  # as given for the server
+
+    @classmethod
+    def open(cls, config: EngineConfig) -> "ModelSetup":
+        """Checks all that can be checked before the long downloads."""
+        target = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
+        flag, span = (
+            ("--attention-window", config.window.size) if config.window else ("--max-model-len", config.max_model_len)
+        )
+        if (span or 0) > target.config.max_positions:
+            raise StartupError(f"{flag} is above the {target.config.max_positions} positions of {config.model}")
+        if config.chat_template:
+            target.tokenizer.chat_template = _chat_template(config.chat_template)
+        reasoning, defaults = _reasoning(config), _defaults(target)
+        template = ChatTemplate(
+            target.tokenizer,
+            allow_control_tokens=config.allow_control_tokens,
+            reasoning_markers=(reasoning.start, reasoning.end) if reasoning else (),
+            tool_parser=config.tool_call_parser,
+            reasoning_parser=config.reasoning_parser,
+        )
+        draft = _open_draft(config, target)
+        _check_features(config, target, draft)
+        with explained(f"cannot use the tokenizer of {target.name}"):
+            vocabulary = _vocabulary(target, template.tool_format)
+        for checkpoint in (draft, target):  # the smaller download first
+            # A cluster's hosts fetch their own.
+            if isinstance(checkpoint, Checkpoint) and checkpoint.source.on_hub and not config.ray_address:
+                checkpoint.source.fetch_weights()
+                checkpoint.check_weights()
+        return cls(config, target, draft, template, vocabulary, defaults, reasoning)
+
+    def worker(self, role: Role) -> WorkerConfig:
+        config, own = self.config, self.target if role == "target" else self.draft
+        quantization = config.quantization if role == "target" else config.draft_quantization or config.quantization
+        max_len = config.max_model_len or max(
+            self.target.config.max_positions, _WINDOWED_MAX_LEN if config.window else 0
+        )
+        if isinstance(own, Checkpoint) and (not config.window or config.window.size > own.config.max_positions):
+            max_len = min(max_len, own.config.max_positions)
+        # A drafter's first step also takes the tokens that the last round committed.
+        limits = StepLimits(
+            config.max_num_seqs, 1 + config.most_tree_rows, (role == "draft") * (config.longest_draft + 1)
+        )
+        return WorkerConfig(
+            role=role,
+            source=LanguageModel(own.folder, own.config, own.source.trusted)
+            if isinstance(own, Checkpoint)
+            else own or config.lanes,
+            vocabulary=self.vocabulary,
+            window=config.window,
+            max_len=max_len,
+            int8=quantization == "int8",
+            int8_on_cpu=role == "draft" and not config.draft_quantization and _is_smaller(own, self.target),
+            threads=config.threads,
+            ngram=config.draft_ngram or config.draft == "ngram",
+            medusa_choices=config.choices,
+            ranks=config.tensor_parallel_size if role == "target" else 1,
+            deterministic=config.deterministic and role == "target",
+            graphs=None if config.enforce_eager else limits,
+            taps=self.draft.config.layers if role == "target" and isinstance(self.draft, Head) else (),
+            origins=(own.source, *[self.target.source] * isinstance(own, Head)) if own and config.ray_address else (),
+        )
+
+    def served(self, max_model_len: int, kernels: str) -> ServedModel:
+        config, target = self.config, self.target
+        identity: tuple[object, ...] = (
+            __version__,
+            target.digest(),
+            config.quantization,
+            config.window,
+            self.reasoning,
+            kernels,
+        )
+        identity += (config.tensor_parallel_size, self.template.tool_format.names, self.template.reasoning_format)
+        if config.allow_control_tokens:
+            identity += ("allow_control_tokens",)
+        return ServedModel(
+            name=config.served_model_name or config.model,
+            tokenizer=target.tokenizer,
+            template=self.template,
+            vocabulary=self.vocabulary,
+            defaults=self.defaults,
+            reasoning=self.reasoning,
+            max_model_len=max_model_len,
+            max_draft_len=config.longest_draft,
+            request_timeout=config.request_timeout,
+            fingerprint="fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
+        )
+
+
+def _is_smaller(draft: Checkpoint | Head | None, target: Checkpoint) -> bool:
+    """Such a model errs by far more than int8 does. One like the target is better left exactly like it."""
+    ours, theirs = draft and draft.config, target.config
+    return isinstance(ours, ModelConfig) and ours.hidden_size < theirs.hidden_size
+
+
+def _open_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | Head | None:
+    if not config.draft or config.draft in ("ngram", "lookahead"):
+        return None
+    source = Source.find(config.draft, trusted=config.trust_remote_code)
+    if head := open_head(source, target):
+        return head
+    draft = Checkpoint.at(source)
+    draft.check_drafts_for(target)
+    return draft
+
+
+def _check_features(config: EngineConfig, target: Checkpoint, draft: Checkpoint | Head | None) -> None:
+    """Refuse a flag that these models would ignore."""
+    if config.choices:
+        if not isinstance(draft, Head) or not isinstance(draft.config, MedusaConfig):
+            raise StartupError("--medusa-choices needs Medusa heads as --draft")
+        if (depth := max(map(len, config.choices))) > draft.config.heads:
+            raise StartupError(f"--medusa-choices is {depth} deep, but {config.draft} has {draft.config.heads} heads")
+    if isinstance(draft, Head) and isinstance(draft.config, EagleConfig):
+        span = config.attention_window or config.max_model_len or target.config.max_positions
+        if 2 * (nodes := config.tree_shape[1]) > span and config.max_draft_nodes:
+            raise StartupError(f"--max-draft-nodes {nodes} takes over half of the head's context of {span}")
+    if config.draft_ahead and not (isinstance(draft, Checkpoint) and isinstance(draft.config, ModelConfig)):
+        raise StartupError("--draft-ahead needs a native draft model as --draft")
+    if isinstance(target.config, ModelConfig):
+        shard_config(target.config, config.tensor_parallel_size)
+    for model, flag in ((target, "quantization"), (draft, "draft_quantization")):
+        native_only = {
+            f"--{flag.replace('_', '-')} int8": getattr(config, flag) == "int8",
+            "--attention-window": config.window,
+            "--tensor-parallel-size": model is target and config.tensor_parallel_size > 1,
+            "--deterministic": model is target and config.deterministic,
+            "--draft lookahead": config.lanes,
+            "--medusa-choices": config.choices,
+            "--draft-width above 1": (config.draft_width or 1) > 1,
+        }
+        for feature, is_set in native_only.items():
+            if is_set and isinstance(model, Checkpoint) and isinstance(model.config, GenericConfig):
+                raise StartupError(f"{feature} needs a native model, and {model.name} runs on transformers")
+
+
+def _chat_template(file_or_text: str) -> str:
+    try:
+        text = file_or_text if "{" in file_or_text else Path(file_or_text).read_text(encoding="utf-8-sig")
+        _compile_jinja_template(text)
+    except (OSError, UnicodeError, jinja2.TemplateError) as error:
+        raise StartupError(f"cannot use --chat-template: {error}") from error
+    return text
+
+
+def _vocabulary(target: Checkpoint, style: ToolFormat) -> Vocabulary:
+    added = target.tokenizer.get_added_vocab()
+    eos = {*target.eos_token_ids, *(added[token] for token in style.end_tokens if token in added)}
+    return Vocabulary.of(target.tokenizer, target.vocab_size, eos, _ALWAYS_VISIBLE, style.literals)
+
+
+def _reasoning(config: EngineConfig) -> ReasoningConfig | None:
+    if (given := config.reasoning_config) is None:
+        return None
+    try:
+        return ReasoningConfig.parse(json.loads(given) if isinstance(given, str) else dict(given))
+    except (ValueError, InvalidRequestError) as error:
+        raise StartupError(f"cannot use --reasoning-config: {error}") from error
+
+
+def _defaults(checkpoint: Checkpoint) -> SamplingDefaults:
+    fields = {name: checkpoint.generation.get(name) for name in SamplingDefaults.model_fields}
+    if ignored := ", ".join(ignored_generation_settings(checkpoint.generation, fields)):
+        log.warning("these settings in the generation_config.json of %s are not applied: %s", checkpoint.name, ignored)
+    if isinstance(top_k := fields["top_k"], float) and top_k.is_integer():
+        fields["top_k"] = int(top_k)
+    try:
+        return SamplingDefaults.parse(fields)
+    except InvalidRequestError as error:
+        raise StartupError(f"cannot use the generation_config.json of {checkpoint.name}: {error}") from error

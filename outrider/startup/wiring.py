@@ -1,0 +1,122 @@
+"""Putting a coordinator together, between workers that are already serving."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+
+import grpc
+
+from outrider.api.engine import Engine
+from outrider.cluster.coordinator import Coordinator
+from outrider.cluster.metrics import Metrics
+from outrider.cluster.replica import Replica
+from outrider.cluster.scheduling.kv_cache_manager import Eviction
+from outrider.cluster.scheduling.scheduler import Limits
+from outrider.cluster.speculation.draft_pool import DraftPool
+from outrider.cluster.speculation.draft_settings import RELAY_BYTES, DraftSettings
+from outrider.cluster.speculation.drafting import Drafting
+from outrider.cluster.speculation.proposal_checks import largest_reply
+from outrider.cluster.worker_client import Deadlines, WorkerClient, WorkerHost
+from outrider.config import EngineConfig, Role
+from outrider.errors import StartupError
+from outrider.grammars.compiler import GrammarCompiler
+from outrider.models.heads import Head
+from outrider.pages import PAGE_SIZE
+from outrider.startup.model_setup import ModelSetup
+from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, Features, ResetReply
+
+log = logging.getLogger(__name__)
+
+Hosts = Mapping[Role, Sequence[WorkerHost]]
+
+CPU_PREFILL_CHUNK = 66  # enough to saturate the kernels, and a stall of about a second for live streams
+GPU_PREFILL_CHUNK = 2048
+
+
+@contextlib.asynccontextmanager
+async def coordinate(setup: ModelSetup, hosts: Hosts, deadlines: Deadlines) -> AsyncIterator[Engine]:
+    sequences = setup.config.max_num_seqs * len(hosts["target"])
+    reply_bytes = {"target": -1, "draft": largest_reply(sequences, setup.config.most_tree_rows)}
+    links = {
+        role: [WorkerClient(role, index, host, deadlines, reply_bytes[role]) for index, host in enumerate(pool)]
+        for role, pool in hosts.items()
+    }
+    for link in (*links["target"], *links["draft"]):
+        try:
+            await link.connect()
+        except grpc.aio.AioRpcError as error:
+            address = hosts[link.role][link.index].endpoint.address
+            raise StartupError(f"cannot reach {link.name} at {address}: {error.details()}") from None
+    engine = _assemble(setup, links["target"], links["draft"])
+
+    owner = asyncio.current_task()
+    assert owner
+    rounds = asyncio.create_task(engine.coordinator.run())
+    rounds.add_done_callback(lambda _: rounds.cancelled() or owner.cancel())  # a crash must not leave a husk serving
+    await asyncio.sleep(0)  # a task that is cancelled before it starts would not close the links
+    try:
+        yield engine
+    finally:
+        rounds.cancel()
+        await engine.grammars.close()
+        with contextlib.suppress(asyncio.CancelledError):
+            await rounds
+
+
+def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequence[WorkerClient]) -> Engine:
+    config, info, workers = setup.config, targets[0].info, [link.info for link in (*targets, *drafters)]
+    kernels = sorted({f"{link.info.kernels} {link.info.device}" for link in targets})
+    _warn(config, workers, kernels)
+    chunk = config.prefill_chunk or (CPU_PREFILL_CHUNK if info.device == "cpu" else GPU_PREFILL_CHUNK)
+    features = drafters[0].info.features
+    position_bytes = _position_bytes(setup, features, info.device)
+    if position_bytes and not features.newest_only:
+        # A chunk's hidden states pass through the event loop, and the head catches up on two chunks at a time.
+        chunk = min(chunk, max(1, RELAY_BYTES // 2 // position_bytes))
+        if chunk < (config.prefill_chunk or 0):
+            log.warning("--prefill-chunk is lowered to %d, to limit the hidden states that go to the head", chunk)
+    settings = DraftSettings(
+        *(config.longest_draft, config.schedule, 2 * chunk, *config.tree_shape),
+        chains_only=any(worker.cache in (CACHE_KIND_PRIVATE, CACHE_KIND_CHECKPOINTED) for worker in workers),
+        external_only=not config.has_drafter,
+        ahead=config.draft_ahead if config.has_room_ahead else False,
+        scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,
+        relay_bytes=RELAY_BYTES,
+    )
+
+    max_len, eviction = info.max_len, None
+    if config.window:
+        eviction = Eviction(config.window, max(settings.catch_up_chunk, settings.small_lag) + config.most_tree_rows)
+        if info.pages < eviction.pages:
+            raise StartupError(f"--attention-window needs --kv-cache-tokens {eviction.pages * PAGE_SIZE} or more")
+    elif info.pages * PAGE_SIZE < max_len:
+        max_len = info.pages * PAGE_SIZE
+        log.warning("the KV cache holds %d tokens, which limits the context (--kv-cache-tokens)", max_len)
+
+    model, vocabulary = setup.served(max_len, ", ".join(kernels)), setup.vocabulary
+    metrics, limits = Metrics(model.name), Limits(config.max_num_seqs, chunk)
+    pool = DraftPool(drafters, targets, settings, len(vocabulary), eviction)
+    replicas = [Replica(link, Drafting(pool, metrics), limits, eviction, metrics) for link in targets]
+    return Engine(
+        model, Coordinator(replicas, pool, config.max_waiting, vocabulary, metrics), GrammarCompiler(vocabulary)
+    )
+
+
+def _position_bytes(setup: ModelSetup, features: Features, device: str) -> int:
+    """Of the hidden states that a head reads for one token: in float32 from a CPU, and in 16 bits from a GPU."""
+    if not isinstance(setup.draft, Head):
+        return 0
+    return len(features.layers) * setup.target.config.hidden_size * (4 if device == "cpu" else 2)
+
+
+def _warn(config: EngineConfig, workers: Sequence[ResetReply], target_kernels: Sequence[str]) -> None:
+    # A drafter with no pages and no features computes nothing, so its kernels are of no concern.
+    computing = [worker for worker in workers if worker.pages or worker.features.layers]
+    for warning in dict.fromkeys(warning for worker in computing for warning in worker.warnings):
+        log.warning("%s", warning)
+    named = " and ".join(target_kernels)
+    if config.deterministic and "reference" in named:
+        log.warning("--deterministic does not hold, because the target runs on %s", named)
+    if len(target_kernels) > 1:
+        log.warning("the targets run on %s, so a near-tie can go another way on each", named)

@@ -1,0 +1,121 @@
+"""Taking a set of started workers to the point where they serve: fetch, size the KV pools, load."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from tqdm import tqdm
+
+from outrider.cluster.worker_client import WorkerHost
+from outrider.config import EngineConfig, Role
+from outrider.startup.model_setup import ModelSetup
+from outrider.startup.wiring import GPU_PREFILL_CHUNK, Hosts
+from outrider.wire.transport import Endpoint
+from outrider.workers.assembly import WorkerConfig
+from outrider.workers.runtime.memory import Footprint, pool_pages
+
+T = TypeVar("T")
+Report = Callable[[str], object]
+
+_CPU_KV_TOKENS = 32768  # a CPU is too slow to keep a larger pool busy
+_ALL_LAYERS = 0.98  # of a checkpoint's tensors: a few, such as the output head, may be read later or never
+
+
+class LoadableWorker(WorkerHost, Protocol):
+    """One worker's processes, a rank each, which run a `workers.process.WorkerProcess`."""
+
+    role: str
+
+    async def fetch(self) -> None:
+        """Wait for the processes, and for their host to have the checkpoint."""
+
+    async def footprints(self) -> Sequence[Footprint]:
+        """One for each rank."""
+
+    async def serve(self, pages: int, on_progress: Callable[[float], object]) -> None:
+        """Load the model and set `endpoint`. `on_progress` is told the share that has been loaded."""
+
+    async def lodge(self, config: WorkerConfig) -> Endpoint:
+        """Serve a draft worker that has no model in the process of rank 0."""
+
+
+class ColocatedDrafter:
+    """A worker with no model, which is not worth a process and so lives in another's."""
+
+    endpoint: Endpoint
+
+    def __init__(self, host: LoadableWorker, config: WorkerConfig) -> None:
+        self._host, self._config = host, config
+
+    async def replace(self) -> None:
+        self.endpoint = await self._host.lodge(self._config)
+
+
+async def load_workers(
+    setup: ModelSetup, pools: Mapping[Role, Sequence[LoadableWorker]], report: Report = lambda _: None
+) -> Hosts:
+    """The result is for `coordinate`. Without a draft method, `pools` needs no drafters."""
+    workers = [worker for pool in pools.values() for worker in pool]
+    report("starting the worker processes" + (", which download their models" if setup.config.ray_address else ""))
+    await _together(worker.fetch() for worker in workers)
+    report("measuring free memory, and compiling the first kernels of any GPU")
+    footprints = dict(zip(workers, await _together(worker.footprints() for worker in workers), strict=True))
+    on_gpu = any(rank.gpu_bytes for ranks in footprints.values() for rank in ranks)
+    await _load(setup.config, _size_pools(setup, footprints), on_gpu, report)
+    if setup.config.has_drafter:
+        return pools
+    lodgers = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]  # for predictions
+    await _together(lodger.replace() for lodger in lodgers)
+    return {"target": pools["target"], "draft": lodgers}
+
+
+def _size_pools(setup: ModelSetup, workers: Mapping[LoadableWorker, Sequence[Footprint]]) -> dict[LoadableWorker, int]:
+    """In pages. A drafter has as many as its share of the targets have together."""
+    config = setup.config
+    scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
+    footprints = [
+        replace(footprint, kv_bytes_per_token=footprint.kv_bytes_per_token * scale[worker.role])
+        for worker, ranks in workers.items()
+        for footprint in ranks
+    ]
+    longest = config.window.size + 3 * GPU_PREFILL_CHUNK if config.window else setup.worker("target").max_len
+    useful_tokens = min(
+        longest * config.max_num_seqs, 2**31 if footprints[0].gpu_bytes else max(longest, _CPU_KV_TOKENS)
+    )
+    pages = pool_pages(footprints, config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization)
+    return {worker: pages * scale[worker.role] for worker in workers}
+
+
+async def _load(config: EngineConfig, pages: dict[LoadableWorker, int], on_gpu: bool, report: Report) -> None:
+    progress = dict.fromkeys(pages, 0.0)
+    report(_loading_phase(config, on_gpu, 0))
+    style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
+    with tqdm(desc=f"loading {config.model}", total=1, bar_format=style, disable=None) as bar:
+
+        def advance(worker: LoadableWorker, share: float) -> None:
+            progress[worker] = share
+            bar.update(min(progress.values()) - bar.n)
+            report(_loading_phase(config, on_gpu, min(progress.values())))
+
+        await _together(worker.serve(count, partial(advance, worker)) for worker, count in pages.items())
+
+
+def _loading_phase(config: EngineConfig, on_gpu: bool, share: float) -> str:
+    """A GPU compiles each layer's kernels as it loads the layer, and captures its graphs after the last."""
+    if not on_gpu:
+        return f"loading the weights ({share:.0%})"
+    if share < _ALL_LAYERS or config.enforce_eager:
+        return f"loading the weights and compiling GPU kernels ({share:.0%})"
+    return "capturing CUDA graphs, and compiling their kernels"
+
+
+async def _together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first to fail ends the others."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            started = [tasks.create_task(job) for job in jobs]
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    return [task.result() for task in started]

@@ -1,0 +1,1 @@
+"""The process around a worker: its gRPC service, memory, files and certificates."""
