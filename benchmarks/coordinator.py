@@ -68,8 +68,8 @@ def serve() -> tuple[object, Endpoint]:
 async def measure(endpoint: Endpoint, batch: int, context: int, rounds: int) -> float:
     """In milliseconds, once every request is decoding with a draft in each round."""
     target, drafter = (WorkerClient(role, 0, Host(endpoint), Deadlines()) for role in ("target", "draft"))
-    for link in (target, drafter):
-        await link.connect()
+    for client in (target, drafter):
+        await client.connect()
     metrics, chunk = Metrics("stand-in"), batch * context
     pool = DraftPool([drafter], [target], DraftSettings(catch_up_chunk=chunk), len(VOCABULARY))
     replica = Replica(target, Drafting(pool, metrics), Limits(batch, chunk), None, metrics)

@@ -57,8 +57,8 @@ class SubprocessWorker:
         self.endpoint = await asyncio.to_thread(self._order, "delegate", "serve", pages, 0, "", self._access)
         on_progress(1.0)
 
-    async def lodge(self, config: WorkerConfig) -> Endpoint:
-        endpoint: Endpoint = await asyncio.to_thread(self._order, "delegate", "lodge", config, self._access)
+    async def serve_colocated(self, config: WorkerConfig) -> Endpoint:
+        endpoint: Endpoint = await asyncio.to_thread(self._order, "delegate", "serve_colocated", config, self._access)
         return endpoint
 
     async def replace(self) -> None:

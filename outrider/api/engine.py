@@ -58,10 +58,10 @@ class Engine:
             compiled = await self.grammars.compile(source, answer.param) if source else None
             if compiled:
                 await self._add_grammar(requests, compiled.grammar)
-            families = self.coordinator.submit_all([replace(request, id=request_id) for request in requests])
+            groups = self.coordinator.submit_all([replace(request, id=request_id) for request in requests])
         parser = partial(answer.parser, self.model.template.tool_format, compiled)
         pacer, warnings = self.background.pacer(), compiled.warnings if compiled else ()
-        return [Generation(family, self.coordinator, self.model, parser, pacer, warnings) for family in families]
+        return [Generation(group, self.coordinator, self.model, parser, pacer, warnings) for group in groups]
 
     async def complete(self, source: Chat | Text, options: Options) -> Completion:
         generation = await self.generate(source, options)

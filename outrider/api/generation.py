@@ -10,7 +10,7 @@ from outrider.api.content_tokens import ContentTokens
 from outrider.api.served_model import ServedModel
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.requests.decoder import DecoderState, FinishReason
-from outrider.cluster.requests.output_text import Text
+from outrider.cluster.requests.output_text import TextDelta
 from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.text.alignment import Alignment
 from outrider.wire import inference_pb2 as wire
@@ -37,7 +37,7 @@ class Update(NamedTuple):
     logprobs: Sequence[Reading] = ()  # of the tokens that make up the response's text
     token_logprobs: Sequence[Reading] = ()  # of its `token_ids`, which in a chat also spell reasoning and calls
     prompt_logprobs: Sequence[Reading] | None = None  # from the second token on
-    origins: Sequence[tuple[str, Text]] = ()
+    origins: Sequence[tuple[str, TextDelta]] = ()
 
 
 class Generation:
@@ -45,7 +45,7 @@ class Generation:
 
     def __init__(
         self,
-        family: SequenceGroup,
+        group: SequenceGroup,
         coordinator: Coordinator,
         model: ServedModel,
         parser: Callable[[], AnswerParser],
@@ -54,7 +54,7 @@ class Generation:
     ) -> None:
         self.warnings = warnings  # what of the request is not honoured
         self.pacer = pacer  # for all that is done on the event loop to deliver the request
-        self._family = family
+        self._group = group
         self._coordinator = coordinator
         self._model = model
         self._parsers: dict[int, AnswerParser] = defaultdict(parser)
@@ -62,20 +62,20 @@ class Generation:
 
     @property
     def prompt(self) -> Sequence[int]:
-        return self._family.request.prompt
+        return self._group.request.prompt
 
     def cancel(self) -> None:
-        self._coordinator.end(self._family, FinishReason.CANCELLED)
+        self._coordinator.end(self._group, FinishReason.CANCELLED)
 
     async def finished(self) -> None:
         """Read after this, the updates are few and large."""
-        await self._family.wait_finished()
+        await self._group.wait_finished()
 
     async def updates(self) -> AsyncIterator[Update]:
         """Each choice's last one has a summary, unless the request was cancelled."""
-        family, request, started = self._family, self._family.request, set[int]()
-        async for index, token_ids, (reasoning, text), origins, logprobs, last in family.deltas():
-            state = family.choices[index]
+        group, request, started = self._group, self._group.request, set[int]()
+        async for index, token_ids, (reasoning, text), origins, logprobs, last in group.deltas():
+            state = group.choices[index]
             if state.finish_reason is FinishReason.CANCELLED:
                 return
             parts = self._parsers[index].feed(text, last)
@@ -93,7 +93,7 @@ class Generation:
             if request.split_reasoning:  # a chat
                 self._content_tokens[index].add(readings)
                 of_text = [self._content_tokens[index].take(part, state.text) for part in parts]
-            yield Update(responses[0], of_text[0], readings, family.prompt_logprobs if scores_prompt else None, origins)
+            yield Update(responses[0], of_text[0], readings, group.prompt_logprobs if scores_prompt else None, origins)
             for response, own in zip(responses[1:], of_text[1:], strict=True):
                 yield Update(response, own)
             await self.pacer.step()
@@ -125,15 +125,15 @@ class Generation:
 
     def prompt_logprobs(self, readings: Sequence[Reading] | None, alternatives: bool = True) -> Iterator[Logprob]:
         if readings is not None:
-            first = self._family.request.prompt[0]
+            first = self._group.request.prompt[0]
             yield Logprob(first, self._model.vocabulary.pieces[first], None)
             yield from self.logprobs(readings, alternatives)
 
     def _summary(self, index: int, state: DecoderState) -> wire.Summary:
-        family = self._family
+        group = self._group
         assert state.finish_reason
         reason = wire.FinishReason.Value(f"FINISH_REASON_{state.finish_reason.name}")
-        scored = family.request.beams or family.request.settings.HasField("logprobs")
+        scored = group.request.beams or group.request.settings.HasField("logprobs")
         stop: dict[str, Any] = {}
         if reason == wire.FINISH_REASON_STOP:
             stop = {"stop_string": state.text.stop} if state.text.stop else {"stop_token_id": state.tokens[-1]}
@@ -145,13 +145,13 @@ class Generation:
             **stop,
             cumulative_logprob=sum(max(r.logprob, _LOWEST_LOGPROB) for r in state.logprobs) if scored else None,
             usage=wire.Usage(
-                prompt_tokens=len(family.request.prompt),
+                prompt_tokens=len(group.request.prompt),
                 completion_tokens=state.output_len,
-                cached_tokens=family.cached_tokens,
+                cached_tokens=group.cached_tokens,
                 reasoning_tokens=state.text.reasoning_tokens,
             ),
             speculation=state.stats.message(),
-            timings=wire.Timings(**family.timings._asdict()),
+            timings=wire.Timings(**group.timings._asdict()),
             system_fingerprint=self._model.fingerprint,
             warnings=self.warnings,
         )

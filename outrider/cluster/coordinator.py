@@ -32,7 +32,7 @@ _DRAIN_POLL = 0.05  # seconds
 
 
 class _Worker(NamedTuple):
-    link: WorkerClient
+    client: WorkerClient
     cache: KVCacheManager
     running: int
 
@@ -46,7 +46,7 @@ class Coordinator:
         vocabulary: Vocabulary,
         metrics: Metrics,
     ) -> None:
-        """The links must be connected. `run` closes them."""
+        """The clients must be connected. `run` closes them."""
         self.replicas, self.drafters, self.metrics = replicas, drafters, metrics
         self._max_waiting = max_waiting
         self._vocabulary = vocabulary
@@ -81,12 +81,12 @@ class Coordinator:
         After the first target, the others get as long again, since no request waits for a worker that has hung.
         """
 
-        def load(links: Iterable[WorkerClient]) -> list[asyncio.Task[None]]:
-            return [asyncio.create_task(link.load_grammar(grammar)) for link in links if link.ready]
+        def load(clients: Iterable[WorkerClient]) -> list[asyncio.Task[None]]:
+            return [asyncio.create_task(client.load_grammar(grammar)) for client in clients if client.ready]
 
         started, drafts = time.monotonic(), self.drafters.enabled and not self.drafters.settings.external_only
-        if targets := load(replica.link for replica in self.replicas):
-            drafters = load(drafter.link for drafter in self.drafters.members if drafts)
+        if targets := load(replica.client for replica in self.replicas):
+            drafters = load(drafter.client for drafter in self.drafters.members if drafts)
             await asyncio.wait(targets, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(targets + drafters, timeout=time.monotonic() - started)
 
@@ -97,25 +97,25 @@ class Coordinator:
         """The prompts of one call. Only as many are queued as could run at once, and one more as each finishes, so
         that a long list neither fills the queue nor keeps other calls behind all of it."""
         self._check_targets()
-        families = [
+        groups = [
             (BeamSearch if request.beams else SequenceGroup)(request, self._vocabulary, self._ids, self.metrics)
             for request in requests
         ]
-        unqueued = iter(families)
+        unqueued = iter(groups)
         for _ in range(self.concurrency(requests[0].sequences)):
             self._enqueue_next(unqueued)
-        return families
+        return groups
 
     def concurrency(self, sequences: int) -> int:
         """How many prompts, of so many sequences each, fill the targets' batches."""
         return max(1, sum(replica.scheduler.max_num_seqs for replica in self.replicas) // sequences)
 
-    def end(self, family: SequenceGroup, reason: FinishReason) -> None:
+    def end(self, group: SequenceGroup, reason: FinishReason) -> None:
         """Does nothing to a request that has finished."""
-        if not family.finished:
-            family.end(reason)
+        if not group.finished:
+            group.end(reason)
             for replica in self.replicas:
-                replica.scheduler.drop(family)
+                replica.scheduler.drop(group)
 
     async def run(self) -> None:
         """Serve until cancelled, or until no target can be restarted."""
@@ -123,7 +123,7 @@ class Coordinator:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch_targets())
                 for worker in self._workers():
-                    tasks.create_task(worker.link.supervise())
+                    tasks.create_task(worker.client.supervise())
                 for drafter in self.drafters.members:
                     tasks.create_task(drafter.run())
                 for replica in self.replicas:
@@ -134,7 +134,7 @@ class Coordinator:
             self._stopping = self._stopped = True
             self._fail_all("the server is stopping")
             for worker in self._workers():
-                await worker.link.close()
+                await worker.client.close()
 
     async def drain(self) -> None:
         """Take no more requests, and return when those that were taken have finished."""
@@ -155,8 +155,8 @@ class Coordinator:
     @property
     def problems(self) -> list[str]:
         """Why the server is degraded. Anyone may read them, so the details are only in the log."""
-        links = [worker.link for worker in self._workers()]
-        down = [f"{link.name} is down: {link.failure}" for link in links if not link.ready]
+        clients = [worker.client for worker in self._workers()]
+        down = [f"{client.name} is down: {client.failure}" for client in clients if not client.ready]
         return [self._cluster_fault, *down] if self._cluster_fault else down
 
     @property
@@ -164,18 +164,18 @@ class Coordinator:
         """Why a request should go to another server."""
         if self._stopping:
             return "the server is stopping"
-        if any(replica.link.ready for replica in self.replicas):
+        if any(replica.client.ready for replica in self.replicas):
             return None
         return f"the target worker is not answering ({'; '.join(self.problems)})"
 
     def status(self) -> StatusResponse:
         schedulers, metrics = [replica.scheduler for replica in self.replicas], self.metrics
-        lodged = self.drafters.settings.external_only  # then the drafters have no processes of their own
+        colocated = self.drafters.settings.external_only  # then the drafters have no processes of their own
         rounds = metrics.speculation.rounds
         return StatusResponse(
             running=sum(len(scheduler.running) for scheduler in schedulers),
             waiting=sum(len(scheduler.waiting) for scheduler in schedulers),
-            workers=[_status(worker) for worker in self._workers() if worker.link.role == "target" or not lodged],
+            workers=[_status(worker) for worker in self._workers() if worker.client.role == "target" or not colocated],
             preemptions=sum(scheduler.preemptions for scheduler in schedulers),
             speculation=metrics.speculation.message(),
             speculation_enabled=self.drafters.enabled,
@@ -194,24 +194,24 @@ class Coordinator:
         if self._failed_restarts:
             raise UnavailableError("the target worker is down")
 
-    def _enqueue_next(self, families: Iterator[SequenceGroup]) -> None:
-        for family in (family for family in families if not family.finished):
+    def _enqueue_next(self, groups: Iterator[SequenceGroup]) -> None:
+        for group in (group for group in groups if not group.finished):
             try:
                 self._check_targets()
             except UnavailableError as error:
-                family.fail(error)
+                group.fail(error)
                 continue
-            family.arrival = next(self._arrivals)
-            family.on_finish = partial(self._enqueue_next, families)
-            routing.route(family.members[0], self.replicas).enqueue(family.members[0])
-            if (seconds := family.time_left) is not None:
-                family.timer = asyncio.get_running_loop().call_later(seconds, self.end, family, FinishReason.TIMED_OUT)
+            group.arrival = next(self._arrivals)
+            group.on_finish = partial(self._enqueue_next, groups)
+            routing.route(group.members[0], self.replicas).enqueue(group.members[0])
+            if (seconds := group.time_left) is not None:
+                group.timer = asyncio.get_running_loop().call_later(seconds, self.end, group, FinishReason.TIMED_OUT)
             return
 
     def _workers(self) -> list[_Worker]:
         return [
-            *(_Worker(each.link, each.scheduler.cache, len(each.scheduler.running)) for each in self.replicas),
-            *(_Worker(each.link, each.cache, len(each.states)) for each in self.drafters.members),
+            *(_Worker(each.client, each.scheduler.cache, len(each.scheduler.running)) for each in self.replicas),
+            *(_Worker(each.client, each.cache, len(each.states)) for each in self.drafters.members),
         ]
 
     def _rebalance(self) -> None:
@@ -221,13 +221,13 @@ class Coordinator:
 
     @property
     def _failed_restarts(self) -> int:
-        return min(replica.link.failed_restarts for replica in self.replicas)
+        return min(replica.client.failed_restarts for replica in self.replicas)
 
     async def _watch_targets(self) -> None:
         """Requests wait for a target that is restarting, but not for one whose restart has failed."""
         changed = asyncio.Event()
         for replica in self.replicas:
-            replica.link.listeners.append(changed.set)
+            replica.client.listeners.append(changed.set)
         while self._failed_restarts < _RESTART_ATTEMPTS:
             await changed.wait()
             changed.clear()
@@ -239,23 +239,23 @@ class Coordinator:
     def _fail_all(self, reason: str) -> None:
         for scheduler in (replica.scheduler for replica in self.replicas):
             for state in [*scheduler.running, *scheduler.waiting]:
-                state.family.fail(UnavailableError(reason))
+                state.group.fail(UnavailableError(reason))
             scheduler.waiting.clear()
 
 
 def _status(worker: _Worker) -> WorkerStatus:
-    link, cache, running = worker
+    client, cache, running = worker
     return WorkerStatus(
-        role=link.role,
-        index=link.index,
-        state="ready" if link.ready else "recovering",
-        restarts=link.restarts,
+        role=client.role,
+        index=client.index,
+        state="ready" if client.ready else "recovering",
+        restarts=client.restarts,
         running=running,
-        pid=link.info.pid,
-        rank_pids=link.info.rank_pids,
-        node=link.info.node,
-        device=link.info.device,
-        kernels=link.info.kernels,
+        pid=client.info.pid,
+        rank_pids=client.info.rank_pids,
+        node=client.info.node,
+        device=client.info.device,
+        kernels=client.info.kernels,
         kv_tokens_in_use=cache.pool.in_use * PAGE_SIZE,
         kv_tokens=cache.pool.size * PAGE_SIZE,
     )

@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 
 class Replica:
     def __init__(
-        self, link: WorkerClient, drafting: Drafting, limits: Limits, eviction: Eviction | None, metrics: Metrics
+        self, client: WorkerClient, drafting: Drafting, limits: Limits, eviction: Eviction | None, metrics: Metrics
     ) -> None:
-        self.link = link
+        self.client = client
         self._drafting = drafting
         self._eviction = eviction
         self._metrics = metrics
         self.scheduler = Scheduler(limits, self._blank_cache(), drafting.release)
         self._wakeup = asyncio.Event()
-        link.listeners.append(self._wakeup.set)
+        client.listeners.append(self._wakeup.set)
 
     async def _round(self) -> None:
         scheduler, drafting, timing = self.scheduler, self._drafting, self._metrics.timing
@@ -62,38 +62,38 @@ class Replica:
             VerifyTask(
                 sequence=cache.update(work.state, work.end),
                 tree=tree,
-                readouts=work.state.family.readouts(work.start, work.end),
-                candidates=work.state.family.candidates(),
+                readouts=work.state.group.readouts(work.start, work.end),
+                candidates=work.state.group.candidates(),
                 features=features.get(work),
             )
             for work, tree in trees.items()
         ]
         request = VerifyRequest(call=cache.next_call(), tasks=tasks)
         # Several targets can be lost at once, and finding one more dead must not count against a request.
-        return (await self.link.verify(request, ping_first=any(work.state.crashes for work in trees))).verdicts
+        return (await self.client.verify(request, ping_first=any(work.state.crashes for work in trees))).verdicts
 
     def _commit(self, work: Work, tree: Tree, verdict: Verdict) -> None:
         state, scheduler = work.state, self.scheduler
         scheduler.cache.acknowledge(state, work.end, tree)
         state.crashes = [end for end in state.crashes if end > work.end]
-        scheduler.fork(state.family.commit(state, tree, verdict, work.decodes))
+        scheduler.fork(state.group.commit(state, tree, verdict, work.decodes))
         state.replay = scheduler.cache.must_replay(state)
         self._drafting.buffer_hidden_states(state, verdict)
-        if state.family.error:
-            scheduler.drop(state.family)
+        if state.group.error:
+            scheduler.drop(state.group)
 
     def _blame(self, works: Iterable[Work], error: WorkerError) -> None:
         """The requests of a failed call are retried. Only one that also fails when it runs alone is given up."""
         if isinstance(error, UnsentError):
             return
         ids = dict.fromkeys(work.state.request.id for work in works)
-        log.warning("%s was computing the requests %s", self.link.name, ", ".join(ids))
+        log.warning("%s was computing the requests %s", self.client.name, ", ".join(ids))
         for work in works:
             state = work.state
             state.crashes = [*state.crashes, work.end]
             if len(state.crashes) > CRASHES_UNTIL_ALONE:
-                state.family.fail(RequestError(f"this request keeps failing in the target worker: {error}"))
-                self.scheduler.drop(state.family)
+                state.group.fail(RequestError(f"this request keeps failing in the target worker: {error}"))
+                self.scheduler.drop(state.group)
 
     def enqueue(self, state: DecoderState) -> None:
         self.scheduler.enqueue(state)
@@ -101,19 +101,19 @@ class Replica:
 
     async def run(self, rebalance: Callable[[], None]) -> None:
         """Serve until cancelled. `rebalance` may take waiting requests away, or bring some."""
-        scheduler, link = self.scheduler, self.link
+        scheduler, client = self.scheduler, self.client
         while True:
             if scheduler.retire() and scheduler.waiting:
                 await asyncio.sleep(0)  # a list queues its next prompt now, which may outrank all that are waiting
                 continue
-            if not link.ready or scheduler.cache.epoch != link.epoch:
+            if not client.ready or scheduler.cache.epoch != client.epoch:
                 scheduler.restart(self._blank_cache())
             rebalance()
-            if link.ready and scheduler.load:
+            if client.ready and scheduler.load:
                 await self._round()
             else:
                 self._wakeup.clear()
                 await self._wakeup.wait()
 
     def _blank_cache(self) -> KVCacheManager:
-        return KVCacheManager(self.link.epoch, self.link.info, self._eviction)
+        return KVCacheManager(self.client.epoch, self.client.info, self._eviction)

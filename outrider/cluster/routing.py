@@ -13,22 +13,22 @@ def route(state: DecoderState, replicas: Sequence[Replica]) -> Replica:
 
     def cost(replica: Replica) -> tuple[bool, bool, int]:
         scheduler = replica.scheduler
-        return not replica.link.ready, scheduler.is_full, scheduler.cache.cost(state, scheduler.load)
+        return not replica.client.ready, scheduler.is_full, scheduler.cache.cost(state, scheduler.load)
 
     return min(replicas, key=cost) if len(replicas) > 1 else replicas[0]
 
 
 def fail_over(replicas: Sequence[Replica]) -> int:
-    """Move the requests of failed targets, once their rounds have ended, and say how many. A family stays together."""
+    """Move the requests of failed targets, once their rounds have ended, and say how many. A group stays together."""
     moved: dict[object, Replica] = {}
-    if any(replica.link.ready for replica in replicas):
-        for failed in (replica for replica in replicas if not replica.link.ready and not replica.scheduler.running):
+    if any(replica.client.ready for replica in replicas):
+        for failed in (replica for replica in replicas if not replica.client.ready and not replica.scheduler.running):
             waiting = list(failed.scheduler.waiting)
             failed.scheduler.waiting.clear()
             for state in waiting:
-                if state.family not in moved:
-                    moved[state.family] = route(state, replicas)
-                moved[state.family].enqueue(state)
+                if state.group not in moved:
+                    moved[state.group] = route(state, replicas)
+                moved[state.group].enqueue(state)
     return len(moved)
 
 
@@ -37,13 +37,13 @@ def level(replicas: Sequence[Replica]) -> None:
     those that outrank its own."""
     queues = [replica.scheduler.waiting for replica in replicas if replica.scheduler.is_overfull]
     for taker in replicas if any(queues) else ():
-        if taker.link.ready and not taker.scheduler.is_full and not taker.scheduler.waiting:
+        if taker.client.ready and not taker.scheduler.is_full and not taker.scheduler.waiting:
             waiting = max(queues, key=len)
-            state = next((state for state in waiting if len(state.family.members) == 1), None)
+            state = next((state for state in waiting if len(state.group.members) == 1), None)
             if state and _can_take(taker, state):
                 waiting.discard(state)
                 taker.enqueue(state)
-        elif taker.link.ready and taker.scheduler.waiting:
+        elif taker.client.ready and taker.scheduler.waiting:
             _take_urgent(taker, replicas)
 
 
@@ -52,7 +52,7 @@ def _take_urgent(taker: Replica, replicas: Sequence[Replica]) -> None:
     others = [replica.scheduler for replica in replicas if replica is not taker]
     for displaced in reversed(list(itertools.islice(taker.scheduler.waiting, taker.scheduler.free_slots))):
         held_up = {state: other for other in others if (state := other.blocked) and _can_take(taker, state)}
-        state = min(held_up, key=lambda state: state.family.rank, default=None)
+        state = min(held_up, key=lambda state: state.group.rank, default=None)
         if not state or not state.outranks(displaced):
             return
         held_up[state].waiting.discard(state)
@@ -60,5 +60,5 @@ def _take_urgent(taker: Replica, replicas: Sequence[Replica]) -> None:
 
 
 def _can_take(taker: Replica, state: DecoderState) -> bool:
-    """A family stays together."""
-    return len(state.family.members) == 1 and pages_for(len(state.tokens)) <= taker.scheduler.cache.pool.available
+    """A group stays together."""
+    return len(state.group.members) == 1 and pages_for(len(state.tokens)) <= taker.scheduler.cache.pool.available

@@ -130,7 +130,7 @@ class WorkerClient:
         self.fail(reason, details)
 
     async def supervise(self) -> None:
-        """Runs for as long as the link is open."""
+        """Runs for as long as the client is open."""
         while True:
             await self._watch()
             while not self.ready:

@@ -14,7 +14,7 @@ from outrider.cluster.replica import Replica
 from outrider.cluster.scheduling.kv_cache_manager import Eviction
 from outrider.cluster.scheduling.scheduler import Limits
 from outrider.cluster.speculation.draft_pool import DraftPool
-from outrider.cluster.speculation.draft_settings import RELAY_BYTES, DraftSettings
+from outrider.cluster.speculation.draft_settings import HIDDEN_STATE_BYTES, DraftSettings
 from outrider.cluster.speculation.drafting import Drafting
 from outrider.cluster.speculation.proposal_checks import largest_reply
 from outrider.cluster.worker_client import Deadlines, WorkerClient, WorkerHost
@@ -38,23 +38,23 @@ GPU_PREFILL_CHUNK = 2048
 async def coordinate(setup: ModelSetup, hosts: Hosts, deadlines: Deadlines) -> AsyncIterator[Engine]:
     sequences = setup.config.max_num_seqs * len(hosts["target"])
     reply_bytes = {"target": -1, "draft": largest_reply(sequences, setup.config.most_tree_rows)}
-    links = {
+    clients = {
         role: [WorkerClient(role, index, host, deadlines, reply_bytes[role]) for index, host in enumerate(pool)]
         for role, pool in hosts.items()
     }
-    for link in (*links["target"], *links["draft"]):
+    for client in (*clients["target"], *clients["draft"]):
         try:
-            await link.connect()
+            await client.connect()
         except grpc.aio.AioRpcError as error:
-            address = hosts[link.role][link.index].endpoint.address
-            raise StartupError(f"cannot reach {link.name} at {address}: {error.details()}") from None
-    engine = _assemble(setup, links["target"], links["draft"])
+            address = hosts[client.role][client.index].endpoint.address
+            raise StartupError(f"cannot reach {client.name} at {address}: {error.details()}") from None
+    engine = _assemble(setup, clients["target"], clients["draft"])
 
     owner = asyncio.current_task()
     assert owner
     rounds = asyncio.create_task(engine.coordinator.run())
     rounds.add_done_callback(lambda _: rounds.cancelled() or owner.cancel())  # a crash must not leave a husk serving
-    await asyncio.sleep(0)  # a task that is cancelled before it starts would not close the links
+    await asyncio.sleep(0)  # a task that is cancelled before it starts would not close the clients
     try:
         yield engine
     finally:
@@ -65,15 +65,15 @@ async def coordinate(setup: ModelSetup, hosts: Hosts, deadlines: Deadlines) -> A
 
 
 def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequence[WorkerClient]) -> Engine:
-    config, info, workers = setup.config, targets[0].info, [link.info for link in (*targets, *drafters)]
-    kernels = sorted({f"{link.info.kernels} {link.info.device}" for link in targets})
+    config, info, workers = setup.config, targets[0].info, [client.info for client in (*targets, *drafters)]
+    kernels = sorted({f"{client.info.kernels} {client.info.device}" for client in targets})
     _warn(config, workers, kernels)
     chunk = config.prefill_chunk or (CPU_PREFILL_CHUNK if info.device == "cpu" else GPU_PREFILL_CHUNK)
     features = drafters[0].info.features
     position_bytes = _position_bytes(setup, features, info.device)
     if position_bytes and not features.newest_only:
         # A chunk's hidden states pass through the event loop, and the head catches up on two chunks at a time.
-        chunk = min(chunk, max(1, RELAY_BYTES // 2 // position_bytes))
+        chunk = min(chunk, max(1, HIDDEN_STATE_BYTES // 2 // position_bytes))
         if chunk < (config.prefill_chunk or 0):
             log.warning("--prefill-chunk is lowered to %d, to limit the hidden states that go to the head", chunk)
     settings = DraftSettings(
@@ -82,12 +82,14 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
         external_only=not config.has_drafter,
         ahead=config.draft_ahead if config.has_room_ahead else False,
         scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,
-        relay_bytes=RELAY_BYTES,
+        hidden_state_bytes=HIDDEN_STATE_BYTES,
     )
 
     max_len, eviction = info.max_len, None
     if config.window:
-        eviction = Eviction(config.window, max(settings.catch_up_chunk, settings.small_lag) + config.most_tree_rows)
+        eviction = Eviction(
+            config.window, max(settings.catch_up_chunk, settings.max_inline_lag) + config.most_tree_rows
+        )
         if info.pages < eviction.pages:
             raise StartupError(f"--attention-window needs --kv-cache-tokens {eviction.pages * PAGE_SIZE} or more")
     elif info.pages * PAGE_SIZE < max_len:
@@ -97,7 +99,7 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
     model, vocabulary = setup.served(max_len, ", ".join(kernels)), setup.vocabulary
     metrics, limits = Metrics(model.name), Limits(config.max_num_seqs, chunk)
     pool = DraftPool(drafters, targets, settings, len(vocabulary), eviction)
-    replicas = [Replica(link, Drafting(pool, metrics), limits, eviction, metrics) for link in targets]
+    replicas = [Replica(client, Drafting(pool, metrics), limits, eviction, metrics) for client in targets]
     return Engine(
         model, Coordinator(replicas, pool, config.max_waiting, vocabulary, metrics), GrammarCompiler(vocabulary)
     )

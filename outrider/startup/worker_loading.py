@@ -37,7 +37,7 @@ class LoadableWorker(WorkerHost, Protocol):
     async def serve(self, pages: int, on_progress: Callable[[float], object]) -> None:
         """Load the model and set `endpoint`. `on_progress` is told the share that has been loaded."""
 
-    async def lodge(self, config: WorkerConfig) -> Endpoint:
+    async def serve_colocated(self, config: WorkerConfig) -> Endpoint:
         """Serve a draft worker that has no model in the process of rank 0."""
 
 
@@ -50,7 +50,7 @@ class ColocatedDrafter:
         self._host, self._config = host, config
 
     async def replace(self) -> None:
-        self.endpoint = await self._host.lodge(self._config)
+        self.endpoint = await self._host.serve_colocated(self._config)
 
 
 async def load_workers(
@@ -66,9 +66,9 @@ async def load_workers(
     await _load(setup.config, _size_pools(setup, footprints), on_gpu, report)
     if setup.config.has_drafter:
         return pools
-    lodgers = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]  # for predictions
-    await _together(lodger.replace() for lodger in lodgers)
-    return {"target": pools["target"], "draft": lodgers}
+    drafters = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]  # for predictions
+    await _together(drafter.replace() for drafter in drafters)
+    return {"target": pools["target"], "draft": drafters}
 
 
 def _size_pools(setup: ModelSetup, workers: Mapping[LoadableWorker, Sequence[Footprint]]) -> dict[LoadableWorker, int]:

@@ -41,5 +41,5 @@ class DraftWorker:
 
             proposals = {d.sequence: Proposal() if d.task.HasField("ahead") else d.proposal() for d in drafts}
             for branch in branches:
-                proposals[branch.sequence].branches.add(tokens=branch.stem, proposal=branch.proposal())
+                proposals[branch.sequence].branches.add(tokens=branch.assumed_prefix, proposal=branch.proposal())
             return ProposeReply(proposals=proposals.values(), steps=steps + bool(trunks))

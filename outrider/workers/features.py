@@ -1,4 +1,4 @@
-"""The target's hidden states, as the bytes that the coordinator relays."""
+"""The target's hidden states, as the bytes that the coordinator passes on to a draft head."""
 
 import torch
 from torch import Tensor

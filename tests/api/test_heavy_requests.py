@@ -284,7 +284,7 @@ async def test_a_grammar_does_not_wait_for_a_drafter_that_has_hung(target):
         try:
             fields = {"structured_outputs": {"choice": ["x"]}, "speculation": {"max_draft_len": 0}}
             assert (await local.complete("a", **fields)).text == "x"
-            assert local.engine.coordinator.drafters.members[0].link._grammar_loads._value == 1  # still under way
+            assert local.engine.coordinator.drafters.members[0].client._grammar_loads._value == 1  # still under way
         finally:
             hung.set()
 

@@ -61,14 +61,14 @@ BAD_REPLIES = {
 async def test_a_drafter_that_keeps_answering_badly_is_replaced_ever_more_slowly(target, fault, cause):
     """Its answers to calls that only catch up are good, and must not clear its record."""
     async with local_engine(target, target, deadlines=Deadlines(retry=0.001)) as local:
-        host, link, pauses = local.hosts["draft"], local.engine.coordinator.drafters.members[0].link, []
-        link.listeners.append(lambda: link.ready or pauses.append((link._back_off, link.failure)))
+        host, client, pauses = local.hosts["draft"], local.engine.coordinator.drafters.members[0].client, []
+        client.listeners.append(lambda: client.ready or pauses.append((client._back_off, client.failure)))
         intercept(host, "propose", lambda request, _: request.tasks[0].max_len and BAD_REPLIES[fault]())
         expected = await local.plain(PROMPT, **FIELDS)
         for _ in range(4):
             if not host.replacements:
                 assert (await local.complete(PROMPT, **PINNED)).token_ids == expected.token_ids
-                await until(lambda: link.ready)
+                await until(lambda: client.ready)
         assert host.replacements == 1
         assert [pause for pause, _ in pauses] == [0.001, 0.002, 0.004, 0.008]
         assert all(cause in failure for _, failure in pauses)

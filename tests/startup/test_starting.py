@@ -50,7 +50,7 @@ class WorkerOnGpu:
         on_progress(0.5)
         on_progress(1.0)
 
-    async def lodge(self, config):
+    async def serve_colocated(self, config):
         return self.endpoint
 
 

@@ -17,7 +17,7 @@ def count_accepted(local, monkeypatch):
     def add(draft, parent, token, band):
         node = real_add(draft, parent, token, band)
         if running and band != bands.FORCED():
-            guessers[(*draft.history.tokens, *draft.stem, *node.path)].add(running[-1])
+            guessers[(*draft.history.tokens, *draft.assumed_prefix, *node.path)].add(running[-1])
         return node
 
     monkeypatch.setattr(Draft, "add", add)

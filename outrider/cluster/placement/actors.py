@@ -68,8 +68,8 @@ class WorkerActors:
         [self.endpoint] = await self._results(serving[:1])
         on_progress(1.0)
 
-    async def lodge(self, config: object) -> Endpoint:
-        endpoint: Endpoint = (await self._results([self._actors[0].lodge.remote(config, self._access)]))[0]
+    async def serve_colocated(self, config: object) -> Endpoint:
+        endpoint: Endpoint = (await self._results([self._actors[0].serve_colocated.remote(config, self._access)]))[0]
         return endpoint
 
     async def replace(self) -> None:

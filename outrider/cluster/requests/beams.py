@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import DecoderState, FinishReason
 from outrider.cluster.requests.request import Request
-from outrider.cluster.requests.sequence_group import Fork, SequenceGroup, blamed
+from outrider.cluster.requests.sequence_group import Fork, SequenceGroup, request_error
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Candidate, Tree, Verdict
 
@@ -43,7 +43,7 @@ class BeamSearch(SequenceGroup):
             return []
         forks, totals = self._select()
         if not forks and not self._pool:
-            self.fail(blamed("the request's constraints leave no token to choose", "no_token_allowed"))
+            self.fail(request_error("the request's constraints leave no token to choose", "no_token_allowed"))
             return []
         for parent in self.members:
             parent.finish(FinishReason.CANCELLED)

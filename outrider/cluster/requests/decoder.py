@@ -5,7 +5,7 @@ import enum
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from outrider.cluster.requests.output_text import OutputText, Text
+from outrider.cluster.requests.output_text import OutputText, TextDelta
 from outrider.cluster.requests.statistics import AcceptanceStats
 from outrider.cluster.trees import depths, without_scratch
 from outrider.wire.worker_pb2 import Reading, Tree, Verdict
@@ -24,16 +24,16 @@ class FinishReason(enum.Enum):
 
 
 class DecoderState:
-    def __init__(self, family: "SequenceGroup") -> None:
-        self.family = family
-        self.request = family.request
-        self.id = next(family.ids)
+    def __init__(self, group: "SequenceGroup") -> None:
+        self.group = group
+        self.request = group.request
+        self.id = next(group.ids)
         self.choice = 0
         self.tokens = list(self.request.prompt)  # the prompt, then what was committed
-        self.texts: list[Text] = []  # one for each output token
+        self.texts: list[TextDelta] = []  # one for each output token
         self.logprobs: list[Reading] = []  # likewise, if there are any
         self.origins: list[str] = []  # likewise, if they are asked for
-        self.text = OutputText(self.request, family.vocabulary)
+        self.text = OutputText(self.request, group.vocabulary)
         self.stats = AcceptanceStats()
         self.finish_reason: FinishReason | None = None
         self.parked = False  # a beam that waits for the others of its step
@@ -60,7 +60,7 @@ class DecoderState:
 
     def fork(self, choice: int = 0) -> "DecoderState":
         child = copy.copy(self)
-        child.id, child.choice, child.parked = next(self.family.ids), choice, False
+        child.id, child.choice, child.parked = next(self.group.ids), choice, False
         child.tokens, child.texts, child.logprobs = list(self.tokens), list(self.texts), list(self.logprobs)
         child.origins = list(self.origins)
         child.text = copy.copy(self.text)
@@ -81,7 +81,7 @@ class DecoderState:
         drafts = depths(without_scratch(tree))[1:]
         if self.finished:
             drafts = [depth for depth in drafts if depth <= committed]
-        for stats in (self.stats, self.family.metrics.speculation):
+        for stats in (self.stats, self.group.metrics.speculation):
             stats.record(len(drafts), max(drafts, default=0), min(len(verdict.path), committed))
         if self.request.settings.report_forced:
             self.origins += _origins(tree, verdict)[:committed]
@@ -93,7 +93,7 @@ class DecoderState:
         request = self.request
         self.tokens.append(token)
         if token in request.stop_token_ids or token in request.eos_token_ids:
-            self.texts.append(self.text.add(token, may_stop=False) if request.include_stop else Text())
+            self.texts.append(self.text.add(token, may_stop=False) if request.include_stop else TextDelta())
             self.finish(FinishReason.STOP if token in request.stop_token_ids else FinishReason.END_OF_SEQUENCE)
             return
         self.texts.append(self.text.add(token, may_stop=self.output_len >= request.settings.sampling.min_tokens))

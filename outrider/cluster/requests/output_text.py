@@ -10,7 +10,7 @@ from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import PHASE_THINKING
 
 
-class Text(NamedTuple):
+class TextDelta(NamedTuple):
     reasoning: str = ""
     content: str = ""
 
@@ -40,7 +40,7 @@ class OutputText:
     def reasoning_tokens(self) -> int:
         return self._place.spent - self._place.held_tokens * self._phases.is_closing(self._place)
 
-    def add(self, token: int, may_stop: bool) -> Text:
+    def add(self, token: int, may_stop: bool) -> TextDelta:
         piece = self._vocabulary.output_text(token, self._phases.markers)
         if not piece and not self._request.skip_special_tokens:
             self._note_control(token)
@@ -56,9 +56,9 @@ class OutputText:
             return self._vocabulary.output_text(token, self._phases.markers)
         return self._vocabulary.pieces[token]
 
-    def flush(self) -> Text:
+    def flush(self) -> TextDelta:
         """What was held back, now that nothing follows."""
-        return Text() if self.stop else self._emit(self._phases.unclaimed(self._place), may_stop=False, final=True)
+        return TextDelta() if self.stop else self._emit(self._phases.unclaimed(self._place), may_stop=False, final=True)
 
     def _note_control(self, token: int) -> None:
         """The phases never see it, since the workers' do not. Nor is it any part of a grammar's answer."""
@@ -82,7 +82,7 @@ class OutputText:
             self._controls = tuple((at - len(data), control) for at, control in self._controls if at > len(data))
             yield kind, data[done:]
 
-    def _emit(self, segments: Iterable[Segment], may_stop: bool, final: bool) -> Text:
+    def _emit(self, segments: Iterable[Segment], may_stop: bool, final: bool) -> TextDelta:
         reasoning = content = ""
         for kind, data in self._with_controls(segments) if self._controls else segments:
             self.bytes_before_answer += 0 if kind is Kind.ANSWER else len(data)
@@ -97,7 +97,7 @@ class OutputText:
                 reasoning += text
             else:
                 self._after_marker = True
-        return Text(reasoning, content + self._held * final)
+        return TextDelta(reasoning, content + self._held * final)
 
     def _answer(self, text: str, may_stop: bool) -> str:
         if self._trims and self._after_marker:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import DecoderState, FinishReason
-from outrider.cluster.requests.output_text import Text
+from outrider.cluster.requests.output_text import TextDelta
 from outrider.cluster.requests.request import Request
 from outrider.errors import InvalidRequestError, RequestError
 from outrider.text.vocabulary import Vocabulary
@@ -35,13 +35,13 @@ class Delta(NamedTuple):
 
     choice: int
     token_ids: list[int]
-    text: Text
-    origins: list[tuple[str, Text]]  # if they are asked for: each token's, and its part of the text
+    text: TextDelta
+    origins: list[tuple[str, TextDelta]]  # if they are asked for: each token's, and its part of the text
     logprobs: list[Reading]
     last: bool
 
 
-class Timings(NamedTuple):
+class RequestTimes(NamedTuple):
     queue: float
     prefill: float
     decode: float
@@ -80,10 +80,10 @@ class SequenceGroup:
         return self.request.timeout and self._arrived + self.request.timeout - time.monotonic()
 
     @property
-    def timings(self) -> Timings:
+    def timings(self) -> RequestTimes:
         now = time.monotonic()  # a request that timed out may have got no further than the queue
         admitted, first, last = self._admitted or now, self._first_token or now, self._last_token or now
-        return Timings(admitted - self._arrived, first - admitted, last - first)
+        return RequestTimes(admitted - self._arrived, first - admitted, last - first)
 
     @property
     def scored(self) -> int | None:
@@ -126,7 +126,7 @@ class SequenceGroup:
         if committed := 1 if self.request.beams else len(state.tokens) - length:
             self.metrics.count_pass(committed, sum(verdict.forced[:committed]))
         if verdict.error and not state.finished:
-            self.fail(blamed(verdict.error, verdict.error_code))
+            self.fail(request_error(verdict.error, verdict.error_code))
         self._notify()
         return forks
 
@@ -223,9 +223,9 @@ class SequenceGroup:
                 metrics.per_token.observe(decode / (state.output_len - 1))
 
 
-def _joined(texts: Sequence[Text]) -> Text:
-    return Text(*map("".join, zip(*texts, strict=True)))
+def _joined(texts: Sequence[TextDelta]) -> TextDelta:
+    return TextDelta(*map("".join, zip(*texts, strict=True)))
 
 
-def blamed(message: str, code: str) -> RequestError:
+def request_error(message: str, code: str) -> RequestError:
     return InvalidRequestError(message, code=code) if code else RequestError(message)

@@ -191,7 +191,7 @@ class KVCacheManager:
         return rewind.keep + len(rewind.path) + eviction.reach
 
     def _cached_prefix(self, state: DecoderState) -> _Held:
-        held, tokens, scored = _Held(salt_digest(state.request.cache_salt)), state.tokens, state.family.scored
+        held, tokens, scored = _Held(salt_digest(state.request.cache_salt)), state.tokens, state.group.scored
         reusable = len(tokens) - 1 if scored is None else scored  # rows whose logits are needed must be computed
         while held.computed + PAGE_SIZE <= reusable:
             digest = held.next_digest(tokens)

@@ -138,9 +138,9 @@ class Scheduler:
             else:
                 self.enqueue(fork.child)
 
-    def drop(self, family: SequenceGroup) -> None:
+    def drop(self, group: SequenceGroup) -> None:
         """Forget a finished request's waiting sequences. Those that are running go at the next `retire`."""
-        for state in family.members:
+        for state in group.members:
             self.waiting.discard(state)
 
     def retire(self) -> bool:
@@ -172,7 +172,7 @@ class Scheduler:
     def _make_way_for_beams(self) -> None:
         """A parked beam must not hold the pages or the vacancy that the beam it waits for needs."""
         for state in [state for state in self.running if state.parked]:
-            if any(beam in self.waiting for beam in state.family.members):
+            if any(beam in self.waiting for beam in state.group.members):
                 self._leave(state)
 
     def _candidates(self, has_budget: Callable[[], bool]) -> Iterator[DecoderState]:
@@ -198,8 +198,8 @@ class Scheduler:
         if self._lacking_pages:
             return False
         self.waiting.discard(state)
-        bisect.insort(self.running, state, key=lambda each: each.family.rank)
-        state.family.admit(self.cache.computed(state))
+        bisect.insort(self.running, state, key=lambda each: each.group.rank)
+        state.group.admit(self.cache.computed(state))
         return True
 
     def _preempt_last(self) -> None:

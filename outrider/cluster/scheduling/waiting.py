@@ -9,7 +9,7 @@ _Key = tuple[int, int, int]
 
 
 def _key(state: DecoderState) -> _Key:
-    return (*state.family.rank, state.id)
+    return (*state.group.rank, state.id)
 
 
 class WaitingQueue:

@@ -14,16 +14,16 @@ from outrider.cluster.worker_client import WorkerClient
 class DraftPool:
     def __init__(
         self,
-        links: Sequence[WorkerClient],
+        clients: Sequence[WorkerClient],
         targets: Sequence[WorkerClient],
         settings: DraftSettings,
         vocab_size: int,
         eviction: Eviction | None = None,
     ) -> None:
         check = partial(is_sound, settings=settings, vocab_size=vocab_size)
-        self.members = [SharedDrafter(link, eviction, check, settings.relay_bytes) for link in links]
+        self.members = [SharedDrafter(client, eviction, check, settings.hidden_state_bytes) for client in clients]
         self.settings = settings
-        self.info = links[0].info  # as far as the draft method decides it, all have the same
+        self.info = clients[0].info  # as far as the draft method decides it, all have the same
         self.enabled = True
         self._targets = targets
         self._serving: dict[DecoderState, SharedDrafter] = {}
@@ -54,9 +54,9 @@ class DraftPool:
 
     def drafts_ahead(self, drafter: SharedDrafter) -> bool:
         """Unless it is set, only where that takes no time from a target."""
-        info = drafter.link.info
+        info = drafter.client.info
         if not info.drafts_ahead or self.settings.ahead is not None:
             return info.drafts_ahead and bool(self.settings.ahead)
         shares = [target.info.hardware_share for target in self._targets if target.info.hardware == info.hardware]
-        drafters = sum(each.link.info.hardware == info.hardware for each in self.members)
+        drafters = sum(each.client.info.hardware == info.hardware for each in self.members)
         return not shares or sum(shares) + drafters * info.hardware_share < 1.001

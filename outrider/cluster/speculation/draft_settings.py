@@ -6,7 +6,7 @@ from outrider.cluster.requests.request import Request
 from outrider.shapes import Schedule
 
 MOST_VERDICTS = 16  # that a drafter prepares for ahead, for one request
-RELAY_BYTES = 32 << 20  # of hidden states, kept for one request or sent in one call
+HIDDEN_STATE_BYTES = 32 << 20  # of hidden states, kept for one request or sent in one call
 _ADAPTIVE_WIDTH = 4
 
 
@@ -21,10 +21,10 @@ class DraftSettings:
     external_only: bool = False  # there is no drafter but for the callers' own guesses
     ahead: bool | None = None  # None leaves it to the hardware
     scratch_nodes: int = 0  # in a proposal, besides `max_nodes`
-    relay_bytes: int = RELAY_BYTES
+    hidden_state_bytes: int = HIDDEN_STATE_BYTES
 
     @property
-    def small_lag(self) -> int:
+    def max_inline_lag(self) -> int:
         """How many tokens the drafter may catch up on while a round waits for it."""
         return max(16, self.max_draft_len + 2)
 

@@ -62,7 +62,7 @@ class Drafting:
     def buffer_hidden_states(self, state: DecoderState, verdict: Verdict) -> None:
         if verdict.scratch_draws or verdict.HasField("hidden_states"):
             positions = 1 if self._pool.info.features.newest_only else 4 * self._settings.catch_up_chunk
-            self._pool.of(state).relay.keep(state, verdict, positions, self._settings.relay_bytes)
+            self._pool.of(state).hidden_states.keep(state, verdict, positions, self._settings.hidden_state_bytes)
 
     def learn(self, trees: Mapping[Work, Tree], seconds: float) -> None:
         """After the commit: the target took `seconds` to verify these."""
@@ -106,7 +106,7 @@ class Drafting:
 
     def _update_demand(self, plan: Plan, expected_batch_size: int, given: Allowances) -> None:
         """Work out who is going to draft, at the batch size that is coming."""
-        limits = {w.state: n for w in plan if (n := self._limit(w.state)) and self._pool.of(w.state).link.ready}
+        limits = {w.state: n for w in plan if (n := self._limit(w.state)) and self._pool.of(w.state).client.ready}
         lengths = {state: self._settings.given_length(state.request, expected_batch_size) for state in limits}
         free = {state: limit for state, limit in limits.items() if lengths[state] is None}
         drafting = {state for state in limits if lengths[state] or state in given}
@@ -120,7 +120,7 @@ class Drafting:
         """The requests that their drafter is behind on, and that are going to need it."""
         limits, lags = {}, {}
         for work in plan:
-            state, small = work.state, self._settings.small_lag if work.may_draft else 1
+            state, small = work.state, self._settings.max_inline_lag if work.may_draft else 1
             if (limit := self._limit(state)) and (lag := self._pool.of(state).lag(state)) > small:
                 limits[state], lags[state] = limit, lag
         lengths = {state: self._settings.given_length(state.request, expected_batch_size) for state in lags}

@@ -25,7 +25,7 @@ class HiddenStateDemand:
                 self._rounds_left[state] -= 1
                 if state not in adaptive or not self._rounds_left[state]:
                     del self._rounds_left[state]
-                    self._pool.of(state).relay.forget(state)
+                    self._pool.of(state).hidden_states.forget(state)
 
     def features(self, works: Iterable[Work]) -> dict[Work, Features]:
         """What to ask for in one call. The prefill chunk, and the batch with its drafts, bound the reply."""

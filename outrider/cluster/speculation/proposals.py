@@ -79,7 +79,7 @@ class Proposals:
             tasks, rows, most = {}, 0, self._settings.catch_up_chunk
             for state in states:
                 if rows < most and drafter.cache.reserve(state, len(state.tokens)):
-                    start, backlog = drafter.cache.computed(state), drafter.relay.backlog(state)
+                    start, backlog = drafter.cache.computed(state), drafter.hidden_states.backlog(state)
                     end = len(state.tokens) if backlog else min(len(state.tokens) - 1, start + most - rows)
                     if end > start:
                         tasks[state] = ProposeTask(sequence=SequenceUpdate(end=end), width=1)
@@ -95,14 +95,14 @@ class Proposals:
         drafter = self._pool.of(state)
         is_pending = any(state in order.tasks for order in drafter.orders)
         is_next = not was_asked and (bool(drafter.orders) or self._is_abreast(state))
-        return drafter.link.ready and (is_pending or is_next)
+        return drafter.client.ready and (is_pending or is_next)
 
     async def pause(self, states: Iterable[DecoderState]) -> None:
         """Until these requests' drafters are free, but only briefly, since other requests may arrive."""
         await _wait([order for state in states for order in self._pool.of(state).orders], _JITTER)
 
     def _is_abreast(self, state: DecoderState) -> bool:
-        return self._pool.of(state).lag(state) <= self._settings.small_lag
+        return self._pool.of(state).lag(state) <= self._settings.max_inline_lag
 
     def _by_drafter(self, states: Iterable[DecoderState]) -> list[tuple[SharedDrafter, Collection[DecoderState]]]:
         """Without the drafters that take no order now. New sequences beyond one call's worth are left for later."""

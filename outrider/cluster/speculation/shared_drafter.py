@@ -40,16 +40,16 @@ class Order:
 class SharedDrafter:
     def __init__(
         self,
-        link: WorkerClient,
+        client: WorkerClient,
         eviction: Eviction | None,
         is_sound: Callable[[Proposal, ProposeTask], bool],
-        relay_bytes: int,
+        hidden_state_bytes: int,
     ) -> None:
-        """`relay_bytes` of hidden states to catch up on may go in one call."""
-        self.link = link
-        self._relay_bytes = relay_bytes
-        self.cache = cache_manager_for(link.epoch, link.info, eviction)
-        self.relay = HiddenStateBuffer()
+        """`hidden_state_bytes` of hidden states to catch up on may go in one call."""
+        self.client = client
+        self._hidden_state_bytes = hidden_state_bytes
+        self.cache = cache_manager_for(client.epoch, client.info, eviction)
+        self.hidden_states = HiddenStateBuffer()
         self.states: set[DecoderState] = set()  # those that it drafts for
         self._eviction = eviction
         self._is_sound = is_sound
@@ -57,7 +57,7 @@ class SharedDrafter:
         self._sent: list[Order] = []
         self._late_at = 0.0  # of the call in flight
         self._wakeup = asyncio.Event()
-        link.listeners.append(self._wakeup.set)
+        client.listeners.append(self._wakeup.set)
 
     @property
     def orders(self) -> list[Order]:
@@ -65,7 +65,7 @@ class SharedDrafter:
 
     @property
     def ready(self) -> bool:
-        return self.link.ready and self.cache.epoch == self.link.epoch
+        return self.client.ready and self.cache.epoch == self.client.epoch
 
     @property
     def has_queue(self) -> bool:
@@ -79,7 +79,7 @@ class SharedDrafter:
 
     def lag(self, state: DecoderState) -> int:
         """How many positions it has to catch up on."""
-        return max(len(state.tokens) - self.cache.computed(state), self.relay.backlog(state))
+        return max(len(state.tokens) - self.cache.computed(state), self.hidden_states.backlog(state))
 
     def place(self, order: Order) -> None:
         """It must `take` the order's requests."""
@@ -90,7 +90,7 @@ class SharedDrafter:
     def release(self, state: DecoderState) -> None:
         self.states.discard(state)
         self.cache.release(state)
-        self.relay.forget(state)
+        self.hidden_states.forget(state)
         for order in self.orders:
             order.tasks.pop(state, None)
 
@@ -102,8 +102,8 @@ class SharedDrafter:
             self._late_at = time.monotonic() + max((order.patience for order in self._sent), default=0)
             if self.ready:
                 await self._exchange()
-            elif self.link.ready:
-                self.cache = cache_manager_for(self.link.epoch, self.link.info, self._eviction)
+            elif self.client.ready:
+                self.cache = cache_manager_for(self.client.epoch, self.client.info, self._eviction)
             for order in self._sent:
                 order.done.set()
             self._sent = []
@@ -111,22 +111,22 @@ class SharedDrafter:
     async def _exchange(self) -> None:
         """Runs to its end even if the rounds have stopped waiting, because the drafter's cache has moved on."""
         tasks: dict[DecoderState, ProposeTask] = {}
-        room = self._relay_bytes
+        room = self._hidden_state_bytes
         for state, task in (item for order in self._sent for item in order.tasks.items()):
-            size = 0 if task.max_len else self.relay.backlog_bytes(state)  # one that drafts lags by little
+            size = 0 if task.max_len else self.hidden_states.backlog_bytes(state)  # one that drafts lags by little
             if (size <= room or not tasks) and self._complete(state, task):
                 tasks[state], room = task, room - size
         if not tasks:
             return
         request = ProposeRequest(call=self.cache.next_call(), tasks=tasks.values(), hit_rates=self._sent[0].hit_rates)
         for state, sent in zip(tasks, request.tasks, strict=True):
-            self.relay.hand_over(state, sent)  # not into the order's own task, which would be one more copy
+            self.hidden_states.hand_over(state, sent)  # not into the order's own task, which would be one more copy
         try:
-            reply = await self.link.propose(request)
+            reply = await self.client.propose(request)
         except WorkerError:
             return
         if len(reply.proposals) != len(tasks) or not all(map(self._is_sound, reply.proposals, tasks.values())):
-            self.link.reject("it sent a malformed proposal")
+            self.client.reject("it sent a malformed proposal")
             return
         answered = dict(zip(tasks, zip(tasks.values(), reply.proposals, strict=True), strict=True))
         for state, (task, proposal) in answered.items():
@@ -142,7 +142,9 @@ class SharedDrafter:
         """Write a task's deltas, unless it was overtaken while it queued or there are no pages for it."""
         end, drafts = task.sequence.end, task.ahead.verdicts or 1
         is_due = (
-            end == len(state.tokens) if task.max_len else end > self.cache.computed(state) or self.relay.backlog(state)
+            end == len(state.tokens)
+            if task.max_len
+            else end > self.cache.computed(state) or self.hidden_states.backlog(state)
         )
         entries = end + len(task.ahead.tree.tokens) + drafts * task.max_nodes - (not task.HasField("ahead"))
         if not is_due or not self.cache.reserve(state, max(entries, end)):

@@ -41,12 +41,12 @@ def branches(draft: Draft, picks: Mapping[Node, Sequence[Pick]]) -> list[Draft]:
             if pick.token not in node.children and pick.token not in ends:
                 verdicts[(*node.path, pick.token)] = stops * min(1, pick.confidence / others)
     likeliest = heapq.nlargest(ahead.verdicts, verdicts, key=verdicts.__getitem__)
-    return [Draft(draft.sequence, _task_after(stem, draft.task), draft.hit_rates, stem) for stem in likeliest]
+    return [Draft(draft.sequence, _task_after(prefix, draft.task), draft.hit_rates, prefix) for prefix in likeliest]
 
 
-def _task_after(stem: Sequence[int], task: ProposeTask) -> ProposeTask:
+def _task_after(prefix: Sequence[int], task: ProposeTask) -> ProposeTask:
     return ProposeTask(
-        max_len=min(task.max_len, task.ahead.room - len(stem)),
+        max_len=min(task.max_len, task.ahead.room - len(prefix)),
         floors=task.floors,
         repeatable=task.repeatable,
         width=task.width,

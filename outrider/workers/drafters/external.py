@@ -16,7 +16,7 @@ class ExternalDrafter(Drafter):
                 alignment = draft.sequence.private.get(Alignment, settings.external_draft.tokens)
                 for token in draft.history.tokens[settings.prompt_len + len(alignment.output) :]:
                     alignment.add(token)
-                alignment = alignment.after(draft.stem)
+                alignment = alignment.after(draft.assumed_prefix)
                 runs = itertools.chain([-1 if alignment.is_lost else alignment.run], itertools.count(alignment.run + 1))
                 guesses = zip(alignment.following(draft.task.max_len), map(bands.EXTERNAL, runs), strict=False)
                 draft.add_chain(draft.root, guesses)

@@ -96,7 +96,7 @@ class GrowingDrafter(Drafter):
 
     def _grow(self, parents: Sequence[tuple[Draft, Node]], chances: Mapping[Node, float], logits: Tensor) -> None:
         branches = [self.branches(draft, node, chances[node]) for draft, node in parents]
-        sites = [Site(draft.history, draft.stem + node.path) for draft, node in parents]
+        sites = [Site(draft.history, draft.assumed_prefix + node.path) for draft, node in parents]
         count = max((max(ranks) + 1 for ranks, _ in branches), default=1)
         guesses = self._pipeline.guess(logits, sites, count, self.columns)
         for (draft, parent), (ranks, least), picks in zip(parents, branches, guesses, strict=True):

@@ -25,17 +25,29 @@ class Draft:
     """One sequence's guesses, merged on shared prefixes. The likeliest of them become its proposal."""
 
     def __init__(
-        self, sequence: CachedSequence, task: ProposeTask, hit_rates: Sequence[float], stem: tuple[int, ...] = ()
+        self,
+        sequence: CachedSequence,
+        task: ProposeTask,
+        hit_rates: Sequence[float],
+        assumed_prefix: tuple[int, ...] = (),
+        *,
+        stem: tuple[int, ...] = (),
     ) -> None:
-        """A draft that is made ahead follows `stem`, tokens that are not yet committed. The last is its root."""
+        """A draft that is made ahead follows `assumed_prefix`, tokens that the target has not yet committed. The last
+        of them is the draft's root. `stem` is another name for that argument."""
         self.sequence, self.task, self.history = sequence, task, sequence.history
-        self.stem, self.hit_rates = stem, hit_rates
+        self.assumed_prefix, self.hit_rates = assumed_prefix or stem, hit_rates
         self._rates = bands.PRIORS if task.repeatable else hit_rates
         self.width = max(1, task.width)
         self.max_nodes = task.max_nodes or task.max_len
         self.root = Node(ranks=())
         self.stored: list[Node] = []  # those whose KV follows the root's, in that order
         self.scratch = Tree()  # rows for the target to draw after, which hang from the root
+
+    @property
+    def stem(self) -> tuple[int, ...]:
+        """Another name for `assumed_prefix`, which drafters outside this package may use."""
+        return self.assumed_prefix
 
     def add(self, parent: Node, token: int, band: int) -> Node:
         node = parent.children.setdefault(token, Node((*parent.path, token), rate=-1))
@@ -46,14 +58,14 @@ class Draft:
     def add_chain(self, parent: Node, guesses: Iterable[tuple[int, int]]) -> None:
         """Tokens and their bands, as far as the depth, the grammar and the reasoning phase allow."""
         for token, band in itertools.islice(guesses, max(0, self.task.max_len - len(parent.path))):
-            if not self.history.walk_to((*self.stem, *parent.path, token)):
+            if not self.history.walk_to((*self.assumed_prefix, *parent.path, token)):
                 return
             parent = self.add(parent, token, band)
 
     def add_forced(self, node: Node) -> None:
         """Text that a constraint forces needs no drafter."""
         guide, has_room = self.history.guide, len(node.path) < self.task.max_len
-        if guide and has_room and not self.task.repeatable and self.history.walk_to(self.stem + node.path):
+        if guide and has_room and not self.task.repeatable and self.history.walk_to(self.assumed_prefix + node.path):
             self.add_chain(node, ((token, bands.FORCED()) for token in guide.forced_tokens()))
 
     def lineage(self, node: Node) -> list[Node]:

@@ -47,7 +47,7 @@ class ModelDrafter(GrowingDrafter):
             for draft in drafts:
                 step = steps[draft]
                 for node in step.fresh:
-                    path, rows[node] = draft.stem + node.path, len(tokens)
+                    path, rows[node] = draft.assumed_prefix + node.path, len(tokens)
                     masks[path] = masks.get(path[:-1], 0) | 1 << len(masks)
                     tokens.append(path[-1] if path else sequence.unseen[-1])
                 draft.stored = [*step.earlier, *step.fresh][1:]

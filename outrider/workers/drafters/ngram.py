@@ -85,8 +85,8 @@ class NgramDrafter(Drafter):
             tokens, index = draft.history.tokens, draft.sequence.private.get(SuffixIndex)
             for token in tokens[index.size :]:
                 index.add(token)
-            for length, end in index.after(draft.stem).matches()[: draft.width]:
-                seen = [*tokens[end : end + draft.task.max_len], *draft.stem[max(0, end - len(tokens)) :]]
+            for length, end in index.after(draft.assumed_prefix).matches()[: draft.width]:
+                seen = [*tokens[end : end + draft.task.max_len], *draft.assumed_prefix[max(0, end - len(tokens)) :]]
                 following = itertools.cycle(seen)  # a loop runs on past the end
                 draft.add_chain(draft.root, zip(following, map(bands.REPEAT, itertools.count(length)), strict=False))
         return 0

@@ -94,7 +94,7 @@ class WorkerProcess:
             ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what loading has freed
         return endpoint
 
-    def lodge(self, config: WorkerConfig, access: Access) -> Endpoint:
+    def serve_colocated(self, config: WorkerConfig, access: Access) -> Endpoint:
         """Serve a draft worker that has no model beside the target, on the CPU."""
         return self._listen(
             build_worker(config, select_kernels(torch.device("cpu"), 1, len(config.vocabulary)), 0), access

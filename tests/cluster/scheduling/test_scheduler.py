@@ -20,7 +20,7 @@ METRICS = Metrics("m")
 IDS = itertools.count(1)
 
 
-def family(prompt=(9,), max_tokens=1, **fields):
+def group(prompt=(9,), max_tokens=1, **fields):
     request = Request(prompt=tuple(prompt), max_tokens=max_tokens, settings=SequenceSettings(), **fields)
     made = (BeamSearch if request.beams else SequenceGroup)(request, VOCABULARY, IDS, METRICS)
     made.arrival = next(IDS)
@@ -36,17 +36,17 @@ def run(scheduler, plan):
     for work in plan:
         scheduler.cache.update(work.state, work.end)
     for work in plan:
-        candidates = [Candidate(token=20 + rank, score=-rank) for rank in range(work.state.family.candidates())]
+        candidates = [Candidate(token=20 + rank, score=-rank) for rank in range(work.state.group.candidates())]
         verdict = Verdict(candidates=candidates, logprobs=[Reading()]) if candidates else Verdict(tokens=[20])
         scheduler.cache.acknowledge(work.state, work.end, Tree())
-        scheduler.fork(work.state.family.commit(work.state, Tree(), verdict, work.decodes))
+        scheduler.fork(work.state.group.commit(work.state, Tree(), verdict, work.decodes))
     scheduler.retire()
 
 
-def random_family(rng):
+def random_group(rng):
     prompt = [rng.randrange(2, 5)] * rng.randint(1, 50)
     shape = rng.choice([{}, {}, {"n": rng.randint(2, 6)}, {"beams": BeamSettings((2, rng.randint(1, 6)))}])
-    return family(prompt, rng.randint(1, 40), priority=rng.choice([-(2**63), -1, 0, 0, 3]), **shape)
+    return group(prompt, rng.randint(1, 40), priority=rng.choice([-(2**63), -1, 0, 0, 3]), **shape)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -58,7 +58,7 @@ def test_any_load_is_served_in_order_and_to_its_end(seed):
     for _ in range(20_000):
         if coming and rng.random() < 0.2:
             coming -= 1
-            arrived.append(random_family(rng))
+            arrived.append(random_group(rng))
             scheduler.enqueue(arrived[-1].members[0])
         if arrived and rng.random() < 0.01:
             (cancelled := rng.choice(arrived)).end(FinishReason.CANCELLED)
@@ -71,11 +71,11 @@ def test_any_load_is_served_in_order_and_to_its_end(seed):
         left.clear()
         plan = scheduler.plan()
         stayed = [state for state in before if state not in left]
-        admitted = [state.family.rank for state in scheduler.running if state not in stayed]
-        preempted = [state.family.rank for state in left if not state.parked]
-        waiting = [state.family.rank for state in scheduler.waiting]
+        admitted = [state.group.rank for state in scheduler.running if state not in stayed]
+        preempted = [state.group.rank for state in left if not state.parked]
+        waiting = [state.group.rank for state in scheduler.waiting]
         assert all(rank <= other for rank in admitted for other in waiting)
-        assert all(state.family.rank <= rank for state in stayed for rank in preempted)
+        assert all(state.group.rank <= rank for state in stayed for rank in preempted)
         assert len(scheduler.running) <= limits.max_num_seqs
         assert plan or not scheduler.load
         run(scheduler, plan)
@@ -87,12 +87,12 @@ def test_any_load_is_served_in_order_and_to_its_end(seed):
 
 def test_an_urgent_prompt_is_read_before_the_rest_of_a_long_one():
     scheduler = Scheduler(Limits(4, 10), blank_cache(20), lambda _: None)
-    long, equal, urgent = (family([token] * 50, priority=priority) for token, priority in [(2, 0), (3, 0), (4, -1)])
+    long, equal, urgent = (group([token] * 50, priority=priority) for token, priority in [(2, 0), (3, 0), (4, -1)])
     served = []
     for arriving in (long, equal, urgent):
         scheduler.enqueue(arriving.members[0])
         plan = scheduler.plan()
-        served += [work.state.family for work in plan]
+        served += [work.state.group for work in plan]
         run(scheduler, plan)
     assert served == [long, long, urgent]
 
@@ -100,9 +100,9 @@ def test_an_urgent_prompt_is_read_before_the_rest_of_a_long_one():
 @pytest.mark.parametrize(("priority", "samples"), [(0, 4), (-1, 3)])
 def test_samples_leave_room_for_a_more_urgent_request(priority, samples):
     scheduler = Scheduler(Limits(4, 10), blank_cache(20), lambda _: None)
-    scheduler.enqueue(family(max_tokens=9, n=8).members[0])
+    scheduler.enqueue(group(max_tokens=9, n=8).members[0])
     plan = scheduler.plan()
-    scheduler.enqueue(family(priority=priority).members[0])
+    scheduler.enqueue(group(priority=priority).members[0])
     run(scheduler, plan)
     assert [work.state.request.n for work in scheduler.plan()].count(8) == samples
 
@@ -110,7 +110,7 @@ def test_samples_leave_room_for_a_more_urgent_request(priority, samples):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_queue_is_a_sorted_set(seed):
     rng, queue, expected = random.Random(seed), WaitingQueue(), set()
-    states = [family(priority=rng.randint(-2, 2)).members[0] for _ in range(30)]
+    states = [group(priority=rng.randint(-2, 2)).members[0] for _ in range(30)]
     for _ in range(500):
         state = rng.choice(states)
         assert (state in queue) == (state in expected)
@@ -128,7 +128,7 @@ def test_a_long_queue_costs_few_comparisons_for_each_request():
             next(comparisons)
             return int(self) < int(other)
 
-    states = [family(priority=Priority(rng.randrange(10**6))).members[0] for _ in range(4000)]
+    states = [group(priority=Priority(rng.randrange(10**6))).members[0] for _ in range(4000)]
     for state in states:
         queue.add(state)
     for state in rng.sample(states, len(states)):

@@ -108,11 +108,11 @@ def test_it_prepares_for_as_many_verdicts_as_there_is_time_for(fits, least, most
     ],
 )
 def test_it_is_on_by_default_where_the_drafter_has_hardware_of_its_own(targets, drafter, is_on):
-    def link(hardware, share):
+    def client(hardware, share):
         info = ResetReply(hardware=hardware, hardware_share=share, drafts_ahead=True)
         return SimpleNamespace(info=info, epoch=1, listeners=[])
 
-    pool = DraftPool([link(*drafter)], [link(*each) for each in targets], DraftSettings(), 2)
+    pool = DraftPool([client(*drafter)], [client(*each) for each in targets], DraftSettings(), 2)
     assert pool.drafts_ahead(pool.members[0]) == is_on
 
 

@@ -55,7 +55,7 @@ async def test_an_adaptive_length_of_zero_stops_them_until_a_probe_is_due(models
         kept = []
 
         def before(_, count):
-            kept.append(sum(map(drafter.relay.backlog, list(drafter.states))))
+            kept.append(sum(map(drafter.hidden_states.backlog, list(drafter.states))))
             if count == 30:
                 replica._drafting._probes.credit = 1e-9
 
@@ -80,13 +80,13 @@ def test_a_prompt_is_skipped_for_the_load_and_not_for_a_poor_record(rows, likely
 
 
 async def test_they_are_bounded_for_each_request_and_each_call(models, monkeypatch):
-    monkeypatch.setattr(wiring, "RELAY_BYTES", limit := 24 * POSITION_BYTES)
+    monkeypatch.setattr(wiring, "HIDDEN_STATE_BYTES", limit := 24 * POSITION_BYTES)
     thaw, kept = threading.Event(), []
     async with local_engine(*models, draft_len_schedule="64:2") as local:
         [drafter] = local.engine.coordinator.drafters.members
 
         def before(_, count):
-            kept.extend(map(drafter.relay.backlog_bytes, list(drafter.states)))
+            kept.extend(map(drafter.hidden_states.backlog_bytes, list(drafter.states)))
             if count == 40:
                 thaw.set()
 

@@ -111,14 +111,14 @@ async def test_it_comes_back_from_length_zero_and_after_a_prefix_hit(pupil, meth
         plain = await local.plain(prompt, **fields)
         guess = {} if flags["draft"] else {"external_draft": {"token_ids": plain.token_ids}}
         generation = await local.start(prompt, **fields, **guess)
-        [state] = generation._family.members
+        [state] = generation._group.members
         await anext(aiter(generation))
         await local.complete("the herd", max_tokens=60, structured_outputs={"json": SCHEMA}, min_tokens=20)
         before, accepted = state.stats.accepted, count_accepted(local, monkeypatch)
         async for _ in generation:
             pass
         assert state.tokens[len(prompt) :] == plain.token_ids
-        assert generation._family.cached_tokens == 64
+        assert generation._group.cached_tokens == 64
         assert state.stats.accepted > before + 20
         assert fewest(accepted, method) >= 10
         await local.assert_idle(epoch=1)
