@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.hosts import Host, access, in_a_process
 from outrider.api.engine import Engine
-from outrider.api.schema.options import Options
+from outrider.api.schema.options import RequestOptions
 from outrider.api.schema.prompts import Chat, Message
 from outrider.bench.prompts import BUILT_IN, read_prompts
 from outrider.cluster.worker_client import Deadlines
@@ -49,7 +49,7 @@ async def slow_link(endpoint: Endpoint, round_trip: float) -> Endpoint:
     return replace(endpoint, address=f"{host}:{server.sockets[0].getsockname()[1]}")
 
 
-async def compare(engine: Engine, texts: list[str], options: Options) -> None:
+async def compare(engine: Engine, texts: list[str], options: RequestOptions) -> None:
     """Each prompt is answered both ways, in alternating order."""
     pool = engine.coordinator.drafters
     runs: dict[bool, list[Completion]] = {False: [], True: []}
@@ -84,7 +84,7 @@ async def main() -> None:
         EngineConfig(model=args.model, draft=args.draft, quantization="int8", threads=1, max_model_len=PAGES * 16)
     )
     fields = {"temperature": args.temperature, "max_tokens": args.max_tokens, "seed": 1}
-    options = Options.parse(fields | {"speculation": {"draft_len": args.draft_len or None}})
+    options = RequestOptions.parse(fields | {"speculation": {"draft_len": args.draft_len or None}})
     texts = [prompt.text for prompt in read_prompts(args.prompts)[: args.limit]]
     cores = sorted(os.sched_getaffinity(0))
     with (

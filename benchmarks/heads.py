@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 
 from benchmarks.hosts import Host, access
-from outrider.api.schema.options import Options
+from outrider.api.schema.options import RequestOptions
 from outrider.api.schema.prompts import Chat, Message
 from outrider.bench.prompts import read_prompts
 from outrider.cluster.worker_client import Deadlines
@@ -51,7 +51,7 @@ async def measure(setup: ModelSetup, texts: list[str], max_tokens: int, shuffled
     assert isinstance(draft, DraftWorker)
     servers = [WorkerServer(worker, access()) for worker in (target, Shuffling(draft) if shuffled else draft)]
     hosts = [Host(server.endpoint) for server in servers]
-    options = Options.parse({"temperature": 0, "max_tokens": max_tokens, "speculation": {"draft_len": 3}})
+    options = RequestOptions.parse({"temperature": 0, "max_tokens": max_tokens, "speculation": {"draft_len": 3}})
     async with coordinate(setup, {"target": hosts[:1], "draft": hosts[1:]}, Deadlines()) as engine:
         chats = [Chat(messages=[Message(role="user", content=text)]) for text in texts]
         stats = [[(await engine.complete(chat, options)).speculation for _ in range(2 - shuffled)] for chat in chats]

@@ -17,8 +17,8 @@ from benchmarks.gpu_check.results import Results
 from benchmarks.gpu_check.synthetic import ACCEPTANCE, SCHEMA, Synthetic
 from benchmarks.gpu_check.workers import SubprocessWorker
 from outrider.api.engine import Engine
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Text
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import RawPrompt
 from outrider.results import Completion
 
 DRAFT_LEN = 4
@@ -126,13 +126,13 @@ class Harness:
         rounds: int | None = None,
     ) -> list[Completion]:
         """`window` is open while all are decoding. With `rounds`, they are cancelled after so many of those."""
-        options = Options.parse(fields | {"max_tokens": self.synthetic.sizes.output_tokens})
+        options = RequestOptions.parse(fields | {"max_tokens": self.synthetic.sizes.output_tokens})
         streams: list[list[Any]] = [[] for _ in prompts]
         unstarted, is_over, opened = len(prompts), False, contextlib.ExitStack()
 
         async def read(prompt: str, stream: list[Any]) -> None:
             nonlocal unstarted, is_over
-            generation, is_last = await self.engine.generate(Text(prompt=prompt), options), False
+            generation, is_last = await self.engine.generate(RawPrompt(prompt=prompt), options), False
             try:
                 async for response in generation:
                     stream.append(response)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from outrider.api.chat.formats.base import AnswerKind, ToolFormat
 from outrider.api.chat.formats.grammar import rule_name, tool_grammar
 from outrider.api.chat.formats.parser import AnswerParser, ToolCallParser
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Chat, Function, Text, Tool
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import Chat, Function, RawPrompt, Tool
 from outrider.errors import InvalidRequestError
 from outrider.grammars.source import CompiledGrammar, GrammarSource, SchemaRule, Structure
 
@@ -30,7 +30,7 @@ class Answer(NamedTuple):
         return ToolCallParser(style, types, self.kind, is_json)
 
 
-def answer_of(source: Chat | Text, options: Options, style: ToolFormat, may_reason: bool = False) -> Answer:
+def answer_of(source: Chat | RawPrompt, options: RequestOptions, style: ToolFormat, may_reason: bool = False) -> Answer:
     """With both tools and a format, the answer is calls or it has the format."""
     # A model is used to writing white space after its reasoning.
     formatted = _format(options, "start: WS value" if may_reason and isinstance(source, Chat) else "start: value")
@@ -45,7 +45,7 @@ def answer_of(source: Chat | Text, options: Options, style: ToolFormat, may_reas
     return Answer(replace(either, structure=formatted.grammar.structure), param, "either", functions)
 
 
-def _format(options: Options, json_frame: str) -> Answer:
+def _format(options: RequestOptions, json_frame: str) -> Answer:
     def as_json(schema: Any, param: str, strict: bool = True) -> Answer:
         return Answer(GrammarSource(json_frame, {"value": SchemaRule(schema, strict=strict)}), param, "either")
 

@@ -9,8 +9,8 @@ from outrider.api.background import Background
 from outrider.api.constraints import Answer, answer_of
 from outrider.api.generation import Generation
 from outrider.api.reasoning import may_reason
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.api.served_model import ServedModel
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.requests.request import Request
@@ -30,8 +30,8 @@ class Engine:
 
     async def generate(
         self,
-        source: Chat | Text,
-        options: Options,
+        source: Chat | RawPrompt,
+        options: RequestOptions,
         default_max_tokens: int | None = None,
         request_id: str = "-",
         size: int = 0,
@@ -40,8 +40,8 @@ class Engine:
 
     async def generate_each(
         self,
-        sources: Sequence[Chat | Text],
-        options: Options,
+        sources: Sequence[Chat | RawPrompt],
+        options: RequestOptions,
         default_max_tokens: int | None,
         request_id: str,
         size: int,
@@ -63,7 +63,7 @@ class Engine:
         pacer, warnings = self.background.pacer(), compiled.warnings if compiled else ()
         return [Generation(group, self.coordinator, self.model, parser, pacer, warnings) for group in groups]
 
-    async def complete(self, source: Chat | Text, options: Options) -> Completion:
+    async def complete(self, source: Chat | RawPrompt, options: RequestOptions) -> Completion:
         generation = await self.generate(source, options)
         try:
             return Completion.collect([response async for response in generation])
@@ -76,7 +76,7 @@ class Engine:
         return status
 
     def _prepare(
-        self, sources: Sequence[Chat | Text], options: Options, default_max_tokens: int | None
+        self, sources: Sequence[Chat | RawPrompt], options: RequestOptions, default_max_tokens: int | None
     ) -> tuple[Answer, bytes | None, list[Request]]:
         """Runs in a thread. The bytes are the grammar's source."""
         template = self.model.template

@@ -1,7 +1,7 @@
 """Limits on products of a request's sizes. Each size alone has its own limit, beside its field in `schema/`."""
 
 from outrider.api.body_size import TOO_LARGE
-from outrider.api.schema.options import Options
+from outrider.api.schema.options import RequestOptions
 from outrider.errors import InvalidRequestError
 
 MAX_SEQUENCES = 1 << 12  # a full garbage collection walks them all
@@ -14,7 +14,7 @@ MAX_BEAM_ENDS = 1 << 13  # every beam offers a candidate for each stop token, at
 MAX_SETTINGS_BYTES = 128 << 20
 
 
-def check_options(prompts: int, options: Options) -> None:
+def check_options(prompts: int, options: RequestOptions) -> None:
     """All that can be checked before tokenising."""
     field = _width_field(options)
     if (sequences := prompts * options.sequences) > MAX_SEQUENCES:
@@ -23,7 +23,7 @@ def check_options(prompts: int, options: Options) -> None:
         raise _refusal("stop_token_ids", f"{field} * stop_token_ids", ends, MAX_BEAM_ENDS)
 
 
-def check_prompt(length: int, predicted: int, options: Options) -> None:
+def check_prompt(length: int, predicted: int, options: RequestOptions) -> None:
     """For one prompt of `length` tokens, whose prediction has `predicted`."""
     field, tokens = _width_field(options), options.sequences * (length + predicted)
     limit = MAX_BEAM_TOKENS if options.use_beam_search else MAX_FORKED_TOKENS
@@ -33,7 +33,7 @@ def check_prompt(length: int, predicted: int, options: Options) -> None:
         raise _refusal(_logprobs_field(options), "prompt tokens * (1 + alternatives)", logprobs, MAX_PROMPT_LOGPROBS)
 
 
-def check_totals(prompt_tokens: int, output_tokens: int, options: Options) -> None:
+def check_totals(prompt_tokens: int, output_tokens: int, options: RequestOptions) -> None:
     """For the sums, over a request's prompts so far, of their lengths and their `max_tokens`."""
     if (tokens := options.sequences * prompt_tokens) > MAX_HELD_TOKENS:
         raise _refusal("prompt", f"{_width_field(options)} * tokens of all prompts", tokens, MAX_HELD_TOKENS)
@@ -42,7 +42,7 @@ def check_totals(prompt_tokens: int, output_tokens: int, options: Options) -> No
         raise _refusal(_logprobs_field(options), "n * scored tokens * (1 + alternatives)", logprobs, MAX_LOGPROBS)
 
 
-def longest_output(length: int, options: Options) -> int | None:
+def longest_output(length: int, options: RequestOptions) -> int | None:
     """That the limit on log probabilities allows after one prompt of `length` tokens, if it applies."""
     if options.top_n is None:
         return None
@@ -56,15 +56,15 @@ def check_settings(prompts: int, size: int) -> None:
         raise _refusal("prompt", product, prompts * size, MAX_SETTINGS_BYTES)
 
 
-def _prompt_logprobs(length: int, options: Options) -> int:
+def _prompt_logprobs(length: int, options: RequestOptions) -> int:
     return 0 if options.prompt_top_n is None else length * (1 + options.prompt_top_n)
 
 
-def _width_field(options: Options) -> str:
+def _width_field(options: RequestOptions) -> str:
     return "beam_width" if options.beam_width else "n"
 
 
-def _logprobs_field(options: Options) -> str:
+def _logprobs_field(options: RequestOptions) -> str:
     return "logprobs" if options.prompt_logprobs is None else "prompt_logprobs"
 
 

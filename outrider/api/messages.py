@@ -4,18 +4,18 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.errors import InvalidRequestError
 from outrider.wire.fields import given_fields
 
 
-def parse_request(request: Message) -> tuple[Chat | Text, Options]:
+def parse_request(request: Message) -> tuple[Chat | RawPrompt, RequestOptions]:
     """A GenerateRequest or a TokenizeRequest."""
     fields = given_fields(request)
     if len(fields.keys() & {"messages", "prompt", "prompt_token_ids"}) != 1:
         raise InvalidRequestError("give exactly one of messages, prompt and prompt_token_ids", "prompt")
     if "prompt_token_ids" in fields:
         fields["prompt"] = fields.pop("prompt_token_ids")
-    options: dict[str, Any] = {name: fields.pop(name) for name in list(fields) if name in Options.model_fields}
-    return (Chat if "messages" in fields else Text).parse(fields), Options.parse(options)
+    options: dict[str, Any] = {name: fields.pop(name) for name in list(fields) if name in RequestOptions.model_fields}
+    return (Chat if "messages" in fields else RawPrompt).parse(fields), RequestOptions.parse(options)

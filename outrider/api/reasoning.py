@@ -6,25 +6,25 @@ from outrider.api.chat.formats.base import ReasoningFormat, ToolFormat
 from outrider.api.chat.formats.think import THINK
 from outrider.api.chat.template import ChatTemplate
 from outrider.api.constraints import Answer
-from outrider.api.schema.options import Options, ReasoningConfig
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.options import ReasoningConfig, RequestOptions
+from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Phase, Reasoning
 
 _EFFORT_BUDGETS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096}
 _USUAL_LEADS = ("\n", "\n\n", " ")
 
 
-def may_reason(options: Options, default: ReasoningConfig | None, template: ChatTemplate) -> bool:
+def may_reason(options: RequestOptions, default: ReasoningConfig | None, template: ChatTemplate) -> bool:
     return _is_asked(options) or bool(default or template.reasoning_format)
 
 
-def _is_asked(options: Options) -> bool:
+def _is_asked(options: RequestOptions) -> bool:
     return options.reasoning_config is not None or options.thinking_token_budget is not None
 
 
 def reasoning_of(
-    source: Chat | Text,
-    options: Options,
+    source: Chat | RawPrompt,
+    options: RequestOptions,
     default: ReasoningConfig | None,
     template: ChatTemplate,
     turn: str,
@@ -67,7 +67,7 @@ def _configured(style: ReasoningFormat, config: ReasoningConfig | None) -> Reaso
     return given if is_own else replace(given, tags=())
 
 
-def _first_phase(chat: Chat | None, options: Options, style: ReasoningFormat, turn: str) -> Phase.ValueType:
+def _first_phase(chat: Chat | None, options: RequestOptions, style: ReasoningFormat, turn: str) -> Phase.ValueType:
     if style.start in turn and style.end not in turn.rpartition(style.start)[2]:
         return PHASE_THINKING
     if not chat:  # a bare prompt is no chat turn, unless the request says that it is

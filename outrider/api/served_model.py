@@ -12,8 +12,8 @@ from outrider.api.body_size import TOO_LARGE, max_text_bytes
 from outrider.api.chat.template import ChatTemplate
 from outrider.api.constraints import Answer
 from outrider.api.reasoning import reasoning_of
-from outrider.api.schema.options import Options, ReasoningConfig, SamplingDefaults
-from outrider.api.schema.prompts import Chat, Message, Text
+from outrider.api.schema.options import ReasoningConfig, RequestOptions, SamplingDefaults
+from outrider.api.schema.prompts import Chat, Message, RawPrompt
 from outrider.cluster.requests.request import BeamSettings, Request
 from outrider.errors import InvalidRequestError, UnknownModelError
 from outrider.text.vocabulary import Vocabulary
@@ -39,11 +39,11 @@ class ServedModel:
         if name not in (None, self.name):
             raise UnknownModelError(f"model: {name!r} does not exist; this server has {self.name!r}")
 
-    def asked(self, text: str) -> Chat | Text:
+    def asked(self, text: str) -> Chat | RawPrompt:
         """As a user's message, if the model has a chat template."""
-        return Chat(messages=[Message(role="user", content=text)]) if self.template.source else Text(prompt=text)
+        return Chat(messages=[Message(role="user", content=text)]) if self.template.source else RawPrompt(prompt=text)
 
-    def tokenize(self, source: Chat | Text) -> list[int]:
+    def tokenize(self, source: Chat | RawPrompt) -> list[int]:
         return self._prompt(source, must_fit=False)[0]
 
     def detokenize(self, tokens: list[int], param: str = "tokens") -> str:
@@ -54,7 +54,11 @@ class ServedModel:
         return tokenizing.decode(self.tokenizer, tokens)
 
     def requests(
-        self, sources: Sequence[Chat | Text], options: Options, answer: Answer, default_max_tokens: int | None
+        self,
+        sources: Sequence[Chat | RawPrompt],
+        options: RequestOptions,
+        answer: Answer,
+        default_max_tokens: int | None,
     ) -> list[Request]:
         """Everything that could go wrong in a worker is refused here. The grammar is still to be added."""
         self.check_name(options.model)
@@ -115,7 +119,7 @@ class ServedModel:
             requests[index] = replace(common, prompt=tuple(prompt), max_tokens=max_tokens, settings=settings)
         return [requests[index] for index in range(len(sources))]
 
-    def _tokens_to_keep(self, options: Options, default_max_tokens: int | None) -> int | None:
+    def _tokens_to_keep(self, options: RequestOptions, default_max_tokens: int | None) -> int | None:
         """Of the end of a prompt."""
         if (keep := options.truncate_prompt_tokens) == 0:
             param = "truncate_prompt_tokens"
@@ -125,7 +129,7 @@ class ServedModel:
         output = max(default_max_tokens or 1, options.min_tokens) if options.max_tokens is None else options.max_tokens
         return max(self.max_model_len - output, 1)
 
-    def _max_tokens(self, source: Chat | Text, length: int, options: Options, default: int | None) -> int:
+    def _max_tokens(self, source: Chat | RawPrompt, length: int, options: RequestOptions, default: int | None) -> int:
         """After a prompt of `length` tokens."""
         room = self.max_model_len - length
         if not length:
@@ -138,7 +142,7 @@ class ServedModel:
             raise self._too_long("max_tokens", f"{length} of prompt and {options.max_tokens} of output are more")
         return options.max_tokens
 
-    def _sampling(self, options: Options, eos: Collection[int]) -> Sampling:
+    def _sampling(self, options: RequestOptions, eos: Collection[int]) -> Sampling:
         def setting(name: str, neutral: float) -> Any:
             candidates = (getattr(options, name), getattr(self.defaults, name), neutral)
             return next(value for value in candidates if value is not None)
@@ -162,7 +166,7 @@ class ServedModel:
             end_tokens={*eos, *options.stop_token_ids},
         )
 
-    def _external_draft(self, options: Options) -> ExternalDraft | None:
+    def _external_draft(self, options: RequestOptions) -> ExternalDraft | None:
         if options.prediction:
             tokens = self._encode(options.prediction.content, "prediction.content")
             draft = ExternalDraft(tokens=tokens)
@@ -183,7 +187,7 @@ class ServedModel:
             )
         return draft
 
-    def _prompt(self, source: Chat | Text, must_fit: bool) -> tuple[list[int], str]:
+    def _prompt(self, source: Chat | RawPrompt, must_fit: bool) -> tuple[list[int], str]:
         """The tokens, and the text that the model is to go on from."""
         if isinstance(source, Chat):
             tokenizing.check_characters(_length(source), "messages", self.max_model_len)  # before it is copied
@@ -216,12 +220,12 @@ class ServedModel:
         return tokenizing.too_long(param, self.max_model_len, detail)
 
 
-def _length(source: Chat | Text) -> int:
+def _length(source: Chat | RawPrompt) -> int:
     """In characters, or in token ids."""
     if isinstance(source, Chat):
         return sum(len(message.content or "") for message in source.messages)
     return len(source.prompt)
 
 
-def _param(source: Chat | Text) -> str:
+def _param(source: Chat | RawPrompt) -> str:
     return "messages" if isinstance(source, Chat) else "prompt"

@@ -30,14 +30,14 @@ def generate(prompt: str, raw: bool, **flags: Any) -> None:
 
 
 async def _generate(flags: dict[str, Any], prompt: str, raw: bool, fields: dict[str, Any]) -> None:
-    from outrider.api.schema.options import Options
-    from outrider.api.schema.prompts import Text
+    from outrider.api.schema.options import RequestOptions
+    from outrider.api.schema.prompts import RawPrompt
     from outrider.results import Chunk
     from outrider.startup.launch import launch
 
-    options = Options.parse(fields)
+    options = RequestOptions.parse(fields)
     async with launch(EngineConfig(**flags)) as engine:
-        source = Text(prompt=prompt) if raw else engine.model.asked(prompt)
+        source = RawPrompt(prompt=prompt) if raw else engine.model.asked(prompt)
         async for response in await engine.generate(source, options, default_max_tokens=256):
             click.secho(response.reasoning, nl=False, dim=True, err=True)
             click.echo(response.text, nl=False)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.grammars.source import GrammarError
-from outrider.text.phases import Kind, Phases, Place
+from outrider.text.phases import Kind, Phases, PhaseState
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Reasoning
 
@@ -34,7 +34,7 @@ class Guide:
         self._matcher = matcher
         self._place = self._phases.first
         self._unused_markup = frozenset() if rules.tool_markup else vocabulary.markup
-        self._undo: list[tuple[Place, int]] = []  # for each token: the place before it, and its matcher steps
+        self._undo: list[tuple[PhaseState, int]] = []  # for each token: the place before it, and its matcher steps
         self._crossing: dict[bytes, list[int]] = {}
         self._overdraft = 0.0
 

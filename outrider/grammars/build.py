@@ -25,7 +25,7 @@ _MAX_LARK_BYTES = 32 << 20
 _MAX_WARNINGS = 32
 
 
-class Builder:
+class GrammarBuilder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._tokenizer = LarkTokenizer(vocabulary)

@@ -66,7 +66,7 @@ _KEYWORDS = {keyword: (is_valid, form) for keywords, is_valid, form in _FORMS fo
 
 
 @dataclass(frozen=True)
-class Place:
+class Subschema:
     """A subschema, which its JSON pointer identifies."""
 
     pointer: str
@@ -85,12 +85,12 @@ class Place:
                 raise GrammarError(f"the keyword {keyword!r} at {self.pointer} is invalid: it must be {form}")
         return found
 
-    def child(self, *path: str | int) -> "Place":
+    def child(self, *path: str | int) -> "Subschema":
         pointer, schema = self.pointer, self.schema
         for step in path:
             pointer += "/" + str(step).replace("~", "~0").replace("/", "~1")
             schema = schema[step]
-        return Place(pointer, schema, _base(schema, self.base))
+        return Subschema(pointer, schema, _base(schema, self.base))
 
     @property
     def _is_object(self) -> bool:
@@ -116,11 +116,11 @@ def _base(schema: Any, outer: str) -> str:
     return _joined(outer, identifier)[0] if identifier else outer
 
 
-class Document:
+class SchemaDocument:
     def __init__(self, schema: Any) -> None:
-        self.root = Place("#", schema, _base(schema, _DEFAULT_BASE))
+        self.root = Subschema("#", schema, _base(schema, _DEFAULT_BASE))
 
-    def target(self, place: Place) -> Place | None:
+    def target(self, place: Subschema) -> Subschema | None:
         """What the place's `$ref` points to, or None if that is in another document."""
         reference = place.keywords["$ref"]
         uri, fragment = _joined(place.base, reference)
@@ -136,9 +136,9 @@ class Document:
         return target
 
     @cached_property
-    def _identified(self) -> dict[tuple[str, str], Place]:
+    def _identified(self) -> dict[tuple[str, str], Subschema]:
         """By URI and anchor."""
-        found: dict[tuple[str, str], Place] = {}
+        found: dict[tuple[str, str], Subschema] = {}
         for place in _objects(self.root):
             if identifier := _identifier(place.schema):
                 found.setdefault((place.base, _joined(place.base, identifier)[1]), place)
@@ -147,7 +147,7 @@ class Document:
         return found
 
 
-def _follow(place: Place, pointer: str) -> Place | None:
+def _follow(place: Subschema, pointer: str) -> Subschema | None:
     try:
         for step in pointer.split("/")[1:]:
             name = step.replace("~1", "/").replace("~0", "~")
@@ -157,7 +157,7 @@ def _follow(place: Place, pointer: str) -> Place | None:
     return place
 
 
-def _objects(place: Place) -> Iterator[Place]:
+def _objects(place: Subschema) -> Iterator[Subschema]:
     if isinstance(place.schema, dict):
         yield place
         for key in place.schema:

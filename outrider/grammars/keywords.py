@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from outrider.grammars.document import Place
+from outrider.grammars.document import Subschema
 from outrider.grammars.patterns import Pattern, PatternError, read_pattern
 from outrider.grammars.shapes import (
     KINDS,
@@ -25,7 +25,7 @@ from outrider.grammars.shapes import (
 from outrider.grammars.source import GrammarError
 from outrider.grammars.string_formats import FORMATS, LONGEST_HOSTNAME
 
-NodeOf = Callable[[Place], Node]
+NodeOf = Callable[[Subschema], Node]
 
 _LONGEST = 2**31  # no output has this many characters, items or keys
 _KEYWORDS = {
@@ -39,7 +39,7 @@ _KEYWORDS = {
 }
 
 
-def own_shapes(place: Place, node_of: NodeOf) -> list[Shape]:
+def own_shapes(place: Subschema, node_of: NodeOf) -> list[Shape]:
     keywords = place.keywords
     if "type" in keywords:
         types = keywords["type"] if isinstance(keywords["type"], list) else [keywords["type"]]
@@ -78,7 +78,7 @@ def with_gap(shapes: list[Shape], message: str) -> list[Shape]:
     return [replace(shape, gaps=(*shape.gaps, message)) for shape in shapes]
 
 
-def constant_shapes(place: Place, keyword: str) -> list[Shape]:
+def constant_shapes(place: Subschema, keyword: str) -> list[Shape]:
     """For `enum` or `const`. A constant array or object becomes a shape whose members are constants."""
     constants = place.keywords["enum"] if keyword == "enum" else [place.keywords["const"]]
     scalars: dict[str, list[Any]] = {}
@@ -92,7 +92,7 @@ def constant_shapes(place: Place, keyword: str) -> list[Shape]:
         if isinstance(value, list) and place.keywords.get("uniqueItems") and _has_repeats(value):
             continue
         members: dict[Any, Node] = {
-            key: (Place(f"{place.pointer}/{keyword}/{index}/{position}", {"const": member}),)
+            key: (Subschema(f"{place.pointer}/{keyword}/{index}/{position}", {"const": member}),)
             for position, (key, member) in enumerate(value.items() if isinstance(value, dict) else enumerate(value))
         }
         if isinstance(value, list):
@@ -108,7 +108,7 @@ def _has_repeats(items: list[Any]) -> bool:
     return len({json.dumps(item, sort_keys=True) for item in items}) < len(items)
 
 
-def _sizes(place: Place, unit: str) -> dict[str, Any]:
+def _sizes(place: Subschema, unit: str) -> dict[str, Any]:
     least, most = place.keywords.get(f"min{unit}", 0), place.keywords.get(f"max{unit}", _LONGEST)
     if least >= _LONGEST:
         raise GrammarError(gap(f"min{unit}", place.pointer, "no output can be that long"))
@@ -129,7 +129,7 @@ def _number(keywords: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _string(place: Place) -> dict[str, Any]:
+def _string(place: Subschema) -> dict[str, Any]:
     keywords = place.keywords
     sizes = _sizes(place, "Length")
     patterns: list[Pattern] = []
@@ -146,7 +146,7 @@ def _string(place: Place) -> dict[str, Any]:
     return sizes | {"patterns": tuple(patterns), "gaps": tuple(gaps)}
 
 
-def _array(place: Place, node_of: NodeOf) -> dict[str, Any]:
+def _array(place: Subschema, node_of: NodeOf) -> dict[str, Any]:
     keywords = place.keywords
     # Before 2020-12, a list under `items` is the prefix.
     prefix, rest = ("items", "additionalItems") if isinstance(keywords.get("items"), list) else ("prefixItems", "items")
@@ -161,7 +161,7 @@ def _array(place: Place, node_of: NodeOf) -> dict[str, Any]:
     return fields
 
 
-def _object(place: Place, node_of: NodeOf) -> dict[str, Any]:
+def _object(place: Subschema, node_of: NodeOf) -> dict[str, Any]:
     keywords = place.keywords
     properties = {name: node_of(place.child("properties", name)) for name in keywords.get("properties", ())}
     additional = node_of(place.child("additionalProperties")) if "additionalProperties" in keywords else None

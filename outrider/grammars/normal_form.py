@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from outrider.grammars.document import Document, Place
+from outrider.grammars.document import SchemaDocument, Subschema
 from outrider.grammars.keywords import constant_shapes, own_shapes, with_gap
 from outrider.grammars.shapes import (
     ANYTHING,
@@ -33,15 +33,15 @@ _LOOKAHEAD = 3  # levels into required members, when looking for a contradiction
 
 class NormalForm:
     def __init__(self, schema: Any) -> None:
-        self._document = Document(schema)
+        self._document = SchemaDocument(schema)
         self._shapes: dict[Node, list[Shape]] = {}
         self._reading: set[Node] = set()
         self._looking_ahead = 0
         self._contradictory: dict[tuple[Node, int], bool] = {}
-        self._everything = own_shapes(Place("true", True), self.node_of)
+        self._everything = own_shapes(Subschema("true", True), self.node_of)
         self.root = self.node_of(self._document.root)
 
-    def node_of(self, place: Place) -> Node:
+    def node_of(self, place: Subschema) -> Node:
         """A reference gives the node of its target, so that both share one rule of the grammar."""
         followed = {place}
         while place.keywords.keys() == {"$ref"} and (target := self._document.target(place)):
@@ -140,7 +140,7 @@ class NormalForm:
                 return with_gap(shapes, gap(keyword, pointer, TOO_MANY_CASES))
         return combined
 
-    def _applied(self, place: Place) -> Iterator[tuple[str, list[Shape]]]:
+    def _applied(self, place: Subschema) -> Iterator[tuple[str, list[Shape]]]:
         """Each keyword that applies further schemas to the same value, and what it allows."""
         keywords, pointer = place.keywords, place.pointer
 
@@ -215,13 +215,13 @@ class NormalForm:
         tags: dict[str | None, set[Any]] = {}
         for key in shape.required:
             for place in shape.node_of(key):
-                if isinstance(place, Place) and (given := place.keywords.keys() & {"const", "enum"}):
+                if isinstance(place, Subschema) and (given := place.keywords.keys() & {"const", "enum"}):
                     constants = constant_shapes(place, min(given))
                     if all(constant.values is not None for constant in constants):
                         tags[key] = {value for constant in constants for value in constant.values or ()}
         return tags
 
-    def _with_unevaluated(self, shape: Shape, place: Place) -> Shape:
+    def _with_unevaluated(self, shape: Shape, place: Subschema) -> Shape:
         """The shape has met all that applies to the value at this place, so it knows what has been evaluated."""
         if shape.kind == "array" and "unevaluatedItems" in place.keywords and shape.items is None:
             return replace(shape, items=self.node_of(place.child("unevaluatedItems")))
@@ -241,7 +241,7 @@ class _CircularError(GrammarError):
     pass
 
 
-def _circular(term: Place | Negation) -> GrammarError:
+def _circular(term: Subschema | Negation) -> GrammarError:
     return _CircularError(f"the schema at {term.pointer} is defined by itself, through '$ref'")
 
 

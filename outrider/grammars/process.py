@@ -10,7 +10,7 @@ import traceback
 
 import psutil
 
-from outrider.grammars.build import Builder
+from outrider.grammars.build import GrammarBuilder
 from outrider.grammars.compiler import HEADER, Outcome
 from outrider.grammars.source import MAX_MESSAGE, GrammarError, GrammarSource
 
@@ -30,7 +30,7 @@ def _write(outcome: Outcome, payload: bytes) -> None:
 
 
 def main(seconds: float) -> None:
-    builder = Builder(pickle.loads(_read()))
+    builder = GrammarBuilder(pickle.loads(_read()))
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
-from outrider.grammars.document import Place
+from outrider.grammars.document import Subschema
 from outrider.grammars.patterns import Pattern
 
 _T = TypeVar("_T")
@@ -24,11 +24,11 @@ class Negation:
     pointer: str
 
 
-Node = tuple[Place | Negation, ...]
+Node = tuple[Subschema | Negation, ...]
 """The values that are valid for all of these. Nodes are read only when needed, so schemas may be recursive."""
 
 ANYTHING: Node = ()
-NOTHING: Node = (Place("false", False),)
+NOTHING: Node = (Subschema("false", False),)
 
 
 def both(*nodes: Node) -> Node:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from outrider.grammars import orders
 from outrider.grammars.cases import Cases, string_regex
-from outrider.grammars.document import Place
+from outrider.grammars.document import Subschema
 from outrider.grammars.lark import Lark, quoted, repeated
 from outrider.grammars.notation import JsonNotation, QuotedNotation
 from outrider.grammars.numbers import StepError, constant_texts, multiples_rule, number_terminal
@@ -81,7 +81,9 @@ class ValueRules:
             self.note(*(gap for case in self.cases.of(shape.key_names) if case.kind == "string" for gap in case.gaps))
         for key in shape.listed:
             match shape.node_of(key):
-                case [Place() as place] if place.schema and "not" not in place.keywords and not self.cases.of((place,)):
+                case [Subschema() as place] if (
+                    place.schema and "not" not in place.keywords and not self.cases.of((place,))
+                ):
                     self.omissions[f"the schema at {place.pointer} allows no value, so it is never written"] = None
         if shape.max_size == 0 or not (members.listed or members.others):
             return None

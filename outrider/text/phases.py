@@ -28,7 +28,7 @@ class Kind(enum.Enum):
 Segment = tuple[Kind, bytes]
 
 
-class Place(NamedTuple):
+class PhaseState(NamedTuple):
     phase: Phase.ValueType
     held: bytes = b""  # text that may yet become a marker
     spent: int = 0  # thinking tokens
@@ -46,7 +46,7 @@ def overlap(text: AnyStr, starts: Collection[AnyStr]) -> int:
 
 class Phases:
     def __init__(self, rules: Reasoning) -> None:
-        self.first = Place(rules.first_phase)
+        self.first = PhaseState(rules.first_phase)
         self.start, self.end, self._separator = rules.start, rules.end, rules.separator
         self.tags, self._kept_tags = list(rules.answer_tags), list(rules.kept_tags)
         self.budget = rules.budget if rules.HasField("budget") else None
@@ -61,29 +61,29 @@ class Phases:
             PHASE_TAG: tags,
         }
 
-    def is_closing(self, place: Place) -> bool:
+    def is_closing(self, place: PhaseState) -> bool:
         return place.phase == PHASE_THINKING and self.budget is not None and place.spent >= self.budget
 
-    def may_answer(self, place: Place) -> bool:
+    def may_answer(self, place: PhaseState) -> bool:
         """Whether the next token can be the answer's."""
         return place.phase == PHASE_ANSWER or (place.phase == PHASE_OPENING and not self._always_tagged)
 
-    def expected(self, place: Place) -> list[bytes]:
+    def expected(self, place: PhaseState) -> list[bytes]:
         """What is left of each marker that is looked for next."""
         literals = [self.end] if self.is_closing(place) else list(self._choices.get(place.phase, ()))
         return [literal[len(place.held) :] for literal in literals if literal.startswith(place.held)]
 
-    def owed(self, place: Place) -> list[bytes]:
+    def owed(self, place: PhaseState) -> list[bytes]:
         """The texts of which one must come next, if any must."""
         return [] if self.may_answer(place) else self.expected(place)
 
-    def unclaimed(self, place: Place) -> list[Segment]:
+    def unclaimed(self, place: PhaseState) -> list[Segment]:
         """What the held text turns out to be if the output ends here."""
         if self.may_answer(place):
             return [(Kind.ANSWER, place.held)]
         return [(Kind.MARKER if self.owed(place) else Kind.REASONING, place.held)]
 
-    def advance(self, place: Place, piece: bytes) -> tuple[Place, list[Segment]] | None:
+    def advance(self, place: PhaseState, piece: bytes) -> tuple[PhaseState, list[Segment]] | None:
         """Take one token's text. None if the phases do not allow it."""
         if not piece and self.owed(place):
             return None
@@ -97,7 +97,7 @@ class Phases:
                 return place, segments
         return place, [*segments, (Kind.ANSWER, piece)]
 
-    def _think(self, place: Place, piece: bytes, segments: list[Segment]) -> tuple[Place, bytes] | None:
+    def _think(self, place: PhaseState, piece: bytes, segments: list[Segment]) -> tuple[PhaseState, bytes] | None:
         text = place.held + piece
         found = text.find(self.end)
         cut = found if found >= 0 else len(text) - overlap(text, [self.end])
@@ -108,17 +108,17 @@ class Phases:
         if piece and cut <= len(place.held):
             held_tokens = 1 + (place.held_tokens if cut == 0 else 0)
         if found < 0:
-            return Place(PHASE_THINKING, text[cut:], place.spent + 1, held_tokens), b""
+            return PhaseState(PHASE_THINKING, text[cut:], place.spent + 1, held_tokens), b""
         segments.append((Kind.MARKER, self.end))
         following = (PHASE_BOUNDARY if self._separator else PHASE_TAG) if self.tags else PHASE_ANSWER
-        return Place(following, spent=place.spent + 1 - held_tokens), text[found + len(self.end) :]
+        return PhaseState(following, spent=place.spent + 1 - held_tokens), text[found + len(self.end) :]
 
-    def _match(self, place: Place, piece: bytes, segments: list[Segment]) -> tuple[Place, bytes] | None:
+    def _match(self, place: PhaseState, piece: bytes, segments: list[Segment]) -> tuple[PhaseState, bytes] | None:
         literals, text = self._choices[place.phase], place.held + piece
         for literal, following in literals.items():
             if text.startswith(literal):
                 segments.append((Kind.ANSWER if literal in self._kept_tags else Kind.MARKER, literal))
-                return Place(following, spent=place.spent), text[len(literal) :]
+                return PhaseState(following, spent=place.spent), text[len(literal) :]
         if any(literal.startswith(text) for literal in literals):
             return place._replace(held=text), b""
-        return (Place(PHASE_ANSWER), text) if self.may_answer(place) else None
+        return (PhaseState(PHASE_ANSWER), text) if self.may_answer(place) else None

@@ -7,7 +7,7 @@ import pytest
 
 from outrider.decoding.guide import Guide
 from outrider.decoding.matchers import Matchers
-from outrider.grammars.build import Builder
+from outrider.grammars.build import GrammarBuilder
 from outrider.grammars.source import GrammarSource
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import PHASE_OPENING, PHASE_THINKING, Reasoning
@@ -110,7 +110,9 @@ def test_masks_agree_with_the_phases_for_tokens_that_cross_them(seed):
     rules.first_phase = PHASE_OPENING if opening else PHASE_THINKING
     rules.always_tagged = bool(tags) and rng.random() < 0.5
     rules.leads.extend(rng.choice([[], [b"\n"]]))
-    grammar = Builder(vocabulary).build(GrammarSource(structure={"type": "regex", "pattern": "<?[12]{1,4}"})).grammar
+    grammar = (
+        GrammarBuilder(vocabulary).build(GrammarSource(structure={"type": "regex", "pattern": "<?[12]{1,4}"})).grammar
+    )
     guide, tokens = Guide(vocabulary, rules, Matchers(vocabulary).start(grammar)), []
     while not guide.ended:
         allowed = guide.mask()

@@ -54,14 +54,14 @@ def scripted(monkeypatch):
     program = """
 import os, signal, sys, types
 from outrider.grammars.source import CompiledGrammar, Grammar
-class Builder:
+class GrammarBuilder:
     def __init__(self, vocabulary): pass
     def prepare(self, source): pass
     def build(self, source):
         if sys.argv[1] == "bug": raise KeyError("a user's text")
         if sys.argv[1] != "fine": os.kill(os.getpid(), getattr(signal, sys.argv[1]))
         return CompiledGrammar(Grammar())
-sys.modules["outrider.grammars.build"] = types.SimpleNamespace(Builder=Builder)
+sys.modules["outrider.grammars.build"] = types.SimpleNamespace(GrammarBuilder=GrammarBuilder)
 from outrider.grammars.process import main
 main(10)
 """
@@ -108,7 +108,7 @@ async def test_a_grammar_that_crashes_two_processes_is_to_blame(compiler, script
 def test_a_grammar_that_is_slow_at_every_token_is_refused(monkeypatch):
     monkeypatch.setattr(build, "_MASK_SECONDS", -1)
     with pytest.raises(GrammarError, match="too slow"):
-        build.Builder(BYTES).build(GrammarSource.decode(regex("a+")))
+        build.GrammarBuilder(BYTES).build(GrammarSource.decode(regex("a+")))
 
 
 async def test_a_grammar_that_turns_slow_fails_alone(target, monkeypatch):

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from outrider.decoding.matchers import Matchers
-from outrider.grammars.build import Builder
+from outrider.grammars.build import GrammarBuilder
 from outrider.grammars.source import GrammarSource, SchemaRule
 from outrider.text.vocabulary import Vocabulary
 
@@ -20,7 +20,7 @@ class Grammars:
 
     def __init__(self, vocabulary=BYTES):
         self.vocabulary = vocabulary
-        self._builder, self._matchers, self._count = Builder(vocabulary), Matchers(vocabulary), 0
+        self._builder, self._matchers, self._count = GrammarBuilder(vocabulary), Matchers(vocabulary), 0
 
     def compile(self, source):
         compiled = self._builder.build(GrammarSource.decode(source.encode("grammar")))

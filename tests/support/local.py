@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import torch
 
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.cluster.worker_client import Deadlines
 from outrider.config import EngineConfig
-from outrider.grammars.build import Builder
+from outrider.grammars.build import GrammarBuilder
 from outrider.grammars.source import GrammarSource
 from outrider.kernels.cpu import CpuKernels
 from outrider.kernels.layout import RowLayout, Span
@@ -123,8 +123,8 @@ class LocalEngine:
         """`prompt` may be a list of messages."""
         is_chat = isinstance(prompt[0], dict)
         chat = {name: fields.pop(name) for name in list(fields) if name in Chat.model_fields}
-        source = Chat.parse({"messages": prompt} | chat) if is_chat else Text(prompt=prompt)
-        return await self.engine.generate(source, Options.parse({"temperature": 0} | fields))
+        source = Chat.parse({"messages": prompt} | chat) if is_chat else RawPrompt(prompt=prompt)
+        return await self.engine.generate(source, RequestOptions.parse({"temperature": 0} | fields))
 
     async def complete(self, prompt, **fields):
         return await finish(await self.start(prompt, **fields))
@@ -153,7 +153,7 @@ class InlineCompiler:
     """The real builder, without the seconds that a compiler's process takes to start."""
 
     def __init__(self, vocabulary):
-        self.builder = Builder(vocabulary)
+        self.builder = GrammarBuilder(vocabulary)
 
     async def compile(self, source, param):
         compiled = self.builder.build(GrammarSource.decode(source))

@@ -12,7 +12,7 @@ from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http.anthropic.routes import messages_routes
 from outrider.api.http.errors import NOT_FOUND
-from outrider.api.http.exchange import Job, generate, json_response
+from outrider.api.http.exchange import ParsedRequest, generate, json_response
 from outrider.api.http.json_writer import LazyList
 from outrider.api.http.middleware import Guarded, refuse
 from outrider.api.http.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeChat, TokenizeText
@@ -38,17 +38,19 @@ def create_app(slot: EngineSlot, guard: Guard) -> Guarded:
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        def parse(fields: Any) -> Job:
+        def parse(fields: Any) -> ParsedRequest:
             body = ChatBody.parse(fields)
-            return Job([body], body, partial(ChatReply, body, slot.get().model))
+            return ParsedRequest([body], body, partial(ChatReply, body, slot.get().model))
 
         return await generate(http, slot.get(), parse)
 
     @app.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        def parse(fields: Any) -> Job:
+        def parse(fields: Any) -> ParsedRequest:
             body = CompletionBody.parse(fields)
-            return Job(body.sources, body, partial(CompletionReply, body, slot.get().model), _COMPLETION_MAX_TOKENS)
+            return ParsedRequest(
+                body.sources, body, partial(CompletionReply, body, slot.get().model), _COMPLETION_MAX_TOKENS
+            )
 
         return await generate(http, slot.get(), parse)
 

@@ -17,7 +17,7 @@ from outrider.api.http.openai.bodies import Body
 from outrider.api.http.openai.replies import Json
 from outrider.api.http.protocol import HttpProtocol
 from outrider.api.http.receiving import received
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.errors import InvalidRequestError, RequestError
 
 _CHUNK_CHARACTERS = 256 << 10  # a longer reply is sent in chunks, as the client takes them
@@ -32,24 +32,24 @@ class Writer(Protocol):
     def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]: ...
 
 
-class Job(NamedTuple):
+class ParsedRequest(NamedTuple):
     """What a body asks for."""
 
-    sources: Sequence[Chat | Text]
+    sources: Sequence[Chat | RawPrompt]
     body: Body
     make_writer: Callable[[], Writer]  # what it echoes can be large, so it is made only for a request that is taken
     default_max_tokens: int | None = None
     own_names: Mapping[str, str] = {}  # as `renaming` takes them
 
 
-async def generate(http: Request, engine: Engine, parse: Callable[[Any], Job]) -> Response:
+async def generate(http: Request, engine: Engine, parse: Callable[[Any], ParsedRequest]) -> Response:
     """`parse` runs in a thread."""
     async with received(http, engine, parse, queues=True) as (job, size):
         generations, writer = await start(http, engine, job, size)
     return await respond(http, generations, writer, job.body.stream)
 
 
-async def start(http: Request, engine: Engine, job: Job, size: int) -> tuple[list[Generation], Writer]:
+async def start(http: Request, engine: Engine, job: ParsedRequest, size: int) -> tuple[list[Generation], Writer]:
     with renaming(job.own_names):
         generations = await engine.generate_each(
             job.sources, job.body, job.default_max_tokens, http.state.request_id, size

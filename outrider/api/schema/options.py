@@ -74,7 +74,7 @@ class SamplingDefaults(Schema):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
 
 
-class Options(SamplingDefaults):
+class RequestOptions(SamplingDefaults):
     EQUIVALENTS: ClassVar[dict[str, str]] = {
         **dict.fromkeys(["guided_json", "json_schema", "format"], "structured_outputs.json"),
         **dict.fromkeys(["guided_regex", "regex"], "structured_outputs.regex"),

@@ -61,7 +61,7 @@ class FunctionCall(Echoed):
     arguments: str = "{}"
 
 
-class ToolCall(Echoed):
+class MessageToolCall(Echoed):
     INERT = frozenset({"index"})
     UNSUPPORTED: ClassVar[Refusals] = {"custom": _ONLY_FUNCTIONS}
 
@@ -86,7 +86,7 @@ class Message(Echoed):
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
+    tool_calls: list[MessageToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
 
     @field_validator("role", mode="before")
@@ -211,7 +211,7 @@ def is_prompt(prompt: Any) -> bool:
     return isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})
 
 
-class Text(Schema):
+class RawPrompt(Schema):
     prompt: SkipValidation[str | list[int]]  # checked below, without a copy of each id
     add_special_tokens: bool = True
 

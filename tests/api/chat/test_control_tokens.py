@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from outrider.api.chat.control_tokens import AliasEncoder
 from outrider.api.chat.template import ChatTemplate
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.config import EngineConfig
 from outrider.errors import InvalidRequestError, StartupError
 from outrider.startup.model_setup import ModelSetup
@@ -254,5 +254,5 @@ def test_raw_prompts_and_the_flag_keep_the_old_way(target):
     assert guarded.tokenize(chat).count(tiny.EOS) == 1
     assert guarded.detokenize(guarded.tokenize(chat)) == allowing.detokenize(allowing.tokenize(chat))
     assert allowing.tokenize(chat) == by_transformers(tiny.tokenizer(), messages)
-    assert guarded.tokenize(Text(prompt="<|end|>")) == [tiny.EOS]
+    assert guarded.tokenize(RawPrompt(prompt="<|end|>")) == [tiny.EOS]
     assert guarded.fingerprint != allowing.fingerprint

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from outrider.api.constraints import Answer
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Chat, Text
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.cluster.requests.output_text import OutputText
 from outrider.cluster.requests.request import Request
 from outrider.config import EngineConfig
@@ -26,20 +26,20 @@ def test_a_prompt_is_cut_to_its_last_tokens(target):
     model = ModelSetup.open(EngineConfig(model=target)).served(100, "")
 
     def prompt(source, keep, default=None, **fields):
-        options = Options.parse({"truncate_prompt_tokens": keep} | fields)
+        options = RequestOptions.parse({"truncate_prompt_tokens": keep} | fields)
         return list(model.requests([source], options, Answer(), default)[0].prompt)
 
     long = "the rider <|start|> rides " * 2000
-    for source in (Text(prompt=long), Text(prompt=[*range(300)]), Chat.parse({"messages": [user(long)]})):
+    for source in (RawPrompt(prompt=long), RawPrompt(prompt=[*range(300)]), Chat.parse({"messages": [user(long)]})):
         whole = model.tokenize(source)
         assert prompt(source, 7) == whole[-7:]
         assert prompt(source, -1, max_tokens=30) == whole[-70:]
         assert prompt(source, -1, default=16) == whole[-84:]
         assert prompt(source, -1) == whole[-99:]
-    assert prompt(Text(prompt=[5, 6]), 7) == [5, 6]
+    assert prompt(RawPrompt(prompt=[5, 6]), 7) == [5, 6]
     for text, keep, words in ((long, 0, "at least 1"), (long, 101, "context length"), (long * 30, 7, "characters")):
         with pytest.raises(InvalidRequestError, match=words):
-            prompt(Text(prompt=text), keep)
+            prompt(RawPrompt(prompt=text), keep)
 
 
 def written(tokens, settings=None, **fields):

@@ -106,7 +106,9 @@ async def test_salts_and_keys_keep_callers_apart(api):
     assert await create(api, previous_response_id=response.id, extra_body={"cache_salt": "mine"})
 
     store = ResponseStore()
-    mine, respelled, theirs = (history.History.of(store, key, None) for key in ("Bearer a", "bearer  a", "Bearer b"))
+    mine, respelled, theirs = (
+        history.ResponseHistory.of(store, key, None) for key in ("Bearer a", "bearer  a", "Bearer b")
+    )
     assert mine.owner == respelled.owner != theirs.owner
 
 

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import Text
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import RawPrompt
 from tests.support.local import finish, intercept, local_engine, random_tokens, until
 
 DRAFTING = {"max_tokens": 6, "ignore_eos": True, "speculation": {"draft_len": 2}}
@@ -59,7 +59,10 @@ async def test_a_list_keeps_its_priority_from_one_prompt_to_the_next(target, pri
         started = [await local.start([2], max_tokens=2, priority=9)]
         await until(lambda: calls)
         started += [await local.start([token], max_tokens=2, priority=each) for token, each in [(4, 1), (3, 0)]]
-        prompts, options = [Text(prompt=[token]) for token in (7, 8, 9)], Options(max_tokens=2, priority=priority)
+        prompts, options = (
+            [RawPrompt(prompt=[token]) for token in (7, 8, 9)],
+            RequestOptions(max_tokens=2, priority=priority),
+        )
         started += await local.engine.generate_each(prompts, options, None, "-", 0)
         thaw.set()
         await asyncio.gather(*map(finish, started))

@@ -18,11 +18,11 @@ def signature(omitted_thinking: str = "") -> str:
     return _SIGNATURE + base64.b64encode(omitted_thinking.encode()).decode()
 
 
-class Tool(Schema):
+class AnthropicTool(Schema):
     name: str = ""
 
 
-class CustomTool(Tool):
+class ClientTool(AnthropicTool):
     INERT = frozenset({"type", "cache_control", "eager_input_streaming", "allowed_callers"})
     EQUIVALENTS: ClassVar[dict[str, str]] = {"parameters": "input_schema", "function": "name and input_schema"}
 
@@ -40,18 +40,18 @@ class CustomTool(Tool):
         return {"type": "function", "function": fields | {"strict": self.strict}}
 
 
-class BuiltInTool(Tool, Echoed):
+class AnthropicBuiltInTool(AnthropicTool, Echoed):
     """One that Anthropic's servers run, or that only Anthropic's models know how to call."""
 
     type: str
 
 
-def _tool_kind(tool: Json) -> type[Tool]:
+def _tool_kind(tool: Json) -> type[AnthropicTool]:
     is_custom = tool.get("type") in (None, "custom", "function") or "input_schema" in tool
-    return CustomTool if is_custom else BuiltInTool
+    return ClientTool if is_custom else AnthropicBuiltInTool
 
 
-AnyTool = Annotated[Tool, one_of(_tool_kind)]
+AnyTool = Annotated[AnthropicTool, one_of(_tool_kind)]
 
 
 class Block(Echoed):
@@ -76,7 +76,7 @@ def _text_as_block(content: object) -> object:
 Blocks = Annotated[list[Annotated[Block, one_of(_block_kind)]], Field(fail_fast=True), BeforeValidator(_text_as_block)]
 
 
-class Text(Block):
+class TextBlock(Block):
     text: str
 
     def as_text(self) -> str:
@@ -89,7 +89,7 @@ def _document_text(source: Any) -> object:
     return source.get("data" if source["type"] == "text" else "content")
 
 
-class Document(Block):
+class DocumentBlock(Block):
     source: Annotated[Content, BeforeValidator(_document_text)]
     title: str = ""
     context: str = ""
@@ -98,7 +98,7 @@ class Document(Block):
         return "\n".join(filter(None, [self.title, self.context, self.source]))
 
 
-class SearchResult(Block):
+class SearchResultBlock(Block):
     title: str
     source: str
     content: Content
@@ -107,7 +107,7 @@ class SearchResult(Block):
         return "\n".join([self.title, self.source, self.content])
 
 
-class Thinking(Block):
+class ThinkingBlock(Block):
     thinking: str = ""
     signature: str = ""
 
@@ -118,7 +118,7 @@ class Thinking(Block):
         return base64.b64decode(self.signature.removeprefix(_SIGNATURE), validate=True).decode()
 
 
-class ToolUse(Block):
+class ToolUseBlock(Block):
     id: str
     name: str
     input: JsonObject
@@ -128,7 +128,7 @@ class ToolUse(Block):
         return {"id": self.id, "function": {"name": self.name, "arguments": arguments}}
 
 
-class ToolReference(Block):
+class ToolReferenceBlock(Block):
     """In the result of a client's search for tools. It makes a deferred tool available."""
 
     tool_name: str
@@ -138,12 +138,12 @@ class ToolReference(Block):
 
 
 def _result_kind(block: Json) -> type[Block]:
-    if (kind := _block_kind(block)) not in (Text, Document, SearchResult, ToolReference):
+    if (kind := _block_kind(block)) not in (TextBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock):
         raise ValueError("a result may hold only text, documents, search results and references to tools")
     return kind
 
 
-class ToolResult(Block):
+class ToolResultBlock(Block):
     EQUIVALENTS = NAMES_FOR_CONTENT
 
     tool_use_id: str
@@ -161,20 +161,20 @@ class ChangedTool(Schema):
     definition: AnyTool | None = None
 
 
-class ToolChange(Block):
+class ToolChangeBlock(Block):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
 
 _BLOCKS: dict[str, type[Block]] = {
-    "text": Text,
-    "document": Document,
-    "search_result": SearchResult,
-    "thinking": Thinking,
-    "redacted_thinking": Thinking,  # which only Anthropic's servers can read
-    "tool_use": ToolUse,
-    "tool_result": ToolResult,
-    "tool_reference": ToolReference,
-    "tool_addition": ToolChange,
-    "tool_removal": ToolChange,
+    "text": TextBlock,
+    "document": DocumentBlock,
+    "search_result": SearchResultBlock,
+    "thinking": ThinkingBlock,
+    "redacted_thinking": ThinkingBlock,  # which only Anthropic's servers can read
+    "tool_use": ToolUseBlock,
+    "tool_result": ToolResultBlock,
+    "tool_reference": ToolReferenceBlock,
+    "tool_addition": ToolChangeBlock,
+    "tool_removal": ToolChangeBlock,
 }

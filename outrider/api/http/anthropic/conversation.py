@@ -7,23 +7,23 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from outrider.api.http.anthropic.blocks import (
+    AnthropicBuiltInTool,
+    AnthropicTool,
     Block,
     Blocks,
-    BuiltInTool,
-    CustomTool,
-    Thinking,
-    Tool,
-    ToolChange,
-    ToolReference,
-    ToolResult,
-    ToolUse,
+    ClientTool,
+    ThinkingBlock,
+    ToolChangeBlock,
+    ToolReferenceBlock,
+    ToolResultBlock,
+    ToolUseBlock,
 )
 from outrider.api.http.openai.replies import Json
 from outrider.api.schema.base import Echoed, FieldError, Refusals, Schema, Unsupported
 from outrider.api.schema.prompts import Effort
 from outrider.errors import InvalidRequestError
 
-_ROLE_OF = {Thinking: "assistant", ToolUse: "assistant", ToolResult: "user"}
+_ROLE_OF = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user"}
 
 
 class TurnConfig(Schema):
@@ -66,7 +66,7 @@ def chat_messages(turns: Sequence[Turn]) -> list[Json]:
 
 def _user_messages(blocks: Sequence[Block]) -> Iterator[Json]:
     """Results come first, since templates want them straight after their calls."""
-    results = [block for block in blocks if isinstance(block, ToolResult)]
+    results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     for result in results:
         content = f"Error: {_text(result.content)}" if result.is_error else _text(result.content)
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
@@ -76,10 +76,10 @@ def _user_messages(blocks: Sequence[Block]) -> Iterator[Json]:
 
 def _assistant_message(blocks: Sequence[Block]) -> Json:
     try:
-        reasoning = "\n".join(filter(None, (block.reasoning for block in blocks if isinstance(block, Thinking))))
+        reasoning = "\n".join(filter(None, (block.reasoning for block in blocks if isinstance(block, ThinkingBlock))))
     except ValueError:
         raise InvalidRequestError("messages: the signature of a thinking block is damaged", "messages") from None
-    calls = [block.as_chat() for block in blocks if isinstance(block, ToolUse)]
+    calls = [block.as_chat() for block in blocks if isinstance(block, ToolUseBlock)]
     return {"role": "assistant", "content": _text(blocks), "reasoning": reasoning or None, "tool_calls": calls}
 
 
@@ -87,23 +87,27 @@ def _text(blocks: Iterable[Block]) -> str:
     return "\n".join(text for block in blocks if (text := block.as_text()) is not None)
 
 
-def available_tools(declared: Sequence[Tool], turns: Sequence[Turn], chosen: str | None) -> list[Tool]:
+def available_tools(
+    declared: Sequence[AnthropicTool], turns: Sequence[Turn], chosen: str | None
+) -> list[AnthropicTool]:
     """Those that the model can use now. A deferred tool waits until the conversation or `tool_choice` names it."""
-    added: dict[str, Tool] = {}
+    added: dict[str, AnthropicTool] = {}
     available: dict[str, bool] = {}
     for block in (block for turn in turns for block in turn.content):
-        if isinstance(block, ToolChange):
+        if isinstance(block, ToolChangeBlock):
             if definition := block.tool.definition:
                 added[definition.name] = definition
             available[definition.name if definition else block.tool.name] = block.type == "tool_addition"
-        for part in block.content if isinstance(block, ToolResult) else [block]:
-            if isinstance(part, ToolReference):
+        for part in block.content if isinstance(block, ToolResultBlock) else [block]:
+            if isinstance(part, ToolReferenceBlock):
                 available[part.tool_name] = True
     # With Anthropic's own search left out, nothing would ever find a deferred tool.
-    unsearchable = any(isinstance(tool, BuiltInTool) and tool.type.startswith("tool_search") for tool in declared)
+    unsearchable = any(
+        isinstance(tool, AnthropicBuiltInTool) and tool.type.startswith("tool_search") for tool in declared
+    )
 
-    def is_available(tool: Tool) -> bool:
-        waits = isinstance(tool, CustomTool) and tool.defer_loading and not unsearchable and tool.name != chosen
+    def is_available(tool: AnthropicTool) -> bool:
+        waits = isinstance(tool, ClientTool) and tool.defer_loading and not unsearchable and tool.name != chosen
         return available.get(tool.name, not waits)
 
     return list(filter(is_available, [*(tool for tool in declared if tool.name not in added), *added.values()]))

@@ -6,7 +6,14 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from outrider.api.chat.traits import thinking
-from outrider.api.http.anthropic.blocks import AnyTool, Blocks, BuiltInTool, CustomTool, Text, Tool
+from outrider.api.http.anthropic.blocks import (
+    AnthropicBuiltInTool,
+    AnthropicTool,
+    AnyTool,
+    Blocks,
+    ClientTool,
+    TextBlock,
+)
 from outrider.api.http.anthropic.conversation import Turn, TurnConfig, available_tools, chat_messages
 from outrider.api.http.errors import THREAD_NOT_FOUND
 from outrider.api.http.openai.bodies import ONE_PLAIN_CHOICE, Body, TranslatedChat, left_out
@@ -107,7 +114,7 @@ class CountBody(Body):
     @field_validator("system")
     @classmethod
     def _only_text(cls, blocks: Blocks) -> Blocks:
-        if not all(isinstance(block, Text) for block in blocks):
+        if not all(isinstance(block, TextBlock) for block in blocks):
             raise ValueError("may hold only blocks of type text")
         return blocks
 
@@ -117,7 +124,7 @@ class CountBody(Body):
 
     @property
     def warnings(self) -> list[str]:
-        warnings = left_out(tool.type for tool in self._tools if isinstance(tool, BuiltInTool))
+        warnings = left_out(tool.type for tool in self._tools if isinstance(tool, AnthropicBuiltInTool))
         if not self.context_management.asks_for_nothing:
             warnings.append("context_management: has no effect; the conversation is served as it was sent")
         if self.output_config.task_budget:
@@ -134,7 +141,7 @@ class CountBody(Body):
             "continue_final_message": bool(messages) and _is_prefill(messages[-1]),
             "max_tokens": 0 if self.max_tokens == 0 else None,
             "stop": [*self.stop, *self.stop_sequences],
-            "tools": [tool.as_chat() for tool in self._tools if isinstance(tool, CustomTool)],
+            "tools": [tool.as_chat() for tool in self._tools if isinstance(tool, ClientTool)],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
         }
@@ -144,7 +151,7 @@ class CountBody(Body):
         return TranslatedChat.of(self, fields)
 
     @cached_property
-    def _tools(self) -> list[Tool]:
+    def _tools(self) -> list[AnthropicTool]:
         return available_tools(self.tools, self.messages, self.tool_choice.name)
 
     def _messages(self) -> list[Json]:

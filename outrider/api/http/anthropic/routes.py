@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from outrider.api.engine import EngineSlot
 from outrider.api.http.anthropic.reply import MessagesReply
 from outrider.api.http.anthropic.request import OWN_NAMES, CountBody, MessagesBody
-from outrider.api.http.exchange import Job, generate
+from outrider.api.http.exchange import ParsedRequest, generate
 from outrider.api.http.openai.replies import Json
 from outrider.api.http.receiving import received
 
@@ -18,10 +18,12 @@ def messages_routes(slot: EngineSlot) -> APIRouter:
 
     @routes.post("/v1/messages")
     async def create(http: Request) -> Response:
-        def parse(fields: Any) -> Job:
+        def parse(fields: Any) -> ParsedRequest:
             body = MessagesBody.parse(fields)
             chat = body.as_chat()
-            return Job([chat], chat, partial(MessagesReply, body, slot.get().model), body.max_tokens, OWN_NAMES)
+            return ParsedRequest(
+                [chat], chat, partial(MessagesReply, body, slot.get().model), body.max_tokens, OWN_NAMES
+            )
 
         return await generate(http, slot.get(), parse)
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from outrider.api.schema.base import Refusals, Schema, Unsupported
-from outrider.api.schema.options import Options
-from outrider.api.schema.prompts import NO_TOOLS, ONLY_TEXT, Chat, Text, is_prompt
+from outrider.api.schema.options import RequestOptions
+from outrider.api.schema.prompts import NO_TOOLS, ONLY_TEXT, Chat, RawPrompt, is_prompt
 
 MAX_PROMPTS = 512
 BOOKKEEPING = frozenset(
@@ -39,7 +39,7 @@ class StreamOptions(Schema):
     include_usage: bool = False
 
 
-class Body(Options):
+class Body(RequestOptions):
     INERT = BOOKKEEPING
 
     stream: bool = False
@@ -109,8 +109,8 @@ class CompletionBody(Body):
     echo: bool = False
 
     @property
-    def sources(self) -> list[Text]:
-        return [Text(prompt=prompt, add_special_tokens=self.add_special_tokens) for prompt in self.prompt]
+    def sources(self) -> list[RawPrompt]:
+        return [RawPrompt(prompt=prompt, add_special_tokens=self.add_special_tokens) for prompt in self.prompt]
 
     @property
     def prompt_top_n(self) -> int | None:
@@ -129,7 +129,7 @@ class Named(Schema):
     model: str | None = None
 
 
-class TokenizeText(Text, Named):
+class TokenizeText(RawPrompt, Named):
     return_token_strs: bool = False
 
 

@@ -20,7 +20,7 @@ _BATCH = 256  # small items that are written at once
 _LOGPROBS_BATCH = 4  # each may have a hundred alternatives
 
 
-class Output:
+class ChoiceOutput:
     """Consecutive updates of one choice, joined. Prompt p's choice c has the index p * n + c."""
 
     def __init__(self, generation: Generation, updates: Sequence[Update], first_index: int) -> None:
@@ -66,7 +66,7 @@ class Reply:
             if not by_choice or not all(each[-1].response.HasField("summary") for each in by_choice.values()):
                 raise UnavailableError("the request was cancelled")
             for index in sorted(by_choice):
-                outputs.append(Output(generation, by_choice[index], prompt * self._body.n))
+                outputs.append(ChoiceOutput(generation, by_choice[index], prompt * self._body.n))
                 self._count(outputs[-1].chunk)
                 await generation.pacer.step()
         choices = {"choices": LazyList(map(self._choice, outputs))}
@@ -77,7 +77,7 @@ class Reply:
         warnings, is_first = warnings_field(self._warnings, generations), True
         for prompt, generation in enumerate(generations):
             async for update in generation.updates():
-                output, totals = Output(generation, [update], prompt * self._body.n), {}
+                output, totals = ChoiceOutput(generation, [update], prompt * self._body.n), {}
                 if output.chunk.finish_reason:
                     self._count(output.chunk)
                     totals = self._totals(with_usage=False)
@@ -87,10 +87,10 @@ class Reply:
         if self._ended and self._body.stream_options.include_usage:
             yield self._head | {"choices": []} | self._totals(with_usage=True) | warnings
 
-    def _content(self, output: Output, first: bool) -> Json:
+    def _content(self, output: ChoiceOutput, first: bool) -> Json:
         raise NotImplementedError
 
-    def _choice(self, output: Output) -> Json:
+    def _choice(self, output: ChoiceOutput) -> Json:
         chunk = output.chunk
         choice: Json = {"index": chunk.index, "finish_reason": chunk.finish_reason}
         choice |= self._content(output, first=chunk.index not in self._started)
@@ -131,7 +131,7 @@ class ChatReply(Reply):
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
         super().__init__(body, model, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
 
-    def _content(self, output: Output, first: bool) -> Json:
+    def _content(self, output: ChoiceOutput, first: bool) -> Json:
         chunk, stream = output.chunk, self._body.stream
         message: Json = {"role": "assistant"} if first else {}
         if chunk.text or not (chunk.tool_calls or (stream and chunk.reasoning)):
@@ -155,7 +155,7 @@ class CompletionReply(Reply):
         self._echoes = [p if isinstance(p, str) else model.detokenize(p, "prompt") for p in body.prompt * body.echo]
         self._offsets: Counter[int] = Counter()
 
-    def _content(self, output: Output, first: bool) -> Json:
+    def _content(self, output: ChoiceOutput, first: bool) -> Json:
         chunk = output.chunk
         echo = self._echoes[chunk.index // self._body.n] if self._echoes and first else ""
         if echo and self._body.truncate_prompt_tokens:  # what the model saw, which the log probabilities are of

@@ -23,15 +23,15 @@ _WHY_ABSENT = (
 
 
 @dataclass(frozen=True)
-class History:
+class ResponseHistory:
     store: ResponseStore
     owner: bytes
 
     @staticmethod
-    def of(store: ResponseStore, authorization: str, cache_salt: str | None) -> "History":
+    def of(store: ResponseStore, authorization: str, cache_salt: str | None) -> "ResponseHistory":
         """A server without a key of its own still keeps apart the callers that send different ones."""
         key = authorization.partition(" ")[2].strip()
-        return History(store, hashlib.sha256(json.dumps([key, cache_salt]).encode()).digest())
+        return ResponseHistory(store, hashlib.sha256(json.dumps([key, cache_salt]).encode()).digest())
 
     def conversation(self, body: ResponsesBody) -> list[Item]:
         """The previous response's, and then the body's input with its references resolved."""

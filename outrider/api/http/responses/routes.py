@@ -10,11 +10,11 @@ from pydantic import Field, Strict
 
 from outrider.api.engine import EngineSlot
 from outrider.api.http.errors import NOT_FOUND
-from outrider.api.http.exchange import Job, json_response, renaming, respond, start
+from outrider.api.http.exchange import ParsedRequest, json_response, renaming, respond, start
 from outrider.api.http.json_writer import LazyList
 from outrider.api.http.openai.replies import Json
 from outrider.api.http.receiving import received
-from outrider.api.http.responses.history import History, characters
+from outrider.api.http.responses.history import ResponseHistory, characters
 from outrider.api.http.responses.items import Item
 from outrider.api.http.responses.reply import ResponsesReply
 from outrider.api.http.responses.request import OWN_NAMES, ResponsesBody, Translation, translate
@@ -42,15 +42,15 @@ class _Page(_Lookup):
 
 class _Request(NamedTuple):
     body: ResponsesBody
-    history: History
+    history: ResponseHistory
     items: list[Item]
 
 
 def responses_routes(slot: EngineSlot) -> APIRouter:
     routes, store = APIRouter(), ResponseStore()
 
-    def history_of(http: Request, cache_salt: str | None) -> History:
-        return History.of(store, http.headers.get("authorization", ""), cache_salt)
+    def history_of(http: Request, cache_salt: str | None) -> ResponseHistory:
+        return ResponseHistory.of(store, http.headers.get("authorization", ""), cache_salt)
 
     @asynccontextmanager
     async def translated(http: Request, queues: bool) -> AsyncIterator[tuple[_Request, Translation, int]]:
@@ -77,7 +77,7 @@ def responses_routes(slot: EngineSlot) -> APIRouter:
         async with translated(http, queues=True) as ((body, history, items), translation, size):
             keep = partial(history.keep, items) if body.store else None
             make_writer = partial(ResponsesReply, body, translation, engine.model, keep)
-            job = Job([translation.chat], translation.chat, make_writer, own_names=OWN_NAMES)
+            job = ParsedRequest([translation.chat], translation.chat, make_writer, own_names=OWN_NAMES)
             generations, writer = await start(http, engine, job, size)
         return await respond(http, generations, writer, body.stream)
 

@@ -76,7 +76,7 @@ class Namespace(Schema):
     tools: list[Annotated[_Callable, one_of(_member_kind)]] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class BuiltInTool(Echoed):
+class OpenAIBuiltInTool(Echoed):
     """One that OpenAI's servers run, or that only OpenAI's models know how to call."""
 
     type: str
@@ -90,7 +90,7 @@ def _kind(tool: Json) -> type[Schema]:
         return _KINDS[kind]
     if nearest(kind, _KINDS) or {"name", "parameters"} <= tool.keys():
         raise FieldError("type", f"is not a known type of tool{hint(kind, _KINDS)}")
-    return BuiltInTool
+    return OpenAIBuiltInTool
 
 
 class _Declared(Schema):
@@ -110,7 +110,7 @@ class Toolset:
         self.functions: list[Json] = []  # as chat's tools
         self.origins: dict[str, Origin] = {}  # by the name that the model sees
         tools = _Declared.parse({"tools": list(declared)}).tools
-        self.warnings = left_out(tool.type for tool in tools if isinstance(tool, BuiltInTool))
+        self.warnings = left_out(tool.type for tool in tools if isinstance(tool, OpenAIBuiltInTool))
         for tool in tools:
             if isinstance(tool, _Callable):
                 self._add(tool)

@@ -14,7 +14,7 @@ from outrider.api.chat.formats.llama3 import LLAMA3
 from outrider.api.chat.formats.qwen_xml import QWEN_XML
 from outrider.api.chat.formats.registry import TOOL_FORMATS
 from outrider.api.constraints import Answer, answer_of
-from outrider.api.schema.options import Options
+from outrider.api.schema.options import RequestOptions
 from outrider.api.schema.prompts import Chat, Function
 from outrider.cluster.requests.output_text import OutputText
 from outrider.config import EngineConfig
@@ -101,8 +101,8 @@ def test_what_a_template_renders_is_allowed_and_read_back(name):
     keys = tuple(VALUES)[:6] if name == "qwen3_coder_v2" else tuple(VALUES)
     for choice in ("auto", "required"):
         fields = {"messages": [user("?")], "tool_choice": choice, "chat_template_kwargs": {"enable_thinking": True}}
-        answer = answer_of(Chat.parse(fields | {"tools": tools}), Options(), style)
-        [request] = model.requests([Chat.parse(fields | {"tools": shown})], Options(), answer, None)
+        answer = answer_of(Chat.parse(fields | {"tools": tools}), RequestOptions(), style)
+        [request] = model.requests([Chat.parse(fields | {"tools": shown})], RequestOptions(), answer, None)
         language = grammars.compile(answer.grammar)
         for _ in range(6):
             calls, thought = random_calls(rng, most, keys), rng.choice(["", "Hm, so."])
