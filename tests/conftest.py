@@ -1,7 +1,9 @@
 """Nothing here may import what tests/gpu has to run without."""
 
 import importlib.util
+import json
 import os
+import random
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ if not torch.cuda.is_available():
 import transformers
 
 from outrider.kernels.reference import ReferenceKernels
-from tests.support.tiny import save_model
+from tests.support.tiny import CORPUS, save_model
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -27,7 +29,7 @@ INSTRUCTION_SETS = importlib.import_module("outrider.kernels._native").instructi
 
 def pytest_collection_modifyitems(items):
     """The folders with long files go first, so that parallel runs end together."""
-    long = ("server", "placement", "parallel", "startup")
+    long = ("server", "placement", "parallel", "startup", "training")
     quick = ("cluster", "requests", "scheduling", "speculation", "grammars", "models", "loading", "workers", "runtime")
     items.sort(key=lambda item: (item.path.parent.name in quick, item.path.parent.name not in long))
 
@@ -53,6 +55,38 @@ def draft(tmp_path_factory):
 def roomy(tmp_path_factory):
     """A target and a drafter with room for the description of the tools."""
     return [save_model(tmp_path_factory.mktemp("m"), noise=noise, max_position_embeddings=1024) for noise in (0, 0.008)]
+
+
+@pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """A target with layers enough for EAGLE-3's usual three, and room for the description of tools."""
+    return save_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=8, max_position_embeddings=1024)
+
+
+@pytest.fixture(scope="session")
+def pupil(tmp_path_factory):
+    """A target that is simple enough for a head to learn in seconds."""
+    return save_model(tmp_path_factory.mktemp("pupil"), max_position_embeddings=1024, branch_scale=0.05)
+
+
+@pytest.fixture(scope="session")
+def lessons(pupil, tmp_path_factory):
+    """Settings whose answers are generated once, by whichever run comes first."""
+    folder, rng = tmp_path_factory.mktemp("lessons"), random.Random(0)
+    texts = (" ".join(rng.choices(CORPUS[0].split(), k=rng.randint(2, 9))) for _ in range(160))
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+    files = {"prompts": folder / "prompts.jsonl", "answers": folder / "answers.jsonl"}
+    return {"model": pupil, "max_tokens": 40, "draft_vocab_size": 250, "epochs": 6, "held_out": 0.1, **files}
+
+
+@pytest.fixture(scope="session")
+def trained(lessons, tmp_path_factory):
+    """For each method, a head's folder and the figures that training reported."""
+    from outrider.training.run import METHODS, train
+    from outrider.training.settings import TrainSettings
+
+    folders = {method: tmp_path_factory.mktemp(method) for method in METHODS}
+    return {m: (str(f), train(TrainSettings(method=m, output=f, **lessons))) for m, f in folders.items()}
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -1,11 +1,8 @@
 import pytest
 import pytest_asyncio
 
-from tests.support.scripted import scripted_server
+from tests.support.scripted import CONTEXT, KEY, scripted_server
 from tests.support.tiny import save_model
-
-CONTEXT = 2048
-KEY = "the-key"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

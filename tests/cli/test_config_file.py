@@ -7,14 +7,10 @@ from click.testing import CliRunner
 
 from outrider.cli import main
 from outrider.config import EngineConfig
+from tests.support.cli import settings
 
 ROOT = Path(__file__).parents[2]
 VERSION_1 = ROOT / "tests" / "data" / "config-version-1.yaml"
-
-
-def settings(*arguments, command="serve"):
-    parent = main.make_context("outrider", [command])
-    return main.commands[command].make_context(command, [*map(str, arguments)], parent).params
 
 
 @pytest.fixture(autouse=True)

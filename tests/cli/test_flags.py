@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from outrider.cli import flag_hints, main
-from tests.cli.test_config_file import settings
+from tests.support.cli import settings
 
 SERVE_FLAGS = [flag for each in main.commands["serve"].params for flag in (*each.opts, *each.secondary_opts)]
 

@@ -10,8 +10,8 @@ from outrider.kernels.checked import CheckedKernels
 from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket
-from tests.gpu.conftest import DEVICE, slow_without_gpu
 from tests.support import heads
+from tests.support.gpu import DEVICE, slow_without_gpu
 from tests.support.local import local_engine, random_tokens
 from tests.support.tiny import save_model
 

@@ -13,7 +13,7 @@ import yaml
 from outrider.cli import main
 from outrider.cli.config_file import read_config
 from outrider.config import parse_placement
-from tests.cli.test_config_file import settings
+from tests.support.cli import settings
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -1,28 +1,5 @@
 import numpy as np
 import pytest
-import torch
-
-from outrider.kernels.gpu import TritonKernels
-
-HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-slow_without_gpu = needs_gpu if HAS_GPU else pytest.mark.slow
-# The interpreter cannot multiply bfloat16.
-DTYPES = [
-    torch.float32,
-    pytest.param(torch.float16, marks=slow_without_gpu),
-    pytest.param(torch.bfloat16, marks=needs_gpu),
-]
-
-
-class AtPrecision(TritonKernels):
-    def __init__(self, dtype, deterministic=False):
-        super().__init__(DEVICE, deterministic)
-        self.dtype = dtype
-
-    def activation_dtype(self, checkpoint):
-        return self.dtype
 
 
 @pytest.fixture
@@ -31,8 +8,3 @@ def ordered_products(monkeypatch):
     monkeypatch.setattr(
         np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b.astype(dtype)).cumsum(1)[:, -1]
     )
-
-
-def assert_near(actual, expected):
-    tolerance = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}[actual.dtype]
-    torch.testing.assert_close(actual.float().cpu(), expected.float().cpu(), atol=tolerance, rtol=tolerance)

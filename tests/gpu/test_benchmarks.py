@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from benchmarks import gpu_kernels
-from tests.gpu.conftest import slow_without_gpu
+from tests.support.gpu import slow_without_gpu
 
 
 @slow_without_gpu

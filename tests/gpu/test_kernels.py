@@ -15,7 +15,7 @@ from outrider.kernels.interface import AttentionSpec, DrawRule, Guesses, LinearS
 from outrider.kernels.layout import RowLayout, Span
 from outrider.kernels.reference import ReferenceKernels
 from outrider.models.rotary import rotary_table
-from tests.gpu.conftest import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu
+from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu
 
 CPU = torch.device("cpu")
 REFERENCE, TRITON = ReferenceKernels(CPU), TritonKernels(DEVICE)

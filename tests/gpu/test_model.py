@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.torch_version import TorchVersion
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from outrider.errors import StartupError
 from outrider.kernels import select_kernels
@@ -19,21 +19,12 @@ from outrider.kernels.interface import StepSpec
 from outrider.kernels.layout import Span
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket, StaticStep, StepLimits
-from outrider.models.config import ModelConfig
-from outrider.models.loading.weights import Weights
-from outrider.models.transformer import Transformer
-from tests.gpu.conftest import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
+from tests.support.gpu import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
+from tests.support.gpu_model import LIMITS, TOKENS, load
 from tests.support.tiny import VOCAB, save_model
 
 ROOT = Path(__file__).parents[2]
-LIMITS = StepLimits(requests=4, rows_per_request=9)
-TOKENS = torch.randint(2, VOCAB, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def load(folder, kernels, **options):
-    config = ModelConfig.from_transformers(AutoConfig.from_pretrained(folder))
-    return Transformer(config, Weights(Path(folder)), kernels, pages=16, max_len=128, **options)
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,8 @@ from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.reference import ReferenceKernels
 from outrider.text.vocabulary import Vocabulary
 from outrider.workers.target import TargetWorker
-from tests.gpu.conftest import DEVICE, HAS_GPU
-from tests.gpu.test_model import LIMITS, TOKENS, load
+from tests.support.gpu import DEVICE, HAS_GPU
+from tests.support.gpu_model import LIMITS, TOKENS, load
 from tests.support.tiny import EOS, VOCAB, save_model, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

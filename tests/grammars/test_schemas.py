@@ -9,11 +9,10 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, HttpUrl
 
-from outrider.grammars.source import GrammarError, GrammarSource
-from tests.support.grammars import byte_grammars, for_xgrammar, schema_language
-from tests.support.schemas import INTEGER, SCHEMAS, STRING, ZOD_EMAIL, obj
+from outrider.grammars.source import GrammarError
+from tests.support.grammars import in_a_structural_tag, schema_language
+from tests.support.schemas import INTEGER, NUMBER, SCHEMAS, STRING, ZOD_EMAIL, array, obj, string
 
-NUMBER = {"type": "number"}
 AWKWARD = [
     {"minimum": 3},
     {"type": "string", "pattern": r"^[A-Z]{2}(-\d+)?$"},
@@ -47,12 +46,6 @@ AWKWARD = [
 ]
 
 
-def in_a_structural_tag(schema):
-    return byte_grammars().compile(
-        GrammarSource(structure=for_xgrammar({"type": "json_schema", "json_schema": schema}))
-    )
-
-
 @pytest.mark.parametrize("compile_schema", [schema_language, in_a_structural_tag])
 @pytest.mark.parametrize("schema", [*SCHEMAS.values(), *AWKWARD], ids=lambda schema: json.dumps(schema)[:60])
 def test_random_sentences_are_valid(schema, compile_schema):
@@ -69,14 +62,6 @@ class Everyday(BaseModel):
     price: Annotated[float, Field(multiple_of=0.01, ge=0)] = 0
     code: Annotated[str, Field(pattern=r"^[a-z]+\d+$", max_length=4)] = "a1"
     amount: Annotated[str, Field(json_schema_extra={"pattern": r"^(?!^[-+.]*$)[+-]?\d*\.?\d*$"})] = "0"
-
-
-def string(**keywords):
-    return STRING | keywords
-
-
-def array(items, **keywords):
-    return {"type": "array", "items": items} | keywords
 
 
 AB = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}

@@ -7,9 +7,8 @@ import random
 import pytest
 
 from outrider.grammars.source import GrammarError, GrammarSource, SchemaRule
-from tests.grammars.test_schemas import NUMBER, array, in_a_structural_tag, string
-from tests.support.grammars import byte_grammars, for_xgrammar
-from tests.support.schemas import INTEGER
+from tests.support.grammars import byte_grammars, for_xgrammar, in_a_structural_tag
+from tests.support.schemas import INTEGER, NUMBER, array, string
 
 
 def tag(begin, schema):

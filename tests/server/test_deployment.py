@@ -19,9 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import outrider
 from outrider.wire import inference_pb2, inference_pb2_grpc
-from tests.server.test_lifecycle import ray_folder
 from tests.support.browser import browser_page
-from tests.support.server import OUTRIDER, Server, alive, wait_until
+from tests.support.server import OUTRIDER, Server, alive, ray_folder, wait_until
 
 KEY = "sk-0123"
 FIELDS = {"max_tokens": 600, "ignore_eos": True, "seed": 1, "speculation": {"draft_len": 2}}

@@ -8,9 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 import outrider
-from tests.decoding.test_tools import CITY, TOOLS
-from tests.server.test_http import ENDLESS, MESSAGES
 from tests.support import tiny
+from tests.support.chats import CITY, ENDLESS, MESSAGES, TOOLS
 from tests.support.server import wait_until
 
 BASE = {"model": "tiny", "temperature": 0}

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import outrider
 from outrider.wire import inference_pb2, inference_pb2_grpc
-from tests.server.test_http import ENDLESS, MESSAGES, chat
+from tests.support.chats import ENDLESS, MESSAGES, chat
 from tests.support.local import random_tokens
 from tests.support.server import wait_until
 

@@ -7,19 +7,9 @@ import openai
 import pytest
 
 from tests.support import tiny
+from tests.support.chats import ENDLESS, EXTRA, MESSAGES, chat
 from tests.support.local import random_tokens
 from tests.support.server import wait_until
-
-MESSAGES = [{"role": "user", "content": "the rider rides ahead of the herd, and the herd follows"}]
-EXTRA = {"ignore_eos": True, "return_token_ids": True, "speculation": {"draft_len": 3}}
-ENDLESS = {"prompt": "a", "max_tokens": 15000, "ignore_eos": True, "speculation": {"draft_len": 1}}
-
-
-def chat(server, extra=None, **fields):
-    fields = {"max_tokens": 21, "temperature": 0} | fields
-    return server.openai.chat.completions.create(
-        model="tiny", messages=MESSAGES, extra_body=EXTRA | (extra or {}), **fields
-    )
 
 
 def test_chat(server):

@@ -1,11 +1,8 @@
-import contextlib
-import ipaddress
 import os
 import re
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import httpx
 import openai
@@ -15,13 +12,8 @@ from click.testing import CliRunner
 
 import outrider
 from outrider.cli import main
-from outrider.cluster.placement.janitor import MARKER
-from tests.server.test_http import chat
-from tests.support.server import OUTRIDER, Server, alive, wait_until
-
-
-def is_loopback(text):
-    return ipaddress.ip_address(text.removeprefix("::ffff:")).is_loopback
+from tests.support.chats import chat
+from tests.support.server import OUTRIDER, Server, alive, is_loopback, ray_folder, wait_until
 
 
 def test_the_log_names_each_phase_of_the_start(server):
@@ -60,13 +52,6 @@ def test_a_stream_outlives_a_dead_or_frozen_worker(server, role, sent):
         wait_until(lambda: server.worker(role)["state"] == "ready" and server.worker(role)["pid"] != victim.pid)
         assert client.generate("a", **fields).speculation == expected.speculation
     wait_until(lambda: not alive([victim]))
-
-
-def ray_folder(family):
-    for process in family[1:]:
-        with contextlib.suppress(psutil.Error, KeyError):
-            return Path(process.environ()[MARKER])
-    return None
 
 
 def assert_all_gone(family, folder):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from tests.decoding.test_tools import TOOLS
+from tests.support.chats import TOOLS
 from tests.support.schemas import SCHEMAS, Person
 from tests.support.server import Server
 

@@ -86,3 +86,9 @@ def schema_language(schema, **options):
 def for_xgrammar(structure):
     """The same structural format, in a form that is not translated to Lark."""
     return {"type": "sequence", "elements": [structure]}
+
+
+def in_a_structural_tag(schema):
+    return byte_grammars().compile(
+        GrammarSource(structure=for_xgrammar({"type": "json_schema", "json_schema": schema}))
+    )

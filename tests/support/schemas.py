@@ -60,7 +60,15 @@ def obj(**properties):
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+def string(**keywords):
+    return STRING | keywords
+
+
+def array(items, **keywords):
+    return {"type": "array", "items": items} | keywords
+
+
+STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 SCHEMAS = {
     "a person with a name, an age and an address": Person.model_json_schema(),

@@ -16,6 +16,8 @@ from tests.support import tiny
 from tests.support.local import local_engine, script
 
 MODEL = "tiny"
+CONTEXT = 2048  # of the model behind the `api` fixture
+KEY = "the-key"  # of the `api` fixture
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 

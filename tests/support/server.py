@@ -1,6 +1,7 @@
 """`outrider serve` as a user runs it: its own process, with real Ray actors."""
 
 import contextlib
+import ipaddress
 import os
 import re
 import signal
@@ -13,6 +14,8 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+
+from outrider.cluster.placement.janitor import MARKER
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
 
@@ -85,3 +88,14 @@ class Server:
         finally:
             self.process.kill()
             self._log.unlink()
+
+
+def is_loopback(text):
+    return ipaddress.ip_address(text.removeprefix("::ffff:")).is_loopback
+
+
+def ray_folder(family):
+    for process in family[1:]:
+        with contextlib.suppress(psutil.Error, KeyError):
+            return Path(process.environ()[MARKER])
+    return None

@@ -10,10 +10,9 @@ from pydantic import BaseModel
 from outrider.api.generation import Generation
 from outrider.api.http import exchange
 from outrider.api.http.anthropic.request import MessagesBody
-from tests.api.conftest import CONTEXT, KEY
 from tests.support.local import intercept, until
 from tests.support.prompts import real
-from tests.support.scripted import MODEL, WEATHER, call, events_of
+from tests.support.scripted import CONTEXT, KEY, MODEL, WEATHER, call, events_of
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -9,8 +9,7 @@ import pytest
 from outrider.api.http.responses import history
 from outrider.api.http.responses.items import Item
 from outrider.api.http.responses.store import ResponseStore, Stored
-from tests.api.conftest import CONTEXT
-from tests.support.scripted import MODEL, WEATHER, call, events_of
+from tests.support.scripted import CONTEXT, MODEL, WEATHER, call, events_of
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -12,11 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import outrider
-from tests.gpu.conftest import slow_without_gpu
-from tests.server.test_lifecycle import is_loopback
+from tests.support.gpu import slow_without_gpu
 from tests.support.local import random_tokens
 from tests.support.requests import SCHEMA
-from tests.support.server import OUTRIDER, Server, alive, wait_until
+from tests.support.server import OUTRIDER, Server, alive, is_loopback, wait_until
 
 PLACEMENTS = {  # GPUs needed, --device, --tensor-parallel-size, --draft-device
     "two CPU ranks": (0, "cpu", 2, "cpu"),

@@ -13,8 +13,7 @@ from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import SequenceSettings, Tree, Verdict
 from tests.support import tiny
-
-VOCABULARY = Vocabulary.of(tiny.tokenizer(), tiny.VOCAB, [tiny.EOS])
+from tests.support.vocabulary import VOCABULARY
 
 
 def request(**fields):

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from tests.cluster.requests.test_decoder import VOCABULARY
 from tests.support import tiny
 from tests.support.local import intercept, local_engine
+from tests.support.vocabulary import VOCABULARY
 
 CHOICES = {"structured_outputs": {"choice": ["the herd rides at dawn, north", "the herd rides at dawn, south"]}}
 

@@ -14,7 +14,7 @@ from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
 from outrider.cluster.scheduling.scheduler import Limits, Scheduler
 from outrider.cluster.scheduling.waiting import WaitingQueue
 from outrider.wire.worker_pb2 import CACHE_KIND_PAGED, Candidate, Reading, ResetReply, SequenceSettings, Tree, Verdict
-from tests.cluster.requests.test_decoder import VOCABULARY
+from tests.support.vocabulary import VOCABULARY
 
 METRICS = Metrics("m")
 IDS = itertools.count(1)

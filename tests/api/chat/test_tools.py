@@ -6,10 +6,9 @@ from outrider.api.chat.formats.hermes import HERMES
 from outrider.api.chat.template import ChatTemplate
 from outrider.api.schema.prompts import Chat
 from tests.support import tiny
+from tests.support.chats import TOOLS
 from tests.support.local import local_engine, open_checkpoint, script
 
-CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}, {"function": {"name": "time"}}]
 CHAT = [{"role": "user", "content": "?"}]
 OSLO, TIME = ("weather", '{"city": "Oslo"}'), ("time", "{}")
 

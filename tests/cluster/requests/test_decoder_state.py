@@ -6,9 +6,8 @@ import jsonschema
 import pytest
 
 from outrider.errors import InvalidRequestError, StartupError
-from tests.cluster.test_failures import intercept
 from tests.support import tiny
-from tests.support.local import finish, local_engine, outcome, random_tokens, script, until
+from tests.support.local import finish, intercept, local_engine, outcome, random_tokens, script, until
 from tests.support.requests import SCHEMA
 
 PROMPT = random_tokens(37)
