@@ -16,4 +16,6 @@ async def _module_server(tmp_path_factory):
 def api(_module_server):
     """Its tests run on the module's event loop."""
     _module_server.says = "fine"
+    _module_server.requests.clear()
+    _module_server.guard.refusals.clear()
     return _module_server

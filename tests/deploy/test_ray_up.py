@@ -1,5 +1,6 @@
-"""The shipped on-premises file, through the real `ray up`. The tests are the chapters of one cluster's life."""
+"""The shipped on-premises file, through the real `ray up`."""
 
+import contextlib
 import json
 import shlex
 import shutil
@@ -13,6 +14,7 @@ import yaml
 
 from tests.deploy.hosts import HOME, network
 from tests.support.server import wait_until
+from tests.support.shared import Shared
 from tests.support.tiny import save_model
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -70,9 +72,8 @@ class Cluster:
         return [token for tokens, _ in chunks for token in tokens], chunks[-1][1]
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
+@contextlib.contextmanager
+def launched(folder):
     checkout, model = folder / "checkout", save_model(folder / "model", max_position_embeddings=20_000)
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache", "__pycache__", "build"))
     config = checkout / "deploy" / "outrider.yaml"
@@ -84,8 +85,21 @@ def cluster(tmp_path_factory):
         cluster.run(f"cp {made.key} ~/.ssh/outrider; echo the-key > ~/.outrider-api-key")
         cluster.run(f"ray up --yes --no-config-cache {FILE}")
         made.hosts["laptop"].run("pkill ssh || true")  # the service must not hang on the launcher's connection
+        assert cluster.workers(wait=400)["draft"]["restarts"] == 0
         yield cluster
         print(made.hosts["head"].run("tail -n 60 /tmp/ray/session_latest/logs/{outrider,monitor}.log", False).stdout)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with contextlib.closing(Shared(lambda: launched(tmp_path_factory.mktemp("cluster")))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def cluster(shared):
+    """A cluster that is serving. A test that breaks it waits until it has recovered, or else closes `shared`."""
+    return shared.get()
 
 
 def test_the_service_comes_up_by_itself_with_a_host_for_each_worker(cluster):
@@ -93,9 +107,10 @@ def test_the_service_comes_up_by_itself_with_a_host_for_each_worker(cluster):
     assert "draft-ahead  on" in shown
     assert {role: worker["node"] for role, worker in cluster.workers().items()} == {"target": "big", "draft": "small"}
     assert all(worker["kernels"].startswith("cpu-") for worker in cluster.workers().values())
+    restarts = cluster.workers()["draft"]["restarts"]
     tokens, acceptance = cluster.generate()
     assert (len(tokens), acceptance) == (300, 1)
-    assert cluster.workers()["draft"]["restarts"] == 0
+    assert cluster.workers()["draft"]["restarts"] == restarts
     assert cluster.generate(speculation={"max_draft_len": 0}) == (tokens, None)
     assert "API key is needed" in cluster.run("outrider status --address head:50051", check=False).stderr
 
@@ -143,7 +158,8 @@ def test_a_cut_link_to_the_drafter_costs_speed_only(cluster, until):
     wait_until(drafts_again, 400)
 
 
-def test_one_command_drains_and_leaves_nothing(cluster):
+def test_one_command_drains_and_leaves_nothing(shared, cluster, request):
+    request.addfinalizer(shared.close)
     downs = []
 
     def start_down():

@@ -24,9 +24,16 @@ def sandbox(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(long_model, sandbox):
+def _session_server(long_model, sandbox):
     """Drafts with the target itself, so that any draft that is refused is a bug."""
     flags = ["--served-model-name", "tiny", "--kv-cache-tokens", 65536, "--max-num-seqs", 4, "--max-waiting", 2]
     env = {"LD_PRELOAD": str(sandbox / "guard.so"), "HOME": str(sandbox / "home"), "http_proxy": "http://127.0.0.1:1"}
     with Server(long_model, "--draft", long_model, *flags, env=env) as server:
         yield server.wait_ready()
+
+
+@pytest.fixture
+def server(_session_server):
+    """Requests that an earlier test cancelled have left it."""
+    _session_server.wait_idle()
+    return _session_server

@@ -1,5 +1,6 @@
 """One server as it would be deployed: pools, a key and TLS everywhere, all from a config file."""
 
+import contextlib
 import json
 import re
 import signal
@@ -21,6 +22,7 @@ import outrider
 from outrider.wire import inference_pb2, inference_pb2_grpc
 from tests.support.browser import browser_page
 from tests.support.server import OUTRIDER, Server, alive, ray_folder, wait_until
+from tests.support.shared import Shared
 
 KEY = "sk-0123"
 FIELDS = {"max_tokens": 600, "ignore_eos": True, "seed": 1, "speculation": {"draft_len": 2}}
@@ -35,14 +37,26 @@ def certificate(tmp_path_factory):
     return file
 
 
-@pytest.fixture(scope="module")
-def server(long_model, certificate):
+@contextlib.contextmanager
+def deployed(long_model, certificate):
     config = {"model": long_model, "draft": long_model, "served_model_name": "tiny", "kv_cache_tokens": 16384}
     config |= {"data_parallel_size": 2, "draft_replicas": 2, "draft_ahead": True, "worker_timeout": 4}
     config |= {"api_key": KEY, "ssl_certfile": str(certificate), "worker_tls": True}
     certificate.with_name("c.yaml").write_text(yaml.safe_dump(config))
     with Server("--config", certificate.with_name("c.yaml")) as server:
         yield server.wait_ready(KEY, ssl.create_default_context(cafile=certificate))
+
+
+@pytest.fixture(scope="module")
+def shared(long_model, certificate):
+    with contextlib.closing(Shared(lambda: deployed(long_model, certificate))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def server(shared):
+    shared.get().wait_idle()
+    return shared.get()
 
 
 @pytest.fixture
@@ -239,8 +253,8 @@ def test_a_stream_goes_on_with_the_same_tokens_on_the_other_replica(server, clie
     assert rise == [1, role == "target"]
 
 
-def test_sigterm_lets_streams_finish_and_turns_new_requests_away(server, client):
-    """The last test: it ends the server."""
+def test_sigterm_lets_streams_finish_and_turns_new_requests_away(shared, server, client, request):
+    request.addfinalizer(shared.close)
     family, stream = server.family(), client.stream("a", **FIELDS | {"max_tokens": 1200})
     chunks = [next(stream)]
     server.process.terminate()

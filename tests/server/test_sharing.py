@@ -10,7 +10,6 @@ from tests.support.server import wait_until
 
 @pytest.fixture
 def client(server):
-    server.wait_idle()
     with outrider.Client(server.grpc, timeout=120) as client:
         yield client
 

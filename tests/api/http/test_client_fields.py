@@ -228,7 +228,6 @@ async def test_a_field_without_effect_draws_a_warning(api):
 
 
 async def test_a_refusal_is_logged_and_counted_without_its_text(api, caplog):
-    api.guard.refusals.clear()
     refusals = [
         ({"temperature": -1}, "code=invalid_request field=temperature"),
         ({"secret": 1}, "code=invalid_request"),
