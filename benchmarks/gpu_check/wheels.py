@@ -17,6 +17,7 @@ _PYTHON = (3, 12)
 _PLATFORMS = [f"manylinux{glibc}_x86_64" for glibc in ("_2_31", "_2_28", "_2_27", "_2_24", "_2_17", "2014")]
 # Each with what it requires beyond such a host. pip cannot work that out without downloading torch too.
 _PACKAGES = {
+    "cachetools": [],
     "cryptography": ["cffi", "pycparser"],
     "grpcio": [],
     "jsonschema": ["attrs", "jsonschema-specifications", "referencing", "rpds-py"],

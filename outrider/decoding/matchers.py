@@ -3,11 +3,11 @@
 import lzma
 import threading
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import xgrammar
+from cachetools import LRUCache
 
 from outrider.grammars.matching import EitherMatcher, LarkMatcher, Matcher
 from outrider.grammars.tokenizer import STACK_BYTES, LarkTokenizer, tokenizer_info
@@ -23,11 +23,16 @@ class _Loaded:
     size: int  # in memory, roughly
 
 
+def _cached_size(loaded: _Loaded) -> int:
+    """A grammar that is larger than the whole cache is still kept, or else a round would have to load it."""
+    return min(loaded.size, _CACHE_BYTES)
+
+
 class Matchers:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._xgrammar_tokenizer = tokenizer_info(vocabulary)
         self._lark_tokenizer = LarkTokenizer(vocabulary)
-        self._grammars: OrderedDict[str, _Loaded] = OrderedDict()  # least recently used first
+        self._grammars: LRUCache[str, _Loaded] = LRUCache(_CACHE_BYTES, getsizeof=_cached_size)
         self._lock = threading.Lock()
 
     def start(self, grammar: Grammar) -> Matcher:
@@ -38,12 +43,9 @@ class Matchers:
         """A grammar that is not cached can take a second, during which other threads may use those that are."""
         with self._lock:
             if grammar.key in self._grammars:
-                self._grammars.move_to_end(grammar.key)
                 return self._grammars[grammar.key]
         loaded = self._read(grammar)
         with self._lock:
-            while sum(cached.size for cached in self._grammars.values()) > _CACHE_BYTES:
-                self._grammars.popitem(last=False)
             return self._grammars.setdefault(grammar.key, loaded)
 
     def _read(self, grammar: Grammar) -> _Loaded:

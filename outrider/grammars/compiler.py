@@ -11,9 +11,9 @@ import signal
 import struct
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections import OrderedDict
 
 import psutil
+from cachetools import LRUCache
 
 from outrider.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
 from outrider.grammars.source import CompiledGrammar
@@ -56,13 +56,13 @@ class GrammarCompiler:
         self._turns = asyncio.Semaphore(_PROCESSES)
         self._idle: list[Process] = []
         self._pending: dict[str, asyncio.Task[bytes | str]] = {}
-        self._cache: OrderedDict[str, bytes | str] = OrderedDict()  # a grammar or why not; least recently used first
+        # Each entry is a pickled `CompiledGrammar`, or the reason why the source was refused.
+        self._cache: LRUCache[str, bytes | str] = LRUCache(_CACHE_BYTES, getsizeof=_cached_size)
 
     async def compile(self, source: bytes, param: str) -> CompiledGrammar:
         """`source` is an encoded `GrammarSource`. Errors name `param`."""
         key = hashlib.sha256(source).hexdigest()
         if key in self._cache:
-            self._cache.move_to_end(key)
             outcome = self._cache[key]
         else:
             if key not in self._pending:
@@ -98,9 +98,8 @@ class GrammarCompiler:
             except _ProcessLostError as first:
                 log.warning("a grammar compiler %s; trying again in a new one", first)
                 outcome = await self._retry(source, first)
-        self._cache[key] = outcome
-        while len(self._cache) > _CACHE_ENTRIES or sum(map(len, self._cache.values())) > _CACHE_BYTES:
-            self._cache.popitem(last=False)
+        if len(outcome) <= _CACHE_BYTES:
+            self._cache[key] = outcome
         return outcome
 
     async def _retry(self, source: bytes, first: _ProcessLostError) -> bytes | str:
@@ -145,6 +144,11 @@ class GrammarCompiler:
                 raise _ProcessLostError(f"{error} while it was starting") from None
             raise
         return process
+
+
+def _cached_size(outcome: bytes | str) -> int:
+    """The minimum size is what limits the number of entries."""
+    return max(len(outcome), _CACHE_BYTES // _CACHE_ENTRIES)
 
 
 async def _exchange(process: Process, payload: bytes) -> tuple[Outcome, bytes]:

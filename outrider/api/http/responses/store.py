@@ -1,9 +1,12 @@
 """Recent responses, in memory, for `previous_response_id` and `item_reference`."""
 
+import math
 import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from outrider.api.http.responses.items import Item
 
@@ -30,7 +33,8 @@ class ResponseStore:
     def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
         self.bytes = 0
         self._max_responses, self._max_bytes = max_responses, max_bytes
-        self._responses: OrderedDict[tuple[bytes, str], Stored] = OrderedDict()
+        # `put` enforces the limits, because responses share items and so have no size of their own.
+        self._responses: LRUCache[tuple[bytes, str], Stored] = LRUCache(maxsize=math.inf)
         self._outputs: dict[tuple[bytes, str], tuple[str, Item]] = {}  # by the item's id; with its response's id
         self._shared: dict[Item, Item] = {}
         self._references: Counter[Item] = Counter()
@@ -45,27 +49,26 @@ class ResponseStore:
             self._outputs |= {(owner, item.id): (response_id, item) for item in stored.output}
             self.bytes += _own_bytes(stored)
             while len(self._responses) > self._max_responses or self.bytes > self._max_bytes:
-                self._remove(*next(iter(self._responses)))
+                (evicted_owner, _), evicted = self._responses.popitem()
+                self._release(evicted_owner, evicted)
 
     def get(self, owner: bytes, response_id: str) -> Stored | None:
         with self._lock:
-            if stored := self._responses.get((owner, response_id)):
-                self._responses.move_to_end((owner, response_id))
-            return stored
+            return self._responses.get((owner, response_id))
 
     def output_item(self, owner: bytes, item_id: str) -> Item | None:
         with self._lock:
             if not (found := self._outputs.get((owner, item_id))):
                 return None
             response_id, item = found
-            self._responses.move_to_end((owner, response_id))
+            self._responses.get((owner, response_id))  # marks the response as recently used
             return item
 
     def delete(self, owner: bytes, response_id: str) -> bool:
         """Whether it was there."""
         with self._lock:
             if found := (owner, response_id) in self._responses:
-                self._remove(owner, response_id)
+                self._release(owner, self._responses.pop((owner, response_id)))
             return found
 
     def _hold(self, item: Item) -> Item:
@@ -75,8 +78,7 @@ class ResponseStore:
         self._references[item] += 1
         return self._shared[item]
 
-    def _remove(self, owner: bytes, response_id: str) -> None:
-        stored = self._responses.pop((owner, response_id))
+    def _release(self, owner: bytes, stored: Stored) -> None:
         self.bytes -= _own_bytes(stored)
         for item in stored.output:
             del self._outputs[owner, item.id]
