@@ -9,9 +9,11 @@ import torch
 
 from benchmarks.gpu_common import Bench
 from outrider.kernels.gpu import TritonKernels
-from outrider.kernels.interface import AttentionSpec, DrawRule, Guesses, Kernels, LinearSpec, Norm, RowEdit
+from outrider.kernels.interface import DrawRule, Guesses, Kernels, RowEdit
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.operations import SILU, AttentionSpec, LinearSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.weights import Weight, WeightFormat
 from outrider.models.rotary import rotary_table
 from outrider.pages import pages_for
 
@@ -24,21 +26,24 @@ def linear_cases(bench: Bench) -> Iterator[Case]:
     hidden, inner = bench.config.hidden_size, bench.config.intermediate_size
     specs = {
         "norm, gate and up": LinearSpec(
-            bench.random(2 * inner, hidden), norm=Norm(bench.random(hidden), 1e-5), gated=True
+            Weight(bench.random(2 * inner, hidden)), norm=Norm(bench.random(hidden), 1e-5), gating=SILU
         ),
-        "down": LinearSpec(bench.random(hidden, inner)),
+        "down": LinearSpec(Weight(bench.random(hidden, inner))),
     }
 
     def work(spec: LinearSpec, rows: int, kernels: Kernels) -> Work:
         # Torch has no int8 product to speak of, so it is timed on the whole weights.
-        linear = kernels.linear(replace(spec, int8=spec.int8 and kernels.name != "reference"))
-        return partial(linear, bench.random(rows, spec.weight.shape[1]))
+        linear = kernels.linear(
+            replace(spec, weight=Weight(spec.weight.values)) if kernels.name == "reference" else spec
+        )
+        return partial(linear, bench.random(rows, spec.inputs))
 
     for name, spec in specs.items():
         for int8 in (False, True):
             for rows in (5,) if bench.toy else (1, 5, 64, 2048):
-                size = spec.weight.numel() * (1.03 if int8 else 2) + 2 * rows * sum(spec.weight.shape)
-                yield f"{name}{', int8' * int8}, {rows} rows", size, partial(work, replace(spec, int8=int8), rows)
+                size = spec.weight.values.numel() * (1.03 if int8 else 2) + 2 * rows * sum(spec.weight.values.shape)
+                weight = Weight(spec.weight.values, WeightFormat.INT8 if int8 else WeightFormat.DENSE)
+                yield f"{name}{', int8' * int8}, {rows} rows", size, partial(work, replace(spec, weight=weight), rows)
 
 
 def attention_cases(bench: Bench) -> Iterator[Case]:

@@ -7,7 +7,8 @@ import timeit
 import torch
 
 from outrider.kernels.cpu import CpuKernels
-from outrider.kernels.interface import LinearSpec
+from outrider.kernels.operations import LinearSpec
+from outrider.kernels.weights import Weight, WeightFormat
 
 OUTPUTS, INPUTS, MATRICES = 8192, 2048, 102
 
@@ -28,7 +29,10 @@ def main() -> None:
     print("rows (ms)", *(f"{rows:6}" for rows in args.rows))
     for name in ("int8", "bfloat16"):
         kernels = CpuKernels(args.threads, args.instruction_set)
-        matrices = [kernels.linear(LinearSpec(weight, int8=name == "int8")) for _ in range(MATRICES)]
+        matrices = [
+            kernels.linear(LinearSpec(Weight(weight, WeightFormat.INT8 if name == "int8" else WeightFormat.DENSE)))
+            for _ in range(MATRICES)
+        ]
         best = dict.fromkeys(args.rows, float("inf"))
         for rows in args.rows * 5:
             x = torch.randn(rows, INPUTS)

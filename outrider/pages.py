@@ -4,7 +4,7 @@ A sequence's cache is a list of *entries*. Its page table maps each entry to a *
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 PAGE_SIZE = 16
 
@@ -24,6 +24,16 @@ class Window(NamedTuple):
     def unseen_pages(self, position: int) -> range:
         """The pages that no token from `position` on will read."""
         return range(pages_for(self.sinks), (position + 1 - self.recent) // PAGE_SIZE)
+
+
+class CacheGroup(NamedTuple):
+    """Layers whose caches are allocated together: by the page for attention, and by the state for recurrent layers."""
+
+    kind: Literal["full", "windowed", "recurrent"]
+    size: int = 0  # how many pages or states the worker holds
+    window: Window | None = None  # of a windowed group, whose older pages can be freed
+    unit_bytes: int = 0  # of one page or state, over all its layers, on each rank
+    max_nodes: int = 0  # of a tree on a recurrent group, counting its root
 
 
 class Private:

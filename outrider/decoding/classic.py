@@ -14,7 +14,7 @@ from torch import Tensor
 from outrider.decoding.history import History
 from outrider.kernels.interface import DrawRule
 from outrider.kernels.noise import gumbel_noise
-from outrider.kernels.reference import filtered_scores
+from outrider.kernels.reference.logits import filtered_scores
 from outrider.kernels.transfer import upload
 
 

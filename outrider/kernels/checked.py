@@ -11,21 +11,9 @@ from torch import Tensor
 
 from outrider.errors import StartupError, first_line
 from outrider.kernels import trials
-from outrider.kernels.interface import (
-    Attention,
-    AttentionSpec,
-    DrawRule,
-    Draws,
-    Guesses,
-    Kernels,
-    Linear,
-    LinearSpec,
-    Mover,
-    RowEdit,
-    Step,
-    StepSpec,
-)
+from outrider.kernels.interface import DrawRule, Draws, Guesses, Kernels, Mover, RowEdit, Step, StepSpec
 from outrider.kernels.layout import Span
+from outrider.kernels.operations import Attention, AttentionSpec, Linear, LinearSpec
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket, CaptureContext, StaticStep, StepLimits
 
@@ -50,10 +38,11 @@ class CheckedKernels(ReferenceKernels):
         self._try("accept", None, partial(trials.try_accept, fast))
 
     def linear(self, spec: LinearSpec) -> Linear:
-        key = (spec.weight.shape, spec.weight.dtype, spec.bias is None, spec.norm is None, spec.gated, spec.int8)
+        values = spec.weight.values
+        key = (values.shape, values.dtype, spec.weight.format, spec.bias is None, spec.norm is None, spec.gating)
         return self._try("linear", key, partial(trials.try_linear, self._fast, spec, (1, 5, 40))).linear(spec)
 
-    def attention(self, spec: AttentionSpec) -> Attention:
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         key = (
             spec.heads,
             spec.kv_heads,
@@ -96,8 +85,8 @@ class CheckedKernels(ReferenceKernels):
         """Captured empty and replayed with real spans, so that any value that was baked in shows."""
 
         def replays_truly() -> None:
-            spans = [Span([spec.pages - 1], 0, 0, [1, 3][: len(bucket.x)])]
-            if len(bucket.x) > 2 and min(spec.pages, len(bucket.layout.page_tables)) > 1:
+            spans = [Span([spec.groups[0].size - 1], 0, 0, [1, 3][: len(bucket.x)])]
+            if len(bucket.x) > 2 and min(spec.groups[0].size, len(bucket.layout.page_tables)) > 1:
                 spans.append(Span([0], 0, 0, [1]))
             rows = sum(span.rows for span in spans)
             bucket.fill(trials.random_tensor((rows, spec.width), self.device, spec.dtype), spans)

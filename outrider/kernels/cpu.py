@@ -15,20 +15,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.kernels import _native
-from outrider.kernels.interface import (
-    INT8_GROUP,
-    Attention,
-    AttentionSpec,
-    DrawRule,
-    Draws,
-    LinearSpec,
-    Mover,
-    Norm,
-    Step,
-    StepSpec,
-)
+from outrider.kernels.interface import DrawRule, Draws, Mover, Step, StepSpec
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.operations import Attention, AttentionSpec, LinearSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.weights import INT8_GROUP, WeightFormat
 from outrider.pages import PAGE_SIZE
 
 # These mirror csrc/ops.h.
@@ -81,25 +72,25 @@ class _Arena:
 class CpuLinear:
     def __init__(self, spec: LinearSpec, instruction_set: int, arena: _Arena) -> None:
         self._set = instruction_set
-        self.inputs = spec.weight.shape[1]
-        self.outputs = spec.weight.shape[0] // (2 if spec.gated else 1)
+        self.inputs = spec.weight.values.shape[1]
+        self.outputs = spec.weight.values.shape[0] // (2 if spec.gating else 1)
         self._norm = _norm_weight(spec.norm, self.inputs)
         self._bias = None
         if spec.bias is not None:
-            bias = spec.bias.to(torch.float32, copy=True).view(len(spec.weight), 1)
-            self._bias = _into_panels(bias, spec.gated).transpose(0, 1).contiguous()
+            bias = spec.bias.to(torch.float32, copy=True).view(len(spec.weight.values), 1)
+            self._bias = _into_panels(bias, bool(spec.gating)).transpose(0, 1).contiguous()
 
-        source = _into_panels(spec.weight, spec.gated).flatten(0, 2).contiguous()
+        source = _into_panels(spec.weight.values, bool(spec.gating)).flatten(0, 2).contiguous()
         if padding := -self.inputs % INT8_GROUP:
             source = functional.pad(source, (0, padding))
-        stored = _FORMATS[torch.int8 if spec.int8 else source.dtype]
-        self._packed = arena.take(round(source.numel() * _bytes_per_weight(source.dtype, spec.int8)))
-        shape = (source.shape[0] // _PANEL, source.shape[1] // INT8_GROUP, spec.gated)
+        stored = _FORMATS[torch.int8 if spec.weight.format is WeightFormat.INT8 else source.dtype]
+        self._packed = arena.take(round(source.numel() * spec.weight.format.bytes_per_weight(source.dtype)))
+        shape = (source.shape[0] // _PANEL, source.shape[1] // INT8_GROUP, bool(spec.gating))
         self._direction, self._correction = functional.pad(spec.direction(), (0, padding)), torch.zeros(len(source))
         packed, rank_one = self._packed.data_ptr(), (self._direction.data_ptr(), self._correction.data_ptr())
         _native.pack(self._set, source.data_ptr(), packed, _FORMATS[source.dtype], stored, *shape, *rank_one)
         self.description = _native.describe_linear(
-            *(packed, _address(self._bias), *rank_one, stored, self.inputs, self.outputs, spec.gated),
+            *(packed, _address(self._bias), *rank_one, stored, self.inputs, self.outputs, bool(spec.gating)),
             *(_address(self._norm), spec.norm.eps if spec.norm else 0.0),
         )
 
@@ -193,10 +184,6 @@ def _table(operations: Sequence[CpuLinear | CpuAttention]) -> "array[int]":
     return array("Q", b"".join(operation.description for operation in operations))
 
 
-def _bytes_per_weight(checkpoint: torch.dtype, int8: bool) -> float:
-    return 1 + 2 / INT8_GROUP if int8 else checkpoint.itemsize
-
-
 class CpuKernels(ReferenceKernels):
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
@@ -206,13 +193,13 @@ class CpuKernels(ReferenceKernels):
         self.name = f"cpu-{available[self._set]}"
         _native.grow_pool(threads)
 
-    def bytes_per_weight(self, checkpoint: torch.dtype, int8: bool) -> float:
-        return _bytes_per_weight(checkpoint, int8)
+    def bytes_per_weight(self, checkpoint: torch.dtype, format: WeightFormat) -> float:
+        return format.bytes_per_weight(checkpoint)
 
     def linear(self, spec: LinearSpec) -> CpuLinear:
         return CpuLinear(spec, self._set, self._arena)
 
-    def attention(self, spec: AttentionSpec) -> CpuAttention:
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> CpuAttention:
         return CpuAttention(spec, self._set)
 
     def mover(self, layers: Sequence[Attention]) -> Mover:
@@ -220,7 +207,7 @@ class CpuKernels(ReferenceKernels):
 
     def step(self, spec: StepSpec) -> Step:
         """A shard wraps its matrices in sums over the ranks, which only Python can run."""
-        operations = [operation for layer in spec.layers for operation in layer]
+        operations = [operation for layer in spec.layers for operation, _, _ in layer]
         ours = [operation for operation in operations if isinstance(operation, CpuLinear | CpuAttention)]
         return _CpuStep(spec, ours, self._set) if ours and len(ours) == len(operations) else spec.eagerly
 

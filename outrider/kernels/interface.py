@@ -1,4 +1,4 @@
-"""What a back end provides. `reference.py` defines what each operation means.
+"""What a back end provides. `reference/` defines what each operation means.
 
 A back end builds operations from weights, so it is free to store weights and KV as suits it.
 """
@@ -12,68 +12,42 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.kernels.layout import RowLayout, Span
-
-INT8_GROUP = 64
-"""How many consecutive inputs share one int8 scale."""
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm."""
-
-    weight: Tensor
-    eps: float
-
-
-@dataclass(frozen=True)
-class LinearSpec:
-    """`norm`, then `weight` and `bias`, then, if `gated`, SiLU(first half) * second half."""
-
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None = None
-    norm: Norm | None = None
-    gated: bool = False
-    int8: bool = False
-    exact_for: Tensor | None = None  # [inputs]: an input whose rounding error int8 cancels, with a term of rank one
-
-    def direction(self) -> Tensor:
-        """The direction in which the weights see `exact_for`: a unit vector, or zeros."""
-        if self.exact_for is None:
-            return torch.zeros(self.weight.shape[1])
-        seen = self.exact_for.float().cpu() * (self.norm.weight.float().cpu() if self.norm else 1)
-        return torch.nn.functional.normalize(seen.nan_to_num(0, 0, 0), dim=0)
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    pages: int
-    dtype: torch.dtype  # of the checkpoint
-    rotary: Tensor | None = None  # [positions, 2 (cosines, sines), head_dim / 2], float32, on the device
-    window: int | None = None  # how many positions a token sees, counting its own
-    sinks: int = 0  # how many of those are the sequence's first; no tree may be deeper than the rest
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
+from outrider.kernels.layout import Layout, Span, layouts_of
+from outrider.kernels.operations import (
+    AddNorm,
+    AddNormSpec,
+    Attention,
+    AttentionSpec,
+    DeltaNet,
+    DeltaNetSpec,
+    Experts,
+    ExpertsSpec,
+    Gate,
+    GateSpec,
+    Linear,
+    LinearSpec,
+)
+from outrider.kernels.program import Instruction, Operation
+from outrider.kernels.weights import WeightFormat
+from outrider.pages import CacheGroup
 
 
 @dataclass(frozen=True)
 class StepSpec:
     """A model's layers, as a function of [rows, width] that returns its output and the `taps` asked of it."""
 
-    compute: Callable[[Tensor, RowLayout, Collection[int]], dict[int, Tensor]]
+    compute: Callable[[Tensor, Sequence[Layout], Collection[int]], dict[int, Tensor]]
     width: int
     dtype: torch.dtype
-    pages: int
+    groups: Sequence[CacheGroup]  # `compute` takes a layout for each
     max_len: int
     taps: Collection[int] = ()  # those that will usually be asked for
     agree: Callable[[bool], bool] = bool  # whether something holds on every rank that runs it
-    layers: Sequence[Sequence[object]] = ()  # what `compute` runs: of each, the operations in the order of a `Layer`
+    # If given, the instructions that `compute` runs for each layer. Its output then has the key len(layers).
+    layers: Sequence[Sequence[Instruction[Operation]]] = ()
 
     def eagerly(self, x: Tensor, spans: Sequence[Span], taps: Collection[int]) -> dict[int, Tensor]:
-        return self.compute(x, RowLayout.of(spans, x.device), taps)
+        return self.compute(x, layouts_of(spans, self.groups, x.device), taps)
 
 
 class RowEdit(NamedTuple):
@@ -116,26 +90,8 @@ Mover = Callable[[Tensor, Tensor], None]
 """Copies keys and values from slots to slots. Every source is read before any slot is written."""
 
 
-class Linear(Protocol):
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """[rows, inputs] to [rows, outputs], plus `residual`."""
-
-
-class Attention(Protocol):
-    """One layer's attention, with that layer's paged KV cache in 16 bits."""
-
-    keys: Tensor
-    values: Tensor
-
-    def __call__(self, qkv: Tensor, layout: RowLayout) -> Tensor:
-        """Norm and rotate, store each row's key and value in its slot, and attend.
-
-        `qkv` is [rows, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
-        """
-
-
 class Kernels(Protocol):
-    """But for the reference's, no operation waits for the device."""
+    """No operation waits for the device, except in the reference back end."""
 
     name: str
     device: torch.device
@@ -143,13 +99,23 @@ class Kernels(Protocol):
 
     def activation_dtype(self, checkpoint: torch.dtype) -> torch.dtype: ...
 
-    def bytes_per_weight(self, checkpoint: torch.dtype, int8: bool) -> float: ...
+    def bytes_per_weight(self, checkpoint: torch.dtype, format: WeightFormat) -> float: ...
 
     def linear(self, spec: LinearSpec) -> Linear: ...
 
-    def attention(self, spec: AttentionSpec) -> Attention: ...
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
+        """`shared` is the attention of `spec.kv_layer`."""
 
-    def mover(self, layers: Sequence[Attention]) -> Mover: ...
+    def experts(self, spec: ExpertsSpec) -> Experts: ...
+
+    def delta_net(self, spec: DeltaNetSpec) -> DeltaNet: ...
+
+    def add_norm(self, spec: AddNormSpec) -> AddNorm: ...
+
+    def gate(self, spec: GateSpec) -> Gate: ...
+
+    def mover(self, layers: Sequence[Attention]) -> Mover:
+        """For the layers of one cache group, whose heads may differ in number and size."""
 
     def step(self, spec: StepSpec) -> Step: ...
 

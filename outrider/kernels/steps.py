@@ -56,7 +56,7 @@ class Bucket:
         self.run: Callable[[], Outputs] = self.compute
 
     def compute(self) -> Outputs:
-        return self._spec.compute(self.x, self.layout, self._spec.taps)
+        return self._spec.compute(self.x, [self.layout] * len(self._spec.groups), self._spec.taps)
 
     def fill(self, x: Tensor, spans: Sequence[Span]) -> None:
         given = RowLayout.of(spans, torch.device("cpu"))

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import AttentionSpec, DrawRule, Guesses, Kernels, LinearSpec, RowEdit
+from outrider.kernels.interface import DrawRule, Guesses, Kernels, RowEdit
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.operations import AttentionSpec, LinearSpec
 from outrider.kernels.reference import ReferenceKernels
 from outrider.pages import pages_for
 
@@ -32,16 +33,20 @@ def random_tensor(shape: tuple[int, ...], device: torch.device, dtype: torch.dty
 
 def try_linear(kernels: Kernels, spec: LinearSpec, row_counts: tuple[int, ...]) -> None:
     """The reference computes only the first and last outputs: in full, it could take gigabytes."""
-    device, dtype = kernels.device, kernels.activation_dtype(spec.weight.dtype)
-    width = len(spec.weight) // (1 + spec.gated)
+    device, dtype = kernels.device, kernels.activation_dtype(spec.weight.values.dtype)
+    width = spec.outputs
     kept = sorted({*range(width)[:2048], *range(width)[-2048:]})
-    sources = [*kept, *(width + output for output in kept if spec.gated)]
-    sample = replace(spec, weight=spec.weight[sources], bias=None if spec.bias is None else spec.bias[sources])
+    sources = [*kept, *(width + output for output in kept if spec.gating)]
+    sample = replace(
+        spec,
+        weight=replace(spec.weight, values=spec.weight.values[sources]),
+        bias=None if spec.bias is None else spec.bias[sources],
+    )
     ours, reference = kernels.linear(spec), ReferenceKernels(device).linear(sample)
     for rows in row_counts:
-        x = random_tensor((rows, spec.weight.shape[1]), device, dtype)
+        x = random_tensor((rows, spec.inputs), device, dtype)
         compare((whole := ours(x))[:, kept], reference(x))
-        if spec.norm is None and not spec.gated:
+        if spec.norm is None and not spec.gating:
             residual = whole.flip(1)
             compare(ours(x, residual)[:, kept], reference(x, residual[:, kept]))
 

@@ -86,7 +86,7 @@ class GenericModel:
         stacked = torch.stack([logits[row] for row in logit_rows]) if logit_rows else output.logits[:0]
         return Output(stacked, _joined(states))
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         """No page holds anything."""
 
     def _extend(self, span: Span, tokens: list[int], wanted: int, taps: Sequence[int]) -> Output:

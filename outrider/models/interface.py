@@ -7,11 +7,19 @@ from torch import Tensor
 
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
+from outrider.pages import CacheGroup
 
 
 class Output(NamedTuple):
     logits: Tensor  # [rows asked for, vocab]
     hidden_states: dict[int, Tensor]  # [rows, hidden] for each layer asked for, as in the wire's Features
+    experts_read: Tensor | None = None  # how many (layer, expert) pairs the pass used: one integer, on the device
+
+
+class ExpertCounts(NamedTuple):
+    total: int  # (layer, expert) pairs
+    per_row: int  # how many of those one row uses
+    weight_share: float  # the experts' share of the bytes of all matrices
 
 
 class Abilities(NamedTuple):
@@ -21,6 +29,8 @@ class Abilities(NamedTuple):
     runs_on: str = ""  # if not on the kernels
     warnings: Sequence[str] = ()
     rank_pids: Sequence[int] = ()
+    groups: Sequence[CacheGroup] = ()  # of a native model; the first has `pages`
+    experts: ExpertCounts | None = None
 
 
 class Model(Protocol):
@@ -37,4 +47,5 @@ class Model(Protocol):
     ) -> Output:
         """Compute a row for each token, laid out as `spans` says, and cache it."""
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
+    def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
+        """Copy KV entries from slots to slots, or in a recurrent group whole states."""

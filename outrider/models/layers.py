@@ -8,9 +8,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import Attention, AttentionSpec, Kernels, Linear, LinearSpec, Norm
+from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import RowLayout
-from outrider.kernels.reference import rms_norm
+from outrider.kernels.operations import SILU, Attention, AttentionSpec, Linear, LinearSpec, Norm
+from outrider.kernels.reference.linear import rms_norm
+from outrider.kernels.weights import Weight, WeightFormat
 
 
 class Tensors(Protocol):
@@ -60,7 +62,15 @@ class Builder:
         if biases:
             bias = torch.cat([biases.get(name, weight.new_zeros(size)) for name, size in outputs.items()])
         before = self.norm(norm, inputs) if norm else None
-        return self.kernels.linear(LinearSpec(weight, bias, before, gated, self.int8, exact_for))
+        return self.kernels.linear(
+            LinearSpec(
+                Weight(weight, WeightFormat.INT8 if self.int8 else WeightFormat.DENSE),
+                bias,
+                before,
+                SILU if gated else None,
+                exact_for=exact_for,
+            )
+        )
 
     def qkv(self, x: Tensor | int, at: str, attention: AttentionSpec, norm: str | None = None) -> Linear:
         heads = {"q": attention.heads, "k": attention.kv_heads, "v": attention.kv_heads}

@@ -2,18 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import AttentionSpec, Kernels, StepSpec
-from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.interface import Kernels, StepSpec
+from outrider.kernels.layout import Layout, RowLayout, Span
+from outrider.kernels.operations import AttentionSpec
+from outrider.kernels.program import Instruction
 from outrider.kernels.transfer import upload
 from outrider.models.config import ModelConfig
 from outrider.models.interface import Abilities, Output
 from outrider.models.layers import Builder, Layer, Tensors
 from outrider.models.rotary import rotary_table
-from outrider.pages import Window
+from outrider.pages import CacheGroup, Window
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -74,7 +77,15 @@ class Transformer:
         self._head = builder.linear(x, {head: config.vocab_size}, "model.norm")
         self._final_norm = builder.rms_norm("model.norm", config.hidden_size)
         self._move = kernels.mover([layer.attention for layer in self.layers])
-        step = StepSpec(self._compute, config.hidden_size, self._dtype, pages, max_len, taps, layers=self.layers)
+        step = StepSpec(
+            self._compute,
+            config.hidden_size,
+            self._dtype,
+            [CacheGroup("full", pages)],
+            max_len,
+            taps,
+            layers=[[Instruction(operation, (), "") for operation in layer] for layer in self.layers],
+        )
         self._step = kernels.step(step)
 
     def abilities(self) -> Abilities:
@@ -91,16 +102,16 @@ class Transformer:
         logits = self._logits(states[last][self._indices(logit_rows)])
         return Output(logits, {i: self._final_norm(states[i]) if i == last else states[i] for i in set(taps)})
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         if sources:
             self._move(self._indices(sources), self._indices(destinations))
 
-    def _compute(self, x: Tensor, layout: RowLayout, taps: Collection[int]) -> dict[int, Tensor]:
+    def _compute(self, x: Tensor, layouts: Sequence[Layout], taps: Collection[int]) -> dict[int, Tensor]:
         states = {}
         for index, layer in enumerate(self.layers):
             if index in taps:
                 states[index] = x
-            x = layer(x, x, layout)
+            x = layer(x, x, cast(RowLayout, layouts[0]))
             self.progress += 1
         return states | {len(self.layers): x}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from outrider.kernels.reference import rotate
+from outrider.kernels.reference.attention import rotate
 from outrider.models.heads.eagle import usual_layers
 from outrider.models.rotary import rotary_table
 from outrider.training.corpus import Batch

@@ -11,6 +11,7 @@ from outrider.decoding.pipeline import LogitsPipeline
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
 from outrider.kernels.steps import StepLimits
+from outrider.kernels.weights import WeightFormat
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.heads import Head
 from outrider.models.heads.eagle import EagleConfig, EagleHead
@@ -90,7 +91,10 @@ class WorkerConfig:
             case _:
                 return 0
         embedding = self.source.config.vocab_size * self.source.config.hidden_size * dtype.itemsize // self.ranks
-        return int(matrices * kernels.bytes_per_weight(dtype, self.int8)) + embedding
+        return (
+            int(matrices * kernels.bytes_per_weight(dtype, WeightFormat.INT8 if self.int8 else WeightFormat.DENSE))
+            + embedding
+        )
 
 
 def build_worker(

@@ -36,7 +36,7 @@ class Leader:
         with self._together(command):
             return self._shard.forward(tokens, spans, logit_rows, taps)
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         if sources:
             with self._together(RankCommand(sources=sources, destinations=destinations)):
                 self._shard.move(sources, destinations)

@@ -113,7 +113,7 @@ class TargetWorker:
         sites = {row: site for rows in batch for row, site in rows.sites().items()}
         wanted = list(dict.fromkeys([*sites, *(row for rows in batch for row in rows.reads())]))
         layers = [layer for rows in batch for layer in rows.task.features.layers]
-        logits, hidden_states = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
+        logits, hidden_states, _ = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
         drawn, picks = self.pipeline.draw(logits[: len(sites)], list(sites.values()))
         result = _Pass({row: index for index, row in enumerate(wanted)}, logits, drawn, hidden_states)
 

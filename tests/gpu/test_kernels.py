@@ -11,11 +11,14 @@ import torch
 from outrider.decoding.tree import DraftTree
 from outrider.kernels import trials
 from outrider.kernels.gpu import TritonKernels, attention, logits
-from outrider.kernels.interface import AttentionSpec, DrawRule, Guesses, LinearSpec, Norm, RowEdit
+from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.operations import SILU, AttentionSpec, LinearSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.weights import Weight
 from outrider.models.rotary import rotary_table
 from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu
+from tests.support.tiny import weight_format
 
 CPU = torch.device("cpu")
 REFERENCE, TRITON = ReferenceKernels(CPU), TritonKernels(DEVICE)
@@ -25,7 +28,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 def linear_spec(outputs, inputs, dtype, int8, fused):
     weight = (torch.randn(outputs * (1 + fused), inputs) / inputs**0.5).to(dtype)
     bias, norm = torch.randn(len(weight)).to(dtype), Norm(torch.randn(inputs), 1e-5)
-    return LinearSpec(weight, bias, norm if fused else None, fused, int8, exact_for=torch.randn(inputs))
+    return LinearSpec(
+        Weight(weight, weight_format(int8)),
+        bias,
+        norm if fused else None,
+        SILU if fused else None,
+        exact_for=torch.randn(inputs),
+    )
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -203,6 +212,8 @@ def test_the_acceptance_walk(sizes):
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (128256, 4096)])
 def test_linear_at_real_sizes(outputs, inputs, int8):
-    spec = LinearSpec(torch.randn(outputs, inputs, dtype=torch.bfloat16, device=DEVICE) / 64, int8=int8)
+    spec = LinearSpec(
+        Weight(torch.randn(outputs, inputs, dtype=torch.bfloat16, device=DEVICE) / 64, weight_format(int8))
+    )
     for deterministic in (False, True):
         trials.try_linear(TritonKernels(DEVICE, deterministic), spec, (1, 9, 200))

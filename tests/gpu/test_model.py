@@ -19,6 +19,7 @@ from outrider.kernels.interface import StepSpec
 from outrider.kernels.layout import Span
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket, StaticStep, StepLimits
+from outrider.pages import CacheGroup
 from tests.support.gpu import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
 from tests.support.gpu_model import LIMITS, TOKENS, load
 from tests.support.tiny import VOCAB, save_model
@@ -176,7 +177,9 @@ def test_a_failed_capture_ends_the_start_unless_torch_can_recover(monkeypatch, v
         raise RuntimeError("operation not permitted when stream is capturing")
 
     kernels = CheckedKernels(ReferenceKernels(DEVICE), VOCAB, None)
-    spec = StepSpec(lambda x, layout, taps: {0: x}, width=4, dtype=torch.float32, pages=2, max_len=16)
+    spec = StepSpec(
+        lambda x, layout, taps: {0: x}, width=4, dtype=torch.float32, groups=[CacheGroup("full", 2)], max_len=16
+    )
     bucket = StaticStep(spec, LIMITS, DEVICE).buckets[1, 1]
     monkeypatch.setattr(Bucket, "capture", capture)
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from outrider.decoding.tree import DraftTree
-from outrider.kernels.interface import AttentionSpec, Norm
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.operations import AttentionSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
 from outrider.models.rotary import rotary_table
 

@@ -3,8 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from outrider.kernels.interface import LinearSpec, Norm
-from outrider.kernels.reference import ReferenceKernels, quantize
+from outrider.kernels.operations import SILU, LinearSpec, Norm
+from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.weights import Weight, quantize
+from tests.support.tiny import weight_format
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -13,9 +15,11 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 def spec(outputs, inputs, dtype, int8, fused):
     weight = (torch.randn(outputs * (1 + fused), inputs) / inputs**0.5).to(dtype)
     if not fused:
-        return LinearSpec(weight, int8=int8)
+        return LinearSpec(Weight(weight, weight_format(int8)))
     norm = Norm(torch.randn(inputs), 1e-5)
-    return LinearSpec(weight, torch.randn(len(weight)), norm, gated=True, int8=int8, exact_for=torch.randn(inputs))
+    return LinearSpec(
+        Weight(weight, weight_format(int8)), torch.randn(len(weight)), norm, SILU, exact_for=torch.randn(inputs)
+    )
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -44,18 +48,22 @@ def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype, int8):
 def test_int8_is_exact_for_the_input_that_it_is_told_of(kernels):
     rounded = spec(64, 256, torch.float32, int8=True, fused=True)
     x = torch.stack([rounded.exact_for, torch.randn(256)])
-    errors = (kernels.linear(rounded)(x) - REFERENCE.linear(replace(rounded, int8=False))(x)).abs().amax(1)
+    errors = (
+        (kernels.linear(rounded)(x) - REFERENCE.linear(replace(rounded, weight=Weight(rounded.weight.values)))(x))
+        .abs()
+        .amax(1)
+    )
     assert errors[0] < errors[1] / 30
 
 
 def test_int8_sums_cannot_overflow(cpu):
-    out = cpu.linear(LinearSpec(torch.full((16, 8192), -127.0), int8=True))(torch.ones(1, 8192))
+    out = cpu.linear(LinearSpec(Weight(torch.full((16, 8192), -127.0), weight_format(True))))(torch.ones(1, 8192))
     torch.testing.assert_close(out, torch.full((1, 16), -127.0 * 8192))
 
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(cpu, int8):
-    linear = cpu.linear(LinearSpec(torch.randn(16, 64), int8=int8))
+    linear = cpu.linear(LinearSpec(Weight(torch.randn(16, 64), weight_format(int8))))
     x = torch.randn(3, 64)
     x[1, 3], x[2] = torch.nan, 0
     out = linear(x)
@@ -72,7 +80,7 @@ def test_quantisation_is_within_half_a_step():
 
 
 def test_wrong_shapes_never_reach_c(cpu):
-    linear = cpu.linear(LinearSpec(torch.randn(16, 64)))
+    linear = cpu.linear(LinearSpec(Weight(torch.randn(16, 64))))
     for x in [torch.randn(2, 63), torch.randn(2, 64).double(), torch.randn(64, 2).T]:
         with pytest.raises(ValueError, match="expected contiguous float32"):
             linear(x)

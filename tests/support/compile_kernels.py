@@ -17,8 +17,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outrider.kernels.gpu import TritonKernels
-from outrider.kernels.interface import AttentionSpec, DrawRule, Guesses, LinearSpec, Norm, RowEdit
+from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.operations import SILU, AttentionSpec, LinearSpec, Norm
+from outrider.kernels.weights import Weight
+from tests.support.tiny import weight_format
 
 META = torch.device("meta")
 MODELS = {  # hidden, intermediate, heads, KV heads, head_dim, vocab, whether queries and keys are normed
@@ -46,10 +49,16 @@ def exercise(model, rows):
         kernels = TritonKernels(META, deterministic)
         for int8 in (False, True):
             for outputs, inputs in [(width, hidden), (2 * inner, hidden), (vocab, hidden)]:
-                spec = LinearSpec(empty(outputs, inputs), norm=norm, gated=outputs == 2 * inner, int8=int8)
+                spec = LinearSpec(
+                    Weight(empty(outputs, inputs), weight_format(int8)),
+                    norm=norm,
+                    gating=SILU if outputs == 2 * inner else None,
+                )
                 kernels.linear(spec)(empty(rows, inputs))
             for inputs in (heads * head_dim, inner):
-                kernels.linear(LinearSpec(empty(hidden, inputs), int8=int8))(empty(rows, inputs), empty(rows, hidden))
+                kernels.linear(LinearSpec(Weight(empty(hidden, inputs), weight_format(int8))))(
+                    empty(rows, inputs), empty(rows, hidden)
+                )
         for window in [(None, 0), (4096, 4)]:
             spec = AttentionSpec(heads, kv_heads, head_dim, 512, torch.bfloat16, rotary, *window, head_norm, head_norm)
             layer = kernels.attention(spec)

@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from outrider.kernels.weights import WeightFormat
+
 VOCAB = 320
 EOS = 0
 TEMPLATE = (
@@ -13,6 +15,10 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 CORPUS = ["the rider rides ahead of the herd, and the herd follows where the road is right; user assistant thinking"]
+
+
+def weight_format(int8):
+    return WeightFormat.INT8 if int8 else WeightFormat.DENSE
 
 
 @functools.cache

@@ -9,17 +9,8 @@ from outrider.kernels.gpu import logits as logits_kernels
 from outrider.kernels.gpu.attention import TritonAttention
 from outrider.kernels.gpu.linear import TritonLinear
 from outrider.kernels.gpu.slots import TritonMover
-from outrider.kernels.interface import (
-    Attention,
-    AttentionSpec,
-    DrawRule,
-    Draws,
-    Guesses,
-    Linear,
-    LinearSpec,
-    Mover,
-    RowEdit,
-)
+from outrider.kernels.interface import DrawRule, Draws, Guesses, Mover, RowEdit
+from outrider.kernels.operations import Attention, AttentionSpec, Linear, LinearSpec
 from outrider.kernels.reference import ReferenceKernels
 
 
@@ -32,9 +23,9 @@ class TritonKernels(ReferenceKernels):
         self._deterministic = deterministic
 
     def linear(self, spec: LinearSpec) -> Linear:
-        return TritonLinear(spec, self.device, self.activation_dtype(spec.weight.dtype), self._deterministic)
+        return TritonLinear(spec, self.device, self.activation_dtype(spec.weight.values.dtype), self._deterministic)
 
-    def attention(self, spec: AttentionSpec) -> Attention:
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         return TritonAttention(spec, self.device, self.activation_dtype(spec.dtype), self._deterministic)
 
     def mover(self, layers: Sequence[Attention]) -> Mover:

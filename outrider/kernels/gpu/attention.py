@@ -17,9 +17,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.interface import AttentionSpec
 from outrider.kernels.layout import RowLayout
-from outrider.kernels.reference import ReferenceAttention
+from outrider.kernels.operations import AttentionSpec
+from outrider.kernels.reference.attention import ReferenceAttention
 from outrider.pages import PAGE_SIZE
 
 _PAGE = tl.constexpr(PAGE_SIZE)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.interface import INT8_GROUP, LinearSpec
-from outrider.kernels.reference import quantize_on
+from outrider.kernels.operations import LinearSpec
+from outrider.kernels.weights import INT8_GROUP, WeightFormat
 
 _FEW_ROWS = 32
 
@@ -117,18 +117,18 @@ def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.con
 
 class TritonLinear:
     def __init__(self, spec: LinearSpec, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
-        self._outputs, self._inputs = spec.weight.shape
-        self._gated, self._deterministic = spec.gated, deterministic
+        self._outputs, self._inputs = spec.weight.values.shape
+        self._gated, self._deterministic = bool(spec.gating), deterministic
         self._norm = None if spec.norm is None else spec.norm.weight.to(device, torch.float32, copy=True)
         self._eps = spec.norm.eps if spec.norm else 0.0
         self._bias = None if spec.bias is None else spec.bias.to(device, dtype, copy=True)
         self._scales = self._direction = self._correction = None
-        if spec.int8:
-            steps, scales, self._correction = quantize_on(device, spec)
+        if spec.weight.format is WeightFormat.INT8:
+            steps, scales, self._correction = spec.weight.quantized(spec.direction().to(device))
             self._weight, self._scales = steps.flatten(1), scales[:, :, 0].T.contiguous()
             self._direction = spec.direction().to(device)
         else:
-            self._weight = spec.weight.to(device, dtype, copy=True).contiguous()
+            self._weight = spec.weight.values.to(device, dtype, copy=True).contiguous()
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         width = self._outputs // 2 if self._gated else self._outputs

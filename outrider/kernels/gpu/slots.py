@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.kernels.interface import Attention
+from outrider.kernels.operations import Attention
 from outrider.kernels.transfer import upload
 
 

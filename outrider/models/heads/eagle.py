@@ -3,18 +3,20 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
 
 from outrider.errors import StartupError
-from outrider.kernels.interface import AttentionSpec, StepSpec
-from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.interface import StepSpec
+from outrider.kernels.layout import Layout, RowLayout, Span
+from outrider.kernels.operations import AttentionSpec
 from outrider.kernels.transfer import upload
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
 from outrider.models.layers import Builder, Layer
 from outrider.models.rotary import ROPE_TYPES, rotary_table
+from outrider.pages import CacheGroup
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
 _INERT = (
@@ -242,7 +244,9 @@ class EagleHead:
         )
         self._last_norm = build.rms_norm("norm", hidden)
         self._head = build.linear(hidden, {"lm_head": config.draft_vocab_size}, None if config.norm_output else "norm")
-        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self._dtype, pages, max_entries))
+        self._step = build.kernels.step(
+            StepSpec(self._compute, 2 * hidden, self._dtype, [CacheGroup("full", pages)], max_entries)
+        )
 
     def fuse(self, features: Tensor) -> Tensor:
         """[rows, layers * the target's hidden size] to [rows, hidden]."""
@@ -265,9 +269,9 @@ class EagleHead:
         """Over the draft vocabulary. `columns` finds the target's tokens in it."""
         return self._head(outputs)
 
-    def _compute(self, x: Tensor, layout: RowLayout, taps: Collection[int]) -> dict[int, Tensor]:
+    def _compute(self, x: Tensor, layouts: Sequence[Layout], taps: Collection[int]) -> dict[int, Tensor]:
         embedded, features = x.chunk(2, 1)
         normed = self._hidden_norm(features)
         residual = normed if self.config.norm_before_residual else features.contiguous()
-        output = self._layer(torch.cat([self._token_norm(embedded), normed], 1), residual, layout)
+        output = self._layer(torch.cat([self._token_norm(embedded), normed], 1), residual, cast(RowLayout, layouts[0]))
         return {0: self._last_norm(output) if self.config.norm_output else output}

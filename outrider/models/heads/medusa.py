@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.kernels.interface import Linear, LinearSpec
+from outrider.kernels.operations import Linear, LinearSpec
+from outrider.kernels.weights import Weight, WeightFormat
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
 from outrider.models.layers import Builder
 
@@ -83,7 +84,14 @@ class MedusaHeads:
         outputs: Sequence[Linear]
         if config.shares_output:
             outputs = [
-                build.kernels.linear(LinearSpec(target.output_matrix().to(tensors.dtype), int8=build.int8))
+                build.kernels.linear(
+                    LinearSpec(
+                        Weight(
+                            target.output_matrix().to(tensors.dtype),
+                            WeightFormat.INT8 if build.int8 else WeightFormat.DENSE,
+                        )
+                    )
+                )
             ] * config.heads
         else:
             names = [f"{head}.{config.blocks}" for head in range(config.heads)]

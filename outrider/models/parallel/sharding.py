@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.errors import StartupError
-from outrider.kernels.interface import Linear, Step, StepSpec
+from outrider.kernels.interface import Step, StepSpec
+from outrider.kernels.operations import Linear
 from outrider.models.config import ModelConfig
 from outrider.models.interface import Abilities
 from outrider.models.loading.weights import Weights

@@ -32,7 +32,7 @@ def exercise(model):
     outputs += [model.forward(TOKENS[20:24], [Span([1, 0], 20, 0, [1, 3, 5, 13])], range(4))]
     model.move([6, 7], [5, 6])
     outputs += [model.forward(TOKENS[24:25], [Span([1, 0], 23, 0, [1])], [0])]
-    tensors = [t for logits, states in outputs for t in (logits[:, :VOCAB], *(states[i] for i in sorted(states)))]
+    tensors = [t for logits, states, _ in outputs for t in (logits[:, :VOCAB], *(states[i] for i in sorted(states)))]
     return [tensor.cpu() for tensor in tensors]
 
 
