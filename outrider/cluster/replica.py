@@ -47,7 +47,7 @@ class Replica:
             with timing("verify"):
                 verdicts = await self._verify(trees)
         except WorkerError as error:
-            self._blame(trees, error)
+            self._record_failure(trees, error)
             return
         seconds = time.monotonic() - started
 
@@ -69,7 +69,7 @@ class Replica:
             for work, tree in trees.items()
         ]
         request = VerifyRequest(call=cache.next_call(), tasks=tasks)
-        # Several targets can be lost at once, and finding one more dead must not count against a request.
+        # A request that has been in a failed call must not be blamed for a target that was already dead.
         return (await self.client.verify(request, ping_first=any(work.state.crashes for work in trees))).verdicts
 
     def _commit(self, work: Work, tree: Tree, verdict: Verdict) -> None:
@@ -82,8 +82,8 @@ class Replica:
         if state.group.error:
             scheduler.drop(state.group)
 
-    def _blame(self, works: Iterable[Work], error: WorkerError) -> None:
-        """The requests of a failed call are retried. Only one that also fails when it runs alone is given up."""
+    def _record_failure(self, works: Iterable[Work], error: WorkerError) -> None:
+        """The requests of a failed call are retried. A request fails only if it also crashes when it runs alone."""
         if isinstance(error, UnsentError):
             return
         ids = dict.fromkeys(work.state.request.id for work in works)
@@ -100,11 +100,11 @@ class Replica:
         self._wakeup.set()
 
     async def run(self, rebalance: Callable[[], None]) -> None:
-        """Serve until cancelled. `rebalance` may take waiting requests away, or bring some."""
+        """Serve until cancelled. `rebalance` moves waiting requests between this target and the others."""
         scheduler, client = self.scheduler, self.client
         while True:
             if scheduler.retire() and scheduler.waiting:
-                await asyncio.sleep(0)  # a list queues its next prompt now, which may outrank all that are waiting
+                await asyncio.sleep(0)  # let a list of prompts queue its next one, which may have a higher priority
                 continue
             if not client.ready or scheduler.cache.epoch != client.epoch:
                 scheduler.restart(self._blank_cache())

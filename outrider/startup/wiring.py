@@ -1,4 +1,4 @@
-"""Putting a coordinator together, between workers that are already serving."""
+"""Building the coordinator, once the workers are serving."""
 
 import asyncio
 import contextlib
@@ -53,7 +53,7 @@ async def coordinate(setup: ModelSetup, hosts: Hosts, deadlines: Deadlines) -> A
     owner = asyncio.current_task()
     assert owner
     rounds = asyncio.create_task(engine.coordinator.run())
-    rounds.add_done_callback(lambda _: rounds.cancelled() or owner.cancel())  # a crash must not leave a husk serving
+    rounds.add_done_callback(lambda _: rounds.cancelled() or owner.cancel())  # if the rounds crash, the server stops
     await asyncio.sleep(0)  # a task that is cancelled before it starts would not close the clients
     try:
         yield engine
@@ -106,7 +106,7 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
 
 
 def _position_bytes(setup: ModelSetup, features: Features, device: str) -> int:
-    """Of the hidden states that a head reads for one token: in float32 from a CPU, and in 16 bits from a GPU."""
+    """The size of the hidden states that a head reads for one token: float32 from a CPU, and 16 bits from a GPU."""
     if not isinstance(setup.draft, Head):
         return 0
     return len(features.layers) * setup.target.config.hidden_size * (4 if device == "cpu" else 2)

@@ -24,7 +24,7 @@ _ALL_LAYERS = 0.98  # of a checkpoint's tensors: a few, such as the output head,
 
 
 class LoadableWorker(WorkerHost, Protocol):
-    """One worker's processes, a rank each, which run a `workers.process.WorkerProcess`."""
+    """One worker's processes, one for each rank. Each runs a `WorkerProcess`."""
 
     role: str
 
@@ -32,7 +32,7 @@ class LoadableWorker(WorkerHost, Protocol):
         """Wait for the processes, and for their host to have the checkpoint."""
 
     async def footprints(self) -> Sequence[Footprint]:
-        """One for each rank."""
+        """Measure the memory that each rank has and needs."""
 
     async def serve(self, pages: int, on_progress: Callable[[float], object]) -> None:
         """Load the model and set `endpoint`. `on_progress` is told the share that has been loaded."""
@@ -42,7 +42,7 @@ class LoadableWorker(WorkerHost, Protocol):
 
 
 class ColocatedDrafter:
-    """A worker with no model, which is not worth a process and so lives in another's."""
+    """A draft worker without a model. It needs no process of its own, so it runs in a target's."""
 
     endpoint: Endpoint
 
@@ -56,7 +56,7 @@ class ColocatedDrafter:
 async def load_workers(
     setup: ModelSetup, pools: Mapping[Role, Sequence[LoadableWorker]], report: Report = lambda _: None
 ) -> Hosts:
-    """The result is for `coordinate`. Without a draft method, `pools` needs no drafters."""
+    """Returns the hosts to pass to `coordinate`. Without a draft method, `pools` needs no drafters."""
     workers = [worker for pool in pools.values() for worker in pool]
     report("starting the worker processes" + (", which download their models" if setup.config.ray_address else ""))
     await _together(worker.fetch() for worker in workers)
@@ -112,7 +112,7 @@ def _loading_phase(config: EngineConfig, on_gpu: bool, share: float) -> str:
 
 
 async def _together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first to fail ends the others."""
+    """Run the jobs concurrently. The first to fail cancels the others, and its error is raised."""
     try:
         async with asyncio.TaskGroup() as tasks:
             started = [tasks.create_task(job) for job in jobs]

@@ -32,22 +32,26 @@ class _CacheKind:
 class _CacheKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheKind.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     CACHE_KIND_PAGED: _CacheKind.ValueType  # 0
-    """Pages hold it. They can be shared, and take trees."""
+    """The cache is in pages, which sequences can share. Drafts may be trees."""
     CACHE_KIND_PRIVATE: _CacheKind.ValueType  # 1
-    """Pages only account for it. It takes chains, and can be cut back to any length."""
+    """Each sequence has its own cache, and pages only account for its size. Drafts are chains, and the cache can be
+    cut back to any length.
+    """
     CACHE_KIND_CHECKPOINTED: _CacheKind.ValueType  # 2
-    """The same, but after a tree it keeps either all of that, or only what the call's rewind had kept."""
+    """The same, but it cannot be cut back: it keeps either a whole draft, or only what that call's rewind had kept."""
     CACHE_KIND_PACKED: _CacheKind.ValueType  # 3
     """A drafter uses a sequence's pages as it likes, and never has tokens to catch up on."""
 
 class CacheKind(_CacheKind, metaclass=_CacheKindEnumTypeWrapper): ...
 
 CACHE_KIND_PAGED: CacheKind.ValueType  # 0
-"""Pages hold it. They can be shared, and take trees."""
+"""The cache is in pages, which sequences can share. Drafts may be trees."""
 CACHE_KIND_PRIVATE: CacheKind.ValueType  # 1
-"""Pages only account for it. It takes chains, and can be cut back to any length."""
+"""Each sequence has its own cache, and pages only account for its size. Drafts are chains, and the cache can be
+cut back to any length.
+"""
 CACHE_KIND_CHECKPOINTED: CacheKind.ValueType  # 2
-"""The same, but after a tree it keeps either all of that, or only what the call's rewind had kept."""
+"""The same, but it cannot be cut back: it keeps either a whole draft, or only what that call's rewind had kept."""
 CACHE_KIND_PACKED: CacheKind.ValueType  # 3
 """A drafter uses a sequence's pages as it likes, and never has tokens to catch up on."""
 Global___CacheKind: _TypeAlias = CacheKind  # noqa: Y015
@@ -125,7 +129,7 @@ class ResetReply(_message.Message):
     hardware: _builtins.str
     """The same for workers that compute on the same GPU, or on the cores of the same host."""
     hardware_share: _builtins.float
-    """How much of that it occupies in its turn, 1 being all."""
+    """The share of that hardware that it uses while it computes, from 0 to 1."""
     @_builtins.property
     def features(self) -> Global___Features:
         """What a drafter reads of the target."""
@@ -136,7 +140,7 @@ class ResetReply(_message.Message):
 
     @_builtins.property
     def rank_pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Of a tensor-parallel group, by rank."""
+        """The processes of a tensor-parallel group, by rank."""
 
     def __init__(
         self,
@@ -171,7 +175,7 @@ class Features(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     NEWEST_ONLY_FIELD_NUMBER: _builtins.int
     newest_only: _builtins.bool
-    """Of the last position alone."""
+    """Only the last position's are wanted."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The hidden states that enter these layers. The number of layers stands for what the output head reads."""
@@ -227,7 +231,7 @@ Global___PingReply: _TypeAlias = PingReply  # noqa: Y015
 
 @_typing.final
 class Call(_message.Message):
-    """Heads every Verify and Propose. The worker applies, in this order: `forks`, `released`, each
+    """The header of every Verify and Propose. The worker applies, in this order: `forks`, `released`, each
     sequence's rewind, `copies`, and each sequence's new tokens and pages.
     """
 
@@ -924,7 +928,7 @@ class Verdict(_message.Message):
 
     @_builtins.property
     def hidden_states(self) -> Global___HiddenStates:
-        """Of the computed tokens and the accepted nodes."""
+        """Those of the computed tokens and of the accepted nodes."""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]:
@@ -975,7 +979,7 @@ class Candidate(_message.Message):
     score: _builtins.float
     """Its log probability, after bias and penalties."""
     logprob: _builtins.float
-    """And before them."""
+    """Its log probability before them."""
     def __init__(
         self,
         *,
@@ -1073,7 +1077,7 @@ class ProposeTask(_message.Message):
     width: _builtins.int
     """The most children of a node, and the most nodes that a step extends. 1 gives a chain."""
     max_nodes: _builtins.int
-    """Scratch nodes aside."""
+    """The most nodes that the tree may have, not counting scratch nodes."""
     scratch_depth: _builtins.int
     """The deepest that scratch nodes may be."""
     @_builtins.property
@@ -1088,11 +1092,11 @@ class ProposeTask(_message.Message):
 
     @_builtins.property
     def scratch_draws(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """From the verdict on the last proposal."""
+        """The target's draws after the scratch nodes of the last proposal."""
 
     @_builtins.property
     def ahead(self) -> Global___Ahead:
-        """Propose, by the rules above, not for the sequence as it is but for what the target may make of it."""
+        """Draft ahead: propose, by the rules above, for the likeliest verdicts on the tree that is being verified."""
 
     def __init__(
         self,

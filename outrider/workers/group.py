@@ -1,4 +1,4 @@
-"""A tensor-parallel group as one worker: rank 0 serves, and has the others repeat what it asks of its model."""
+"""A tensor-parallel group as one worker: rank 0 serves, and broadcasts each call on its model to the others."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ class Leader:
         return self._shard.progress
 
     def abilities(self) -> Abilities:
-        """Asked at each reset. Failing that is what has the coordinator replace the whole group."""
+        """Each reset calls this. If a rank has failed it raises, and the coordinator then replaces the whole group."""
         self._check()
         return self._shard.abilities()
 
@@ -44,7 +44,7 @@ class Leader:
     @contextmanager
     def _together(self, command: RankCommand) -> Iterator[None]:
         self._check()
-        self._in_step = False  # and so it stays, if anything goes wrong
+        self._in_step = False  # it stays false if the broadcast or the command raises
         self._ranks.broadcast(command.SerializeToString())
         yield
         self._in_step = True
@@ -55,7 +55,7 @@ class Leader:
 
 
 def follow(shard: Model, ranks: Ranks) -> None:
-    """Returns only by raising."""
+    """Run the commands of rank 0, until one raises."""
     while True:
         command = RankCommand.FromString(ranks.broadcast())
         shard.move(list(command.sources), list(command.destinations))

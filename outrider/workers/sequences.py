@@ -23,7 +23,7 @@ class CachedSequence:
     private: Private = field(default_factory=Private)
     start: int = 0  # the current call computes the tokens [start, end)
     end: int = 0
-    # A drafter's nodes of the current call, the root first and in the order of their entries: by path, each one's mask.
+    # The tree mask of each node that a drafter has computed in this call, by its path, in the order of their entries.
     nodes: dict[tuple[int, ...], int] = field(default_factory=dict)
 
     @property
@@ -37,7 +37,7 @@ class SequenceTable:
         self._pipeline = pipeline
         self._sequences: dict[int, CachedSequence] = {}
         self._epoch = 0
-        self._next_serial: int | None = None  # None while only a reset will do
+        self._next_serial: int | None = None  # None after a failed call, until the next reset
 
     def reset(self, epoch: int) -> None:
         if epoch <= self._epoch:
@@ -86,7 +86,7 @@ class SequenceTable:
 
 
 def _moves(sequences: Sequence[CachedSequence], updates: Sequence[SequenceUpdate]) -> tuple[list[int], list[int]]:
-    """A rewind's dropped entries are simply overwritten later. Only a path that left the first branch has to move."""
+    """The slots to copy, so that each accepted path is contiguous. Rejected entries are simply overwritten later."""
     sources, destinations = [], []
     for sequence, update in zip(sequences, updates, strict=True):
         for destination, source in enumerate(update.rewind.path, update.rewind.keep):

@@ -1,6 +1,6 @@
 """The target worker: one forward pass verifies every tree and prefills every chunk of a batch.
 
-All that follows from the pass is queued on the device behind it, so the host waits once.
+Sampling, acceptance and log probabilities are queued on the device behind the pass, so the host waits only once.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ from outrider.workers.description import describe
 from outrider.workers.features import pack_states
 from outrider.workers.sequences import CachedSequence, SequenceTable
 
-# Rows whose log probabilities are in memory at once. A CPU is fastest while they stay in its cache.
+# How many rows' log probabilities are computed at once. A CPU is fastest while they stay in its cache.
 _CPU_READ_ROWS = 4
 _GPU_READ_ROWS = 48
 
@@ -34,7 +34,7 @@ class _Rows:
     task: VerifyTask
     sequence: CachedSequence
     tree: DraftTree
-    first: int  # the first one's index in the pass
+    first: int  # the index of its first row in the pass
 
     @property
     def root(self) -> int:
@@ -57,21 +57,21 @@ class _Rows:
         return Span(sequence.pages, sequence.start, self.root - self.first, self.tree.masks, private=sequence.private)
 
     def sites(self) -> dict[int, Site]:
-        """The rows to draw at: the tree's first, in order."""
+        """The rows at which a token is drawn: the tree's nodes in order, then those that readouts ask for."""
         nodes = [*range(len(self.tree.paths))] if self.draws else []
         nodes += [self.first + r.row - self.root for r in self.task.readouts if not r.HasField("token")]
-        history = self.sequence.history
-        return {
-            self.root + node: Site(history, self.tree.paths[node]) if self.decodes and node >= 0 else self._inside(node)
-            for node in nodes
-        }
+        return {self.root + node: self._site(node) for node in nodes}
 
     def reads(self) -> list[int]:
-        """The rows whose logits are needed for something else."""
-        return [*[self.root] * self.decodes, *(self.first + readout.row for readout in self.task.readouts)]
+        """The rows whose logits are needed for beam candidates or log probabilities."""
+        rows = [self.first + readout.row for readout in self.task.readouts]
+        return [self.root, *rows] if self.decodes else rows
 
-    def _inside(self, offset: int) -> Site:
-        """A row that known tokens follow has only its noise and its filters: the history has moved on."""
+    def _site(self, offset: int) -> Site:
+        """`offset` counts from the root. A row inside the known tokens is drawn without penalties or a grammar,
+        because their state has already moved past it."""
+        if self.decodes and offset >= 0:
+            return Site(self.sequence.history, self.tree.paths[offset])
         return Site(self.sequence.history.bare(self.sequence.end + offset))
 
 
@@ -79,7 +79,7 @@ class _Rows:
 class _Pass:
     """A forward pass's results, still on the device."""
 
-    index: Mapping[int, int]  # of each wanted row in `logits`, and in `drawn` if it was drawn at
+    index: Mapping[int, int]  # for each wanted row of the pass, its row in `logits` and, if it has one, in `drawn`
     logits: Tensor
     drawn: Tensor
     hidden_states: Mapping[int, Tensor]
@@ -121,7 +121,7 @@ class TargetWorker:
         trees = [rows.guesses(result.index[rows.root]) for rows in walking]
         paths = self.model.kernels.accept(drawn, trees, max((rows.tree.depth for rows in walking), default=0))
         path_of = {rows.first: path[: rows.tree.depth + 1] for rows, path in zip(walking, paths, strict=True)}
-        pending = [self._look_up(rows, path_of.get(rows.first), result) for rows in batch]
+        pending = [self._queue_extras(rows, path_of.get(rows.first), result) for rows in batch]
         paths = transfer.download(paths)
 
         transfer.wait(logits.device)
@@ -129,12 +129,13 @@ class TargetWorker:
         verdicts = []
         for rows, complete in zip(batch, pending, strict=True):
             at_node = picked[result.index[rows.root] :][: len(rows.tree.paths)] if rows.draws else []
-            verdicts.append(_judge(rows.tree, at_node, next(walked)) if rows.draws else Verdict())
+            verdicts.append(_verdict(rows.tree, at_node, next(walked)) if rows.draws else Verdict())
             complete(verdicts[-1])
         return verdicts
 
-    def _look_up(self, rows: _Rows, path: Tensor | None, result: _Pass) -> Callable[[Verdict], None]:
-        """Queue whatever else the task asks for, and return what adds it to the verdict."""
+    def _queue_extras(self, rows: _Rows, path: Tensor | None, result: _Pass) -> Callable[[Verdict], None]:
+        """Queue the log probabilities, beam candidates and hidden states that a task asks for. Returns a function
+        that adds them to the verdict once the device has finished."""
         task, settings, pipeline = rows.task, rows.sequence.history.settings, self.pipeline
         readings = self._readings(rows, result) if task.readouts else None
         states = _states(rows, path, result.hidden_states) if task.features.layers else None
@@ -178,7 +179,8 @@ class TargetWorker:
         return lambda: [reading for part in parts for reading in part()]
 
 
-def _judge(tree: DraftTree, at_node: Sequence[Pick], walked: Sequence[int]) -> Verdict:
+def _verdict(tree: DraftTree, at_node: Sequence[Pick], walked: Sequence[int]) -> Verdict:
+    """`walked` is the accepted path from the root, padded by repeating its last node."""
     root, *path = dict.fromkeys(walked)
     verdict = Verdict(path=path, scratch_draws=[pick.token for pick in at_node[tree.candidates :]])
     for node in [root, *path]:
@@ -192,7 +194,8 @@ def _judge(tree: DraftTree, at_node: Sequence[Pick], walked: Sequence[int]) -> V
 
 
 def _states(rows: _Rows, path: Tensor | None, by_layer: Mapping[int, Tensor]) -> Callable[[int], HiddenStates]:
-    """Of the computed tokens and the walk, to be cut once it is known how many nodes were accepted."""
+    """Start downloading the hidden states of the computed tokens and of the padded path. Returns a function that
+    packs them, given how many nodes were accepted."""
     features = rows.task.features
     first = rows.root if features.newest_only else rows.first
     computed, position = rows.root + 1 - first, rows.sequence.start + first - rows.first

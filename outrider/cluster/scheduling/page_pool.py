@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 
 def salt_digest(salt: str) -> bytes:
-    """What comes before a sequence's first page. It is another hash than a page's, so no salt can pass for a page."""
+    """The start of a sequence's chain of digests. Its hash function differs, so no salt can collide with a page."""
     return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"cache_salt").digest()
 
 
 def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and, through `previous`, all those before them and the request's salt."""
+    """Identifies a full page by its tokens and, through `previous`, by all earlier tokens and the salt."""
     return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -48,7 +48,7 @@ class PagePool:
         return digest in self._page_of
 
     def acquire(self, digest: bytes) -> int | None:
-        """A new reference to the page with this content, if there is one."""
+        """Take a reference to the page with this content, if there is one."""
         page = self._page_of.get(digest)
         if page is not None:
             self._cached.pop(page, None)
@@ -56,19 +56,19 @@ class PagePool:
         return page
 
     def share(self, pages: Iterable[int]) -> None:
-        """One more reference to each of these pages, which are in use."""
+        """Take one more reference to each of these pages, which are in use."""
         references = self._references
         for page in pages:
             references[page] += 1
 
     def index(self, page: int, digest: bytes) -> None:
-        """Offer a full page for sharing. It must never be written again."""
+        """Add a full page to the prefix cache. It must never be written again."""
         if digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
 
     def release(self, pages: Sequence[int]) -> None:
         references = self._references
-        for page in reversed(pages):  # a sequence's end is evicted before its start, which more will share
+        for page in reversed(pages):  # a sequence's end is evicted before its start, which more requests share
             references[page] -= 1
             if not references[page]:
                 if page in self._digest_of:

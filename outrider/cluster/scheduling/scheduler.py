@@ -1,7 +1,7 @@
-"""Who runs in a round: continuous batching with chunked prefill, admission and preemption.
+"""The scheduler picks the sequences of each round: continuous batching with chunked prefill and preemption.
 
-One rule covers prefill, decoding and recovery: a request's computed tokens catch up with its known ones.
-One order, `SequenceGroup.rank`, covers admission and the prefill budget, and backwards, preemption.
+One rule covers prefill, decoding and recovery: a sequence's computed tokens catch up with its known ones.
+Sequences are admitted and get the prefill budget in the order of `SequenceGroup.rank`, and are preempted in reverse.
 """
 
 import bisect
@@ -16,7 +16,7 @@ from outrider.cluster.scheduling.waiting import WaitingQueue
 from outrider.cluster.trees import subtree
 from outrider.wire.worker_pb2 import Tree
 
-CRASHES_UNTIL_ALONE = 2
+CRASHES_UNTIL_ALONE = 2  # a sequence that was in this many failed calls runs alone, to see whether it is the cause
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Limits:
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """Compute a request's tokens [start, end)."""
+    """One sequence's part of a round: compute its tokens [start, end)."""
 
     state: DecoderState
     start: int
     end: int
-    decodes: bool  # it reaches the last token
-    may_draft: bool  # and that is not the prompt's: the first token never waits for a drafter, nor does a replay
+    decodes: bool  # it reaches the sequence's last token, so the target samples
+    may_draft: bool  # false for the first output token and for a replay, neither of which waits for a drafter
 
 
 Plan = Sequence[Work]
@@ -41,12 +41,12 @@ Plan = Sequence[Work]
 
 class Scheduler:
     def __init__(self, limits: Limits, cache: KVCacheManager, on_leave: Callable[[DecoderState], None]) -> None:
-        """`on_leave` is told of each request that stops running, for good or not."""
+        """`on_leave` is called for each sequence that stops running, whether it has finished or is preempted."""
         self.cache = cache
         self.waiting = WaitingQueue()
         self.running: list[DecoderState] = []  # by rank
         self.preemptions = 0
-        self._lacking_pages: DecoderState | None = None
+        self._lacking_pages: DecoderState | None = None  # the sequence whose admission last failed for lack of pages
         self._limits = limits
         self._on_leave = on_leave
 
@@ -65,10 +65,10 @@ class Scheduler:
 
     @property
     def expected_batch_size(self) -> int:
-        """How large the batch is going to be, once those that wait for their prefill have had it."""
-        return (
-            len(self.running) if self.is_overfull and self._lacking_pages else min(self.load, self._limits.max_num_seqs)
-        )
+        """How large the batch will be once the waiting sequences that fit have been prefilled."""
+        if self.is_overfull and self._lacking_pages:
+            return len(self.running)
+        return min(self.load, self._limits.max_num_seqs)
 
     @property
     def is_full(self) -> bool:
@@ -76,7 +76,7 @@ class Scheduler:
 
     @property
     def is_overfull(self) -> bool:
-        """Some request has to wait, for a vacancy or for pages."""
+        """Whether some sequence has to wait, for a place in the batch or for pages."""
         return self.vacancies < 0 or (self._lacking_pages is not None and self._lacking_pages in self.waiting)
 
     @property
@@ -86,12 +86,12 @@ class Scheduler:
 
     @property
     def blocked(self) -> DecoderState | None:
-        """The first of the queue, if it cannot be admitted now."""
+        """The first waiting sequence, if it cannot be admitted now."""
         first = self.waiting.first
         return first if first is self._lacking_pages or len(self.running) >= self._limits.max_num_seqs else None
 
     def enqueue(self, state: DecoderState) -> None:
-        if state is self._lacking_pages:  # it has been elsewhere since
+        if state is self._lacking_pages:  # it has been in another target's queue since
             self._lacking_pages = None
         self.waiting.add(state)
 
@@ -104,18 +104,19 @@ class Scheduler:
         candidates = suspects[:1] or self._candidates(has_budget=lambda: budget > 0)
         for state in candidates:
             if len(state.crashes) >= CRASHES_UNTIL_ALONE and not suspects:
-                return self.plan()  # just admitted; it runs alone, so that another crash is surely its own
+                return self.plan()  # a suspect was just admitted, so plan again with it alone
             start, known = self.cache.computed(state), len(state.tokens)
             is_prefill = known - start > 1 and not state.replay
             end = min(known, start + budget) if is_prefill else known
             if end > start:
                 may_draft = end == known and state.output_len > 0 and not state.replay
-                plan.append(Work(state, start, end, end == known, may_draft))
-                budget -= end - start if is_prefill else 0
+                plan.append(Work(state, start, end, decodes=end == known, may_draft=may_draft))
+                if is_prefill:
+                    budget -= end - start
         return plan
 
     def fit(self, work: Work, tree: Tree) -> Tree:
-        """As much of a tree as there are pages for. No request is preempted for it."""
+        """Cut a tree to the nodes for which there are pages, and reserve those. A draft never causes a preemption."""
         room = self.cache.room(work.state) - work.end
         if room < len(tree.tokens):
             tree = subtree(tree, range(1, room + 1))
@@ -123,8 +124,8 @@ class Scheduler:
         return tree
 
     def fork(self, forks: Sequence[Fork]) -> None:
-        """A child runs beside its parent if there is room that no more urgent request is waiting for. If not, it
-        is as if it had been preempted."""
+        """A child joins the batch if there is room that no request of higher priority is waiting for. Otherwise it
+        waits in the queue, as if it had been preempted."""
         if not forks:
             return
         vacancies = self.free_slots
@@ -144,7 +145,7 @@ class Scheduler:
             self.waiting.discard(state)
 
     def retire(self) -> bool:
-        """Returns whether any sequence had finished."""
+        """Remove the finished sequences from the batch, and return whether there were any."""
         finished = [state for state in self.running if state.finished]
         for state in finished:
             self._leave(state)
@@ -159,7 +160,7 @@ class Scheduler:
         self.cache = cache
 
     def _grow_or_preempt(self) -> None:
-        """Give each running request a slot for its newest token, at the expense of the last in rank."""
+        """Reserve room for each running sequence's tokens, preempting from the end of the batch where needed."""
         index = 0
         while index < len(self.running):
             state = self.running[index]
@@ -170,19 +171,20 @@ class Scheduler:
                 self.preemptions += 1
 
     def _make_way_for_beams(self) -> None:
-        """A parked beam must not hold the pages or the vacancy that the beam it waits for needs."""
+        """A parked beam waits for the other beams of its step. If one of those is queued, it gives up its place."""
         for state in [state for state in self.running if state.parked]:
             if any(beam in self.waiting for beam in state.group.members):
                 self._leave(state)
 
     def _candidates(self, has_budget: Callable[[], bool]) -> Iterator[DecoderState]:
-        """The running sequences and then the newly admitted, except that a more urgent one is admitted first."""
+        """Yield the running sequences, and admit waiting ones while there is prefill budget: after the running
+        ones, or ahead of those that have a lower priority."""
         admitted_bytes, has_room = 0, True
         for running in [*(state for state in self.running if not state.parked), None]:
             while has_room and has_budget() and (first := self.waiting.first):
                 if running and not first.outranks(running):
                     break
-                # A sequence costs both sides time by its size, even if the prefix cache leaves it no prefill to do.
+                # Sending a new sequence takes time in proportion to its size, even if all of its prompt is cached.
                 has_room = admitted_bytes < NEW_SEQUENCE_BYTES and self._admit(first)
                 if has_room:
                     admitted_bytes += first.size
@@ -191,19 +193,20 @@ class Scheduler:
                 yield running
 
     def _admit(self, state: DecoderState) -> bool:
-        """Only with pages for the whole prompt, so that no prefill is wasted."""
+        """A sequence is admitted only if there are pages for its whole prompt, so that no prefill is wasted."""
         if len(self.running) >= self._limits.max_num_seqs:
             return False
-        self._lacking_pages = None if self.cache.reserve(state, len(state.tokens)) else state
-        if self._lacking_pages:
+        if not self.cache.reserve(state, len(state.tokens)):
+            self._lacking_pages = state
             return False
+        self._lacking_pages = None
         self.waiting.discard(state)
         bisect.insort(self.running, state, key=lambda each: each.group.rank)
         state.group.admit(self.cache.computed(state))
         return True
 
     def _preempt_last(self) -> None:
-        """The youngest of the least urgent sequences."""
+        """Preempt the youngest of the sequences with the lowest priority."""
         state = self.running[-1]
         self._leave(state)
         if not state.finished and not state.parked:
@@ -211,6 +214,6 @@ class Scheduler:
 
     def _leave(self, state: DecoderState) -> None:
         self.running.remove(state)
-        state.replay = False  # catching up from nothing is no replay
+        state.replay = False  # it will be prefilled afresh, which does not count as a replay
         self.cache.release(state)
         self._on_leave(state)

@@ -13,9 +13,10 @@ def _key(state: DecoderState) -> _Key:
 
 
 class WaitingQueue:
-    """A sequence's place depends only on its request, so one that comes back or changes targets keeps its place.
+    """A priority queue. A sequence's place depends only on its request, so it keeps that place when it is preempted
+    or moves to another target.
 
-    A removal leaves its key in the heap, until it reaches the top or most keys are stale.
+    Removal is lazy: the key stays in the heap until it reaches the top, or until most keys are stale.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,7 @@ class WaitingQueue:
         return _key(state) in self._states
 
     def __iter__(self) -> Iterator[DecoderState]:
-        """In order, at a cost that depends on how many are read. The queue must not change meanwhile."""
+        """Yield the sequences in order, without sorting them all. The queue must not change meanwhile."""
         heap, previous = self._heap, None
         frontier = [(heap[0], 0)] if heap else []
         while frontier:

@@ -25,11 +25,11 @@ class ModelDrafter(GrowingDrafter):
     def describe(self, reply: ResetReply) -> None:
         reply.CopyFrom(describe(self.model))
         reply.drafts_ahead = reply.cache == CACHE_KIND_PAGED
-        if reply.cache == CACHE_KIND_CHECKPOINTED:  # nobody counts a drafter's replays, so its model sees to them
+        if reply.cache == CACHE_KIND_CHECKPOINTED:  # a draft model replays by itself, so the coordinator need not
             reply.cache = CACHE_KIND_PRIVATE
 
     def foresee(self, drafts: Sequence[Draft]) -> list[Draft]:
-        """One pass over the trees under verification tells what the target may say after each of their nodes."""
+        """Run the trees that are being verified through the draft model, to guess the target's token at each node."""
         trees = {draft: ahead.nodes_of(draft) for draft in drafts}
         logits = self.logits({draft: Step(nodes, [], nodes) for draft, nodes in trees.items()})
         sites = [Site(draft.history, node.path) for draft, nodes in trees.items() for node in nodes]

@@ -34,7 +34,8 @@ def pool_pages(
         if total:
             headroom = sum(_GPU_HEADROOM + _GPU_LOGIT_BYTES * footprint.vocab_size for footprint in sharing)
             share, remedies = 1, "--quantization int8, a larger --tensor-parallel-size or --gpu-memory-utilization,"
-            free = max(0, free - round(total * (1 - gpu_utilization)) * (requested_tokens is None))
+            if requested_tokens is None:
+                free = max(0, free - round(total * (1 - gpu_utilization)))
         weights = sum(footprint.weight_bytes for footprint in sharing) + headroom
         page_bytes = sum(footprint.kv_bytes_per_token for footprint in sharing) * PAGE_SIZE
         if requested_tokens is None and page_bytes:
