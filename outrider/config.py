@@ -22,6 +22,61 @@ DraftDevice = Literal["auto", "cpu", "cuda", "shared"]
 Role = Literal["target", "draft"]
 
 
+@dataclass(frozen=True)
+class Count:
+    """The bounds of a whole number, which starts at 1."""
+
+    most: int | None = None
+
+    def allows(self, value: float) -> bool:
+        return value >= 1 if self.most is None else value in range(1, self.most + 1)
+
+    def __str__(self) -> str:
+        return "1 or more" if self.most is None else f"from 1 to {self.most}"
+
+
+@dataclass(frozen=True)
+class Amount:
+    """The bounds of a finite number above 0."""
+
+    most: float | None = None
+
+    def allows(self, value: float) -> bool:
+        return 0 < value < math.inf and (self.most is None or value <= self.most)
+
+    def __str__(self) -> str:
+        return "above 0" if self.most is None else f"above 0, and at most {self.most}"
+
+
+@dataclass(frozen=True)
+class OneOf:
+    choices: tuple[str, ...]
+
+    def allows(self, value: object) -> bool:
+        return value in self.choices
+
+    def __str__(self) -> str:
+        return " or ".join(map(repr, self.choices))
+
+
+BOUNDS: Mapping[str, Count | Amount | OneOf] = {
+    "quantization": OneOf(get_args(Quantization)),
+    "draft_quantization": OneOf(get_args(Quantization)),
+    "device": OneOf(get_args(Device)),
+    "draft_device": OneOf(get_args(DraftDevice)),
+    "max_num_seqs": Count(),
+    "tensor_parallel_size": Count(),
+    "data_parallel_size": Count(),
+    "draft_replicas": Count(),
+    "draft_width": Count(WIDEST_DRAFT),
+    "max_draft_nodes": Count(MOST_DRAFT_NODES),
+    "placement_timeout": Amount(),
+    "worker_timeout": Amount(),
+    "gpu_memory_utilization": Amount(1),
+}
+"""The values that `EngineConfig` accepts for these fields. Their flags and config keys take their types from here."""
+
+
 def parse_placement(given: str | Mapping[str, Any]) -> dict[str, dict[str, float]]:
     """By role, the Ray resources that each of its replicas reserves."""
 
@@ -98,23 +153,9 @@ class EngineConfig:
     worker_tls: bool = False
 
     def __post_init__(self) -> None:
-        kinds = {"quantization": Quantization, "draft_quantization": Quantization}
-        for name, kind in (kinds | {"device": Device, "draft_device": DraftDevice}).items():
-            if getattr(self, name) not in (None, *get_args(kind)):
-                raise StartupError(
-                    f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {getattr(self, name)!r}"
-                )
-        for name in ("max_num_seqs", "tensor_parallel_size", "data_parallel_size", "draft_replicas"):
-            if getattr(self, name) < 1:
-                raise StartupError(f"{name} must be 1 or more")
-        for name in ("placement_timeout", "worker_timeout"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise StartupError(f"{name} must be above 0")
-        if not 0 < self.gpu_memory_utilization <= 1:
-            raise StartupError("gpu_memory_utilization must be above 0, and at most 1")
-        for name, most in {"draft_width": WIDEST_DRAFT, "max_draft_nodes": MOST_DRAFT_NODES}.items():
-            if getattr(self, name) not in (None, *range(1, most + 1)):
-                raise StartupError(f"{name} must be from 1 to {most}")
+        for name, bounds in BOUNDS.items():
+            if (value := getattr(self, name)) is not None and not bounds.allows(value):
+                raise StartupError(f"{name} must be {bounds}, not {value!r}")
         parsers = {"draft_len_schedule": Schedule.parse, "lookahead": Lookahead.parse, "medusa_choices": parse_choices}
         for name, parse in (parsers | {"placement": parse_placement}).items():
             try:

@@ -1,15 +1,35 @@
 """The flags of every command that starts an engine."""
 
 from collections.abc import Callable
-from typing import get_args
+from typing import Any
 
 import click
 
 from outrider.cli.command import section
-from outrider.cli.common import POSITIVE, PRECISION, SECONDS, Command, decorated
+from outrider.cli.common import POSITIVE, Command, Option, decorated
 from outrider.cli.config_file import config_option
-from outrider.config import Device, DraftDevice, EngineConfig
-from outrider.shapes import LONGEST_DRAFT, MOST_DRAFT_NODES, WIDEST_DRAFT, Schedule
+from outrider.config import BOUNDS, Amount, Count, EngineConfig, OneOf
+from outrider.shapes import LONGEST_DRAFT, Schedule
+
+
+def _field_section(title: str) -> Option:
+    """Like `section`, but a flag takes its default from `EngineConfig`, and its type from the field's bounds."""
+
+    def option(flag: str, most: int | None = None, **settings: Any) -> Callable[[Any], Any]:
+        """`most` limits a count on the command line alone, to catch a slip of the finger."""
+        name = flag.partition("/")[0].removeprefix("--").replace("-", "_")
+        match BOUNDS.get(name):
+            case Count() as count:
+                settings["type"] = click.IntRange(1, most or count.most)
+            case Amount() as amount:
+                settings["type"] = click.FloatRange(0, amount.most, min_open=True)
+            case OneOf(choices):
+                settings["type"] = click.Choice(choices)
+        if hasattr(EngineConfig, name):
+            settings["default"] = getattr(EngineConfig, name)
+        return section(title)(flag, **settings)
+
+    return option
 
 
 def _check_schedule(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -23,21 +43,21 @@ def _check_schedule(_context: click.Context, _option: click.Parameter, text: str
 
 def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
     """The fields of `EngineConfig`."""
-    model = section("Model")
-    speculation = section("Speculation")
-    chat = section("Chat, tools and reasoning")
-    batching = section("Batching and memory")
-    hardware = section("Hardware")
-    cluster = section("Replicas and clusters")
+    model = _field_section("Model")
+    speculation = _field_section("Speculation")
+    chat = _field_section("Chat, tools and reasoning")
+    batching = _field_section("Batching and memory")
+    hardware = _field_section("Hardware")
+    cluster = _field_section("Replicas and clusters")
     decorators = [
         click.argument("model", required=model_required),
         config_option("A YAML file with MODEL and any of these flags. The command line overrides it."),
         model("--revision", help="The branch, tag or commit of MODEL on the hub."),
-        model("--quantization", type=PRECISION, default="none", help="'none' is the checkpoint's own precision."),
+        model("--quantization", help="'none' is the checkpoint's own precision."),
         model("--max-model-len", type=click.IntRange(min=2), help="Prompt plus output.  [default: the model's]"),
         model("--trust-remote-code", is_flag=True, help="Run Python code that comes with a checkpoint."),
         model("--attention-window", type=POSITIVE, help="Attend to this many tokens only, in bounded memory."),
-        model("--attention-sinks", type=click.IntRange(min=0), default=4, help="How many of them are the first."),
+        model("--attention-sinks", type=click.IntRange(min=0), help="How many of them are the first."),
         speculation(
             "--draft",
             metavar="DRAFTER",
@@ -46,7 +66,6 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         speculation("--draft-ngram", is_flag=True, help="Add n-gram guesses to the drafter's."),
         speculation(
             "--draft-quantization",
-            type=PRECISION,
             help="The drafter's.  [default: int8 for a small model on a CPU, else as --quantization]",
         ),
         speculation(
@@ -62,21 +81,15 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         ),
         speculation(
             "--draft-width",
-            type=click.IntRange(1, WIDEST_DRAFT),
             help="The most children of a node; 1 gives chains.  [default: 4, or 1 where the length is fixed]",
         ),
-        speculation(
-            "--max-draft-nodes",
-            type=click.IntRange(1, MOST_DRAFT_NODES),
-            help="In one tree.  [default: 16, or --max-draft-len]",
-        ),
+        speculation("--max-draft-nodes", help="In one tree.  [default: 16, or --max-draft-len]"),
         speculation("--lookahead", metavar="W,N,G", help="Lanes, n-gram length and guesses.  [default: 4,3,4]"),
         speculation(
             "--medusa-choices", metavar="JSON", help="A fixed tree, such as [[0],[0,0],[1]].  [default: by confidence]"
         ),
         speculation(
             "--draft-ahead/--no-draft-ahead",
-            default=None,
             help="Draft while the target verifies.  [default: if the drafter has hardware of its own]",
         ),
         chat("--chat-template", metavar="FILE", help="A Jinja template, or its text, to use for the model's own."),
@@ -95,31 +108,14 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
             is_flag=True,
             help="Read the spelling of a control token in a message as that token. Only for callers that you trust.",
         ),
-        batching(
-            "--max-num-seqs", type=POSITIVE, default=EngineConfig.max_num_seqs, help="Sequences on a target at once."
-        ),
-        batching(
-            "--max-waiting",
-            type=click.IntRange(min=0),
-            default=EngineConfig.max_waiting,
-            help="Requests that may queue beyond those.",
-        ),
+        batching("--max-num-seqs", help="Sequences on a target at once."),
+        batching("--max-waiting", type=click.IntRange(min=0), help="Requests that may queue beyond those."),
         batching("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),
         batching("--kv-cache-tokens", type=POSITIVE, help="Each target's KV pool.  [default: from free memory]"),
-        batching(
-            "--gpu-memory-utilization",
-            type=click.FloatRange(0, 1, min_open=True),
-            default=0.9,
-            help="The share of a GPU that may be in use once the KV pool is made.",
-        ),
-        hardware("--device", type=click.Choice(get_args(Device)), default="auto", help="The target's."),
-        hardware(
-            "--draft-device",
-            type=click.Choice(get_args(DraftDevice)),
-            default="auto",
-            help="'cuda' is a GPU of its own, and 'shared' the target's first.",
-        ),
-        hardware("--tensor-parallel-size", type=click.IntRange(1, 64), default=1, help="Ranks that split the target."),
+        batching("--gpu-memory-utilization", help="The share of a GPU that may be in use once the KV pool is made."),
+        hardware("--device", help="The target's."),
+        hardware("--draft-device", help="'cuda' is a GPU of its own, and 'shared' the target's first."),
+        hardware("--tensor-parallel-size", most=64, help="Ranks that split the target."),
         hardware(
             "--threads",
             type=click.IntRange(1, 1024),
@@ -129,22 +125,12 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
             "--deterministic", is_flag=True, help="Row-invariant GPU kernels: a seed then always gives the same text."
         ),
         hardware("--enforce-eager", is_flag=True, help="Use no CUDA graphs."),
-        cluster("--data-parallel-size", type=click.IntRange(1, 1024), default=1, help="Replicas of the target."),
-        cluster("--draft-replicas", type=click.IntRange(1, 1024), default=1, help="Drafters, which the targets share."),
+        cluster("--data-parallel-size", most=1024, help="Replicas of the target."),
+        cluster("--draft-replicas", most=1024, help="Drafters, which the targets share."),
         cluster("--ray-address", help="Join this Ray cluster: 'auto' or HOST:PORT.  [default: a private Ray]"),
         cluster("--placement", metavar="JSON", help='Ray resources by role: {"draft": {"resources": {"small": 1}}}.'),
-        cluster(
-            "--placement-timeout",
-            type=SECONDS,
-            default=EngineConfig.placement_timeout,
-            help="Seconds to wait for them.",
-        ),
-        cluster(
-            "--worker-timeout",
-            type=SECONDS,
-            default=EngineConfig.worker_timeout,
-            help="Seconds of silence after which a worker is replaced.",
-        ),
+        cluster("--placement-timeout", help="Seconds to wait for them."),
+        cluster("--worker-timeout", help="Seconds of silence after which a worker is replaced."),
         cluster("--worker-tls", is_flag=True, help="Encrypt the calls to workers."),
     ]
     return lambda command: decorated(command, decorators)
