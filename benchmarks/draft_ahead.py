@@ -26,7 +26,7 @@ PAGES = 256
 
 def serve(config: WorkerConfig, core: int) -> tuple[object, Endpoint]:
     os.sched_setaffinity(0, {core})
-    process = WorkerProcess(config, gpu=False, sharers=1)
+    process = WorkerProcess(config, gpu=False, processes_on_host=1)
     endpoint = process.serve(PAGES, 0, "", access())
     assert endpoint
     return process, endpoint

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -13,7 +13,7 @@ from outrider.pages import Window
 from outrider.shapes import MOST_DRAFT_NODES, WIDEST_DRAFT, Choices, Lookahead, Schedule, parse_choices
 
 API_KEY_VARIABLE = "OUTRIDER_API_KEY"
-PULSE_VARIABLE = "OUTRIDER_PULSE"  # names a file that a detached server keeps touching, to show that it is not frozen
+HEARTBEAT_VARIABLE = "OUTRIDER_PULSE"  # names the file that a detached server touches to show it is not frozen
 GRPC_PORT = 50051
 
 Quantization = Literal["none", "int8"]
@@ -78,15 +78,15 @@ BOUNDS: Mapping[str, Count | Amount | OneOf] = {
 
 
 def parse_placement(given: str | Mapping[str, Any]) -> dict[str, dict[str, float]]:
-    """By role, the Ray resources that each of its replicas reserves."""
+    """Returns, for each role, the Ray resources that one of its replicas reserves. Raises ValueError."""
 
     def section(value: object, path: str, keys: Sequence[str] = ()) -> Mapping[str, Any]:
         if not isinstance(value, Mapping):
             raise ValueError(
                 f'{path[:-1]} must be an object, as in {{"target": {{"resources": {{"a100": 1}}}}}}'.lstrip()
             )
-        for key in value.keys() - set(keys or value):
-            raise ValueError(unknown_key(key, keys, path))
+        if keys and (unknown := [key for key in value if key not in keys]):
+            raise ValueError(unknown_key(unknown[0], keys, path))
         return value
 
     try:
@@ -94,8 +94,9 @@ def parse_placement(given: str | Mapping[str, Any]) -> dict[str, dict[str, float
     except json.JSONDecodeError as error:
         raise ValueError(f"is not valid JSON: {error}") from None
     placement = {}
-    for role, wishes in roles.items():
-        resources = section(section(wishes, f"{role}.", ["resources"]).get("resources", {}), f"{role}.resources.")
+    for role, given_for_role in roles.items():
+        settings = section(given_for_role, f"{role}.", ["resources"])
+        resources = section(settings.get("resources", {}), f"{role}.resources.")
         for name, amount in resources.items():
             if name in ("GPU", "bundle") or not name:
                 raise ValueError(f"{role}.resources cannot have {name!r}; GPUs follow from --device and --draft-device")
@@ -156,8 +157,13 @@ class EngineConfig:
         for name, bounds in BOUNDS.items():
             if (value := getattr(self, name)) is not None and not bounds.allows(value):
                 raise StartupError(f"{name} must be {bounds}, not {value!r}")
-        parsers = {"draft_len_schedule": Schedule.parse, "lookahead": Lookahead.parse, "medusa_choices": parse_choices}
-        for name, parse in (parsers | {"placement": parse_placement}).items():
+        parsers: dict[str, Callable[[Any], object]] = {
+            "draft_len_schedule": Schedule.parse,
+            "lookahead": Lookahead.parse,
+            "medusa_choices": parse_choices,
+            "placement": parse_placement,
+        }
+        for name, parse in parsers.items():
             try:
                 if getattr(self, name) is not None:
                     parse(getattr(self, name))
@@ -182,7 +188,7 @@ class EngineConfig:
 
     @property
     def has_room_ahead(self) -> bool:
-        """A draft that is made ahead hangs from the one before, and no tree may be deeper than the window."""
+        """Whether the attention window allows draft-ahead, which appends a second draft to the one being verified."""
         return not self.window or self.window.recent > 2 * self.longest_draft + 1
 
     @property
@@ -206,6 +212,7 @@ class EngineConfig:
 
     @cached_property
     def lanes(self) -> Lookahead | None:
+        """The shape of Lookahead decoding, if that is the draft method."""
         return Lookahead.parse(self.lookahead or "4,3,4") if self.draft == "lookahead" else None
 
     @cached_property
@@ -214,15 +221,16 @@ class EngineConfig:
 
     @property
     def most_tree_rows(self) -> int:
-        """Besides the root's."""
+        """The most rows that one sequence's draft adds to a verify pass, not counting its root."""
         return self.tree_shape[1] + (self.lanes.scratch_rows if self.lanes else 0)
 
     @cached_property
     def tree_shape(self) -> tuple[int | None, int]:
-        """The width, if anything sets it, and the most nodes."""
+        """The most children of a node (None if no setting fixes it), and the most nodes in a tree."""
         width, nodes = None, min(16, (self.attention_window or self.max_model_len or 32) // 2)
         if choices := self.choices:
             width, nodes = max(Counter(map(len, choices)).values()), len(choices)
         elif (lanes := self.lanes) and not self.draft_ngram:
             width, nodes = lanes.guesses, lanes.guesses * (lanes.ngram - 1)
-        return self.draft_width or width, self.max_draft_nodes or max(nodes, self.longest_draft)  # a prediction's chain
+        nodes = max(nodes, self.longest_draft)  # a caller's prediction is a chain of up to that length
+        return self.draft_width or width, self.max_draft_nodes or nodes

@@ -7,11 +7,11 @@ from outrider.errors import nearest
 
 @functools.lru_cache(maxsize=256)
 def is_request_field(key: str) -> bool:
-    """So is a misspelt one, and another server's name for one: the server refuses them, and says what to write."""
+    """Misspelt fields and other servers' fields count too, so that the server can refuse them with a hint."""
     from outrider.api.http.openai.bodies import ChatBody, CompletionBody
 
     fields = {*ChatBody.model_fields, *CompletionBody.model_fields}
     refused = {*ChatBody.UNSUPPORTED, *CompletionBody.UNSUPPORTED, *ChatBody.EQUIVALENTS}
     if key in fields or key in refused:
         return True
-    return nearest(key, fields - {"prompt", "messages", "model"}) is not None  # prompt_id is a data set's
+    return nearest(key, fields - {"prompt", "messages", "model"}) is not None  # prompt_id is a column, not a typo

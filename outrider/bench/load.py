@@ -34,7 +34,7 @@ class Run:
 
 
 def api_base(url: str) -> str:
-    """Of a server that is given with or without its scheme and /v1."""
+    """The base URL of the API. `url` may be given with or without its scheme and /v1."""
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1/"
 
 

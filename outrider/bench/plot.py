@@ -8,7 +8,7 @@ from typing import Any
 
 _COLOURS = ("#16785a", "#7fc4ac", "#8a8f98", "#c4c7cc", "#d9860b", "#7a68e0")
 _WIDTH, _LEFT, _LONGEST_BAR = 720, 150, 520
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # not even when escaped
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")  # XML forbids these
 _BAR, _GAP, _LEGEND_LINE = 15, 12, 18
 
 

@@ -18,7 +18,7 @@ class Prompt:
     category: str = "other"
     request: dict[str, Any] = field(default_factory=dict)  # further fields of the request
     conversation: list[Any] | None = None  # in place of the text
-    unread: tuple[str, ...] = ()  # request fields that stand beside a "prompt", where they count as other columns
+    unread: tuple[str, ...] = ()  # request fields beside a "prompt", which are not sent
 
     @property
     def messages(self) -> list[Any]:
@@ -68,6 +68,6 @@ def _parse(line: str, where: str, conversations: bool) -> Prompt:
 
 
 def _request_fields(row: dict[str, Any]) -> dict[str, Any]:
-    """A null is how a table writes a cell that is empty. The model is the command's to choose."""
+    """Leaves out nulls, which is how tables export empty cells, and the model, which the command chooses."""
     names = (name for name in row if name not in ("prompt", "model", "category", "request"))
     return {name: row[name] for name in names if row[name] is not None and is_request_field(name)}

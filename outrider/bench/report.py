@@ -19,8 +19,8 @@ _COLUMNS = {
 }
 
 
-def _ratio(above: float, below: float) -> float | None:
-    return above / below if below else None
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return numerator / denominator if denominator else None
 
 
 def _figures(samples: Sequence[Sample]) -> dict[str, Any]:

@@ -27,5 +27,5 @@ def main(context: click.Context) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
-    if context.invoked_subcommand != "serve":  # which has --log-level
+    if context.invoked_subcommand != "serve":  # serve sets the level from its --log-level
         logging.getLogger("outrider.start").setLevel(logging.INFO)

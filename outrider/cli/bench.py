@@ -23,7 +23,7 @@ def _earlier_runs(_context: click.Context, _option: click.Parameter, files: Sequ
     for file in files:
         try:
             runs.append(json.load(file))
-            plot(runs)
+            plot(runs)  # fails now, and not after the run, if the file lacks a figure
         except (ValueError, LookupError, TypeError, AttributeError):
             raise click.BadParameter(f"{file.name} is not what --json writes") from None
     return runs
@@ -86,7 +86,8 @@ def bench(
             click.echo(f'warning: beside a "prompt", only the fields in "request" are sent, and not {names}', err=True)
         with tqdm(total=len(chosen), unit="request", leave=False, disable=None) as bar:
             summary = summarize(await run_load(url, chosen, fields | extra_body, concurrency, api_key, bar.update))
-        click.echo(table(summary), err=json_file is not None and json_file.name in ("-", "<stdout>"))
+        json_takes_stdout = json_file is not None and json_file.name in ("-", "<stdout>")
+        click.echo(table(summary), err=json_takes_stdout)
         summary |= {"concurrency": concurrency, "label": label or url}
         if json_file:
             click.echo(json.dumps(summary, indent=2), json_file)

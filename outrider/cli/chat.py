@@ -12,7 +12,7 @@ from outrider.cli.command import OutriderCommand
 from outrider.cli.connection import client_options, connect
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.figures import describe
-from outrider.cli.sampling import sampling_options, split_fields
+from outrider.cli.sampling import pop_request_fields, sampling_options
 from outrider.errors import OutriderError, RequestError
 from outrider.startup.start_log import StartLog
 
@@ -35,10 +35,11 @@ def chat(system: str | None, **flags: Any) -> None:
     Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.
     """
     with contextlib.suppress(ImportError):
-        importlib.import_module("readline")  # which gives `input` editing and history
-    fields, where = split_fields(flags), {name: flags.pop(name) for name in ("address", "api_key", "tls", "tls_ca")}
+        importlib.import_module("readline")  # importing it gives `input` line editing and history
+    fields = pop_request_fields(flags)
+    connection = {name: flags.pop(name) for name in ("address", "api_key", "tls", "tls_ca")}
     try:
-        with _start(flags) if flags["model"] else connect(**where) as engine:
+        with _start(flags) if flags["model"] else connect(**connection) as engine:
             _converse(engine, [{"role": "system", "content": system}] if system else [], fields)
     except OutriderError as error:
         raise click.ClickException(str(error)) from error
@@ -75,13 +76,15 @@ def _converse(engine: "LLM | Client", opening: list[dict[str, str]], fields: dic
 
 
 def _show(chunks: Iterable["Chunk"]) -> str:
-    """Print an answer as it comes, its reasoning dimmed, and return as much of it as came."""
+    """Prints an answer as it streams, with its reasoning dimmed. Returns the text received before any Ctrl-C."""
     answer, was_thinking = "", False
     try:
         for chunk in chunks:
             click.secho(chunk.reasoning, nl=False, dim=True)
             was_thinking = was_thinking or bool(chunk.reasoning.strip())
-            click.echo("\n" * bool(was_thinking and chunk.text and not answer) + chunk.text, nl=False)
+            if was_thinking and chunk.text and not answer:
+                click.echo()  # the answer starts on a line of its own
+            click.echo(chunk.text, nl=False)
             answer += chunk.text
             if chunk.finish_reason:
                 click.echo()

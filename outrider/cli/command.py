@@ -1,4 +1,4 @@
-"""A click command whose help has sections, and which answers an unknown flag with ours for it, if there is one."""
+"""A click command whose help has sections, and whose error for an unknown flag suggests the right one."""
 
 import functools
 import itertools
@@ -36,7 +36,7 @@ class OutriderCommand(click.Command):
                 formatter.write_dl(records)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        given = list(args)  # which click uses up
+        given = list(args)  # click consumes the list that it parses
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
@@ -50,7 +50,7 @@ class OutriderCommand(click.Command):
 
 
 def _as_typed(reported: str, arguments: Sequence[str], options: Sequence[click.Option]) -> str:
-    """Click reads -tp as -t -p, and reports the first."""
+    """The whole flag that the user typed. Click reads -tp as -t -p, and would report only -t."""
     if reported.startswith("--"):
         return reported
     take_values = {flag for option in options if not option.is_flag for flag in option.opts}

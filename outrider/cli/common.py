@@ -1,6 +1,5 @@
 """The types of flag that several commands share."""
 
-import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
@@ -10,7 +9,7 @@ import click
 from outrider.config import Quantization
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-Option = Callable[..., Callable[[Any], Any]]  # `click.option`, or one like it
+Option = Callable[..., Callable[[Any], Any]]  # `click.option`, or a function with its signature
 
 POSITIVE = click.IntRange(min=1)
 SECONDS = click.FloatRange(0, min_open=True)
@@ -18,7 +17,10 @@ PRECISION = click.Choice(get_args(Quantization))
 
 
 def decorated(command: Command, decorators: Sequence[Callable[[Command], Command]]) -> Command:
-    return functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+    """Applies the decorators as if they were written above the command in this order."""
+    for decorate in reversed(decorators):
+        command = decorate(command)
+    return command
 
 
 def json_object(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:

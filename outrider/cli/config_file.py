@@ -1,6 +1,7 @@
 """`--config`: a YAML file of defaults for the flags."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -17,12 +18,12 @@ from outrider.errors import first_line
 
 FORMAT_VERSION = 1
 
-_STRUCTURED = frozenset({"placement", "reasoning_config", "medusa_choices"})  # JSON text, as flags
+_STRUCTURED = frozenset({"placement", "reasoning_config", "medusa_choices"})  # their flags take JSON text
 _NOT_SETTINGS = frozenset({"config", "detach"})
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 would take a key twice in silence, read 4:4 as 244 and 0100 as 64, and 1e3 as text."""
+    """Avoids the traps of YAML 1.1, which allows repeated keys, and reads 4:4 as 244, 0100 as 64 and 1e3 as text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value.replace("-", "_") for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -43,11 +44,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_config(file: Path, command: click.Command) -> dict[str, Any]:
-    """The values by parameter, each checked as its flag would be. Raises ValueError."""
+    """Returns the file's values by parameter name, each checked by its flag's type. Raises ValueError."""
     try:
         given = yaml.load(file.read_bytes(), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
+        # The parser's message could quote the API key.
         has_key = re.search(rb"api.key", b"".join(file.read_bytes().splitlines()[line : line + 1]))
         raise ValueError(f"line {line + 1}: {'give api_key once, in quotes' if has_key else error.problem}") from None
     except yaml.YAMLError as error:
@@ -58,10 +60,15 @@ def read_config(file: Path, command: click.Command) -> dict[str, Any]:
     if (version := settings.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ValueError(f"version: this release reads version {FORMAT_VERSION}, not {version!r}")
     parameters = {each.name: each for each in command.params if each.name and each.name not in _NOT_SETTINGS}
-    for name in (name for name in settings if name not in parameters):
-        raise ValueError(f"{name} is not a known key{key_hint(name, parameters)}")
-    # A blank is the default, but a blank key would open the server.
-    return {n: _checked(parameters[n], value) for n, value in settings.items() if value is not None or n == "api_key"}
+    for name in settings:
+        if name not in parameters:
+            raise ValueError(f"{name} is not a known key{key_hint(name, parameters)}")
+    # An empty value means the default. An empty api_key is an error instead, since it would leave the server open.
+    return {
+        name: _checked(parameters[name], value)
+        for name, value in settings.items()
+        if value is not None or name == "api_key"
+    }
 
 
 def _checked(parameter: click.Parameter, value: object) -> object:
@@ -76,7 +83,8 @@ def _checked(parameter: click.Parameter, value: object) -> object:
     types, wanted = next(kinds[kind] for kind in kinds if isinstance(parameter.type, kind))
     if isinstance(value, str) and isinstance(parameter.type, click.Path):
         value = os.path.expanduser(value)
-    if type(value) not in types or value != value:
+    is_nan = isinstance(value, float) and math.isnan(value)
+    if type(value) not in types or is_nan:
         shown = "" if parameter.name == "api_key" else f", not {value!r}"
         wanted = f"one of {', '.join(parameter.type.choices)}" if isinstance(parameter.type, click.Choice) else wanted
         raise ValueError(f"{parameter.name} must be {wanted}{shown}")
@@ -95,11 +103,11 @@ def _load_config(context: click.Context, _option: click.Parameter, file: Path | 
         context.default_map = settings = read_config(file, root.commands["serve"]) if file else {}
     except (ValueError, OSError) as error:
         raise click.ClickException(f"cannot use {file}: {error}") from None
-    if file:  # for a command that calls that server
+    if file:  # client commands derive the server's address and certificate from its settings
         from outrider.wire.transport import host_and_port
 
         host = settings.get("host", "0.0.0.0")
-        host = "127.0.0.1" if host == "0.0.0.0" else "::1" if host == "::" else host
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         settings["address"] = host_and_port(host, settings.get("grpc_port", GRPC_PORT))
         settings["tls_ca"] = settings.get("ssl_certfile")
 

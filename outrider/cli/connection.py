@@ -26,13 +26,15 @@ def api_key_option(meaning: str, option: Option = click.option) -> Callable[[Com
 
 
 def client_options(command: Command) -> Command:
-    """The arguments of `connect`."""
+    """Adds the flags that `connect` takes as arguments."""
     decorators = [
         click.option("--address", default=f"127.0.0.1:{GRPC_PORT}", help="The server's gRPC address."),
-        api_key_option("The server's."),
-        click.option("--tls", is_flag=True, help="The server has a certificate that this system trusts."),
+        api_key_option("The server's API key."),
+        click.option("--tls", is_flag=True, help="Use TLS, trusting this system's certificate authorities."),
         click.option(
-            "--tls-ca", type=click.Path(exists=True, dir_okay=False), help="Or one that this file vouches for."
+            "--tls-ca",
+            type=click.Path(exists=True, dir_okay=False),
+            help="Use TLS, trusting the certificates in this file.",
         ),
     ]
     return decorated(command, decorators)

@@ -1,4 +1,4 @@
-"""`outrider serve --detach`: handing the command to a keeper on the cluster, and showing that keeper a pulse."""
+"""`outrider serve --detach`: handing the command to a supervisor on the cluster, and sending it heartbeats."""
 
 import asyncio
 import os
@@ -7,20 +7,20 @@ from pathlib import Path
 
 import click
 
-from outrider.config import PULSE_VARIABLE, EngineConfig
+from outrider.config import HEARTBEAT_VARIABLE, EngineConfig
 from outrider.errors import StartupError
 
-_PULSE_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 
 
-def keep_pulsing() -> None:
-    """For as long as the running event loop turns."""
-    if file := os.environ.get(PULSE_VARIABLE):
-        asyncio.get_running_loop().call_later(_PULSE_SECONDS, keep_pulsing)
+def send_heartbeats() -> None:
+    """Touches the supervisor's heartbeat file, if there is one, for as long as the event loop is responsive."""
+    if file := os.environ.get(HEARTBEAT_VARIABLE):
+        asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, send_heartbeats)
         Path(file).touch()
 
 
-def hand_over(config: EngineConfig, drain_timeout: float) -> None:
+def start_detached(config: EngineConfig, drain_timeout: float) -> None:
     from outrider.cluster.placement.joined_ray import join
 
     if not config.ray_address:

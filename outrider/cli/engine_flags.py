@@ -16,7 +16,7 @@ def _field_section(title: str) -> Option:
     """Like `section`, but a flag takes its default from `EngineConfig`, and its type from the field's bounds."""
 
     def option(flag: str, most: int | None = None, **settings: Any) -> Callable[[Any], Any]:
-        """`most` limits a count on the command line alone, to catch a slip of the finger."""
+        """`most` limits a count on the command line alone, where a huge one is likely to be a typing error."""
         name = flag.partition("/")[0].removeprefix("--").replace("-", "_")
         match BOUNDS.get(name):
             case Count() as count:
@@ -42,7 +42,7 @@ def _check_schedule(_context: click.Context, _option: click.Parameter, text: str
 
 
 def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
-    """The fields of `EngineConfig`."""
+    """Adds a flag for each field of `EngineConfig`, except those that only `serve` has."""
     model = _field_section("Model")
     speculation = _field_section("Speculation")
     chat = _field_section("Chat, tools and reasoning")
@@ -53,11 +53,19 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         click.argument("model", required=model_required),
         config_option("A YAML file with MODEL and any of these flags. The command line overrides it."),
         model("--revision", help="The branch, tag or commit of MODEL on the hub."),
-        model("--quantization", help="'none' is the checkpoint's own precision."),
-        model("--max-model-len", type=click.IntRange(min=2), help="Prompt plus output.  [default: the model's]"),
+        model("--quantization", help="'none' keeps the checkpoint's own precision."),
+        model(
+            "--max-model-len",
+            type=click.IntRange(min=2),
+            help="The most tokens of prompt plus output.  [default: the model's]",
+        ),
         model("--trust-remote-code", is_flag=True, help="Run Python code that comes with a checkpoint."),
         model("--attention-window", type=POSITIVE, help="Attend to this many tokens only, in bounded memory."),
-        model("--attention-sinks", type=click.IntRange(min=0), help="How many of them are the first."),
+        model(
+            "--attention-sinks",
+            type=click.IntRange(min=0),
+            help="How many tokens of that window are the sequence's first.",
+        ),
         speculation(
             "--draft",
             metavar="DRAFTER",
@@ -66,12 +74,12 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         speculation("--draft-ngram", is_flag=True, help="Add n-gram guesses to the drafter's."),
         speculation(
             "--draft-quantization",
-            help="The drafter's.  [default: int8 for a small model on a CPU, else as --quantization]",
+            help="The drafter's quantization.  [default: int8 for a small model on a CPU, else as --quantization]",
         ),
         speculation(
             "--max-draft-len",
             type=click.IntRange(0, LONGEST_DRAFT),
-            help="[default: 8, or more if the schedule needs it]",
+            help="The deepest that a draft may be.  [default: 8, or more if the schedule needs it]",
         ),
         speculation(
             "--draft-len-schedule",
@@ -83,7 +91,7 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
             "--draft-width",
             help="The most children of a node; 1 gives chains.  [default: 4, or 1 where the length is fixed]",
         ),
-        speculation("--max-draft-nodes", help="In one tree.  [default: 16, or --max-draft-len]"),
+        speculation("--max-draft-nodes", help="The most nodes in one draft tree.  [default: 16, or --max-draft-len]"),
         speculation("--lookahead", metavar="W,N,G", help="Lanes, n-gram length and guesses.  [default: 4,3,4]"),
         speculation(
             "--medusa-choices", metavar="JSON", help="A fixed tree, such as [[0],[0,0],[1]].  [default: by confidence]"
@@ -92,7 +100,7 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
             "--draft-ahead/--no-draft-ahead",
             help="Draft while the target verifies.  [default: if the drafter has hardware of its own]",
         ),
-        chat("--chat-template", metavar="FILE", help="A Jinja template, or its text, to use for the model's own."),
+        chat("--chat-template", metavar="FILE", help="A Jinja file, or its text, to replace the model's template."),
         chat("--tool-call-parser", metavar="NAME", help="The format of tool calls.  [default: from the template]"),
         chat(
             "--enable-auto-tool-choice", is_flag=True, expose_value=False, help="Accepted, as in vLLM. It is always on."
@@ -101,35 +109,40 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         chat(
             "--reasoning-config",
             metavar="JSON",
-            help="start, end, separator, answer_tags.  [default: from the template]",
+            help="The markers of reasoning: start, end, separator, answer_tags.  [default: from the template]",
         ),
         chat(
             "--allow-control-tokens",
             is_flag=True,
             help="Read the spelling of a control token in a message as that token. Only for callers that you trust.",
         ),
-        batching("--max-num-seqs", help="Sequences on a target at once."),
-        batching("--max-waiting", type=click.IntRange(min=0), help="Requests that may queue beyond those."),
+        batching("--max-num-seqs", help="The most sequences that run on a target at once."),
+        batching("--max-waiting", type=click.IntRange(min=0), help="The most requests that may wait in the queue."),
         batching("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),
-        batching("--kv-cache-tokens", type=POSITIVE, help="Each target's KV pool.  [default: from free memory]"),
+        batching(
+            "--kv-cache-tokens", type=POSITIVE, help="The size of each target's KV pool.  [default: from free memory]"
+        ),
         batching("--gpu-memory-utilization", help="The share of a GPU that may be in use once the KV pool is made."),
-        hardware("--device", help="The target's."),
-        hardware("--draft-device", help="'cuda' is a GPU of its own, and 'shared' the target's first."),
+        hardware("--device", help="Where the target runs."),
+        hardware(
+            "--draft-device",
+            help="Where the drafter runs: 'cuda' is a GPU of its own, and 'shared' is the target's first GPU.",
+        ),
         hardware("--tensor-parallel-size", most=64, help="Ranks that split the target."),
         hardware(
             "--threads",
             type=click.IntRange(1, 1024),
-            help="For each worker.  [default: its share of the physical cores]",
+            help="CPU threads for each worker.  [default: its share of the physical cores]",
         ),
         hardware(
             "--deterministic", is_flag=True, help="Row-invariant GPU kernels: a seed then always gives the same text."
         ),
         hardware("--enforce-eager", is_flag=True, help="Use no CUDA graphs."),
         cluster("--data-parallel-size", most=1024, help="Replicas of the target."),
-        cluster("--draft-replicas", most=1024, help="Drafters, which the targets share."),
+        cluster("--draft-replicas", most=1024, help="Replicas of the drafter, which the targets share."),
         cluster("--ray-address", help="Join this Ray cluster: 'auto' or HOST:PORT.  [default: a private Ray]"),
         cluster("--placement", metavar="JSON", help='Ray resources by role: {"draft": {"resources": {"small": 1}}}.'),
-        cluster("--placement-timeout", help="Seconds to wait for them."),
+        cluster("--placement-timeout", help="Seconds to wait for those resources."),
         cluster("--worker-timeout", help="Seconds of silence after which a worker is replaced."),
         cluster("--worker-tls", is_flag=True, help="Encrypt the calls to workers."),
     ]

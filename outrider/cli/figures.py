@@ -1,4 +1,4 @@
-"""How the commands word their figures."""
+"""Formatting speeds and speculation statistics for the terminal."""
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def describe(last: "Chunk") -> str:
-    """What follows an answer."""
+    """The statistics that are printed after an answer, from its last chunk."""
     usage, timings, stats = last.usage, last.timings, last.speculation
     assert usage and timings and stats
     if not usage.completion_tokens and last.stop_reason == "timeout":
@@ -24,7 +24,7 @@ def describe(last: "Chunk") -> str:
 
 
 def describe_passes(stats: "SpeculationStats") -> str:
-    """There must have been one."""
+    """`stats` must count at least one pass."""
     overall = f"{stats.tokens_per_pass:.2f} tokens a pass ({stats.tokens} in {stats.passes})"
     if not stats.forced:
         return overall

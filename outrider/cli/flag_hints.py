@@ -1,4 +1,4 @@
-"""What to say of a flag or a config key that we do not have: most are vLLM's or llama.cpp's, or a slip."""
+"""Hints for a flag or config key that Outrider does not have. Most are vLLM's or llama.cpp's, or misspelt."""
 
 import re
 from collections.abc import Collection
@@ -82,28 +82,29 @@ _FLAG = re.compile(r"--([\w-]+)")
 
 
 def flag_hint(flag: str, known: Collection[str]) -> str:
-    """The end of a message about `flag`. It names only flags that are `known`."""
+    """Returns the end of the error message about `flag`, which suggests only flags that are `known`."""
     advice = _advice(flag.replace("_", "-").partition(".")[0], known)  # vLLM takes underscores, and --flag.key
     return advice or (_nearest(flag, known) if flag.startswith("--") else "")
 
 
 def key_hint(key: str, known: Collection[str]) -> str:
-    """Likewise for a config file, whose keys are the flags without their dashes."""
+    """Like `flag_hint`, for a config file, whose keys are the flags without their dashes."""
     advice = _advice(_as_flag(key), [*map(_as_flag, known)]).replace("the argument MODEL", "model")
     return _FLAG.sub(lambda flag: flag[1].replace("-", "_"), advice) or _nearest(key, known)
 
 
 def _nearest(name: str, known: Collection[str]) -> str:
-    """vLLM has a --no-x for each --x, and that is no misspelling of it."""
+    """vLLM has a --no-x for each --x. It means the opposite, so --x is never suggested for it."""
     is_negative = bool(_NEGATIVE.match(name))
     return hint(name, [each for each in known if bool(_NEGATIVE.match(each)) == is_negative])
 
 
 def _advice(flag: str, known: Collection[str]) -> str:
-    """That of the tables is about starting a model, so it is only for the commands that do."""
+    """The tables are about starting an engine, so their advice is given only by commands that have --draft."""
     advice = _ADVICE.get(flag, "")
-    for field in (field for flags, field in _REQUEST_FIELDS.items() if flag in flags.split()):
-        advice = f"; use {_as_flag(field)}" if _as_flag(field) in known else f"; use {field} in each request"
+    for flags, field in _REQUEST_FIELDS.items():
+        if flag in flags.split():
+            advice = f"; use {_as_flag(field)}" if _as_flag(field) in known else f"; use {field} in each request"
     return advice if all(f"--{name}" in known for name in ["draft", *_FLAG.findall(advice)]) else ""
 
 

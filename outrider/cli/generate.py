@@ -7,7 +7,7 @@ import click
 from outrider.cli.command import OutriderCommand
 from outrider.cli.engine_flags import engine_options
 from outrider.cli.figures import describe
-from outrider.cli.sampling import sampling_options, split_fields
+from outrider.cli.sampling import pop_request_fields, sampling_options
 from outrider.cli.signals import run_until_signal
 from outrider.config import EngineConfig
 
@@ -24,7 +24,7 @@ def generate(prompt: str, raw: bool, **flags: Any) -> None:
     """
     if prompt != prompt.encode(errors="replace").decode():
         raise click.BadParameter("is not valid UTF-8", param_hint="--prompt")
-    fields = {"temperature": 0.0} | split_fields(flags)
+    fields = {"temperature": 0.0} | pop_request_fields(flags)
     if not run_until_signal(_generate(flags, prompt, raw, fields)):
         raise click.Abort
 

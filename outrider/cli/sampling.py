@@ -21,6 +21,6 @@ def sampling_options(command: Command) -> Command:
     return command
 
 
-def split_fields(flags: dict[str, Any]) -> dict[str, Any]:
+def pop_request_fields(flags: dict[str, Any]) -> dict[str, Any]:
     """Take the request's fields out of a command's flags, leaving the engine's."""
     return {name: value for name in _SAMPLING if (value := flags.pop(name)) is not None}

@@ -1,4 +1,4 @@
-"""A clean way for a command to stop."""
+"""Stopping a command cleanly on SIGINT, SIGTERM or SIGHUP."""
 
 import asyncio
 import signal
@@ -10,34 +10,38 @@ import click
 from outrider.errors import OutriderError
 
 
-class Stopping:
-    """While the work waits in `gently`, a SIGTERM is left to it. Any other signal, or a second one, cancels it."""
+class GracefulStop:
+    """Lets the work handle one SIGTERM itself, once it is in `wait`. Any other signal, or a second one, cancels it."""
 
     def __init__(self) -> None:
-        self._asked: asyncio.Future[None] | None = None
+        self._requested: asyncio.Future[None] | None = None
 
-    async def gently(self) -> None:
-        self._asked = asyncio.get_running_loop().create_future()
-        await self._asked
+    async def wait(self) -> None:
+        self._requested = asyncio.get_running_loop().create_future()
+        await self._requested
 
-    def ask(self) -> bool:
-        if not self._asked or self._asked.done():
+    def request(self) -> bool:
+        """Returns False if the work is not waiting for a request to stop."""
+        if not self._requested or self._requested.done():
             return False
-        self._asked.set_result(None)
+        self._requested.set_result(None)
         return True
 
 
-def run_until_signal(work: Coroutine[Any, Any, None], stopping: Stopping | None = None) -> bool:
+def run_until_signal(work: Coroutine[Any, Any, None], graceful_stop: GracefulStop | None = None) -> bool:
     """Run `work`, cancelling it on a signal to stop. Returns whether it ran to its end."""
 
     def stop(task: asyncio.Task[None], number: int) -> None:
-        if not (number == signal.SIGTERM and stopping and stopping.ask()) and not task.cancelling():
+        if number == signal.SIGTERM and graceful_stop and graceful_stop.request():
+            return
+        if not task.cancelling():
             task.cancel()
 
     async def supervised() -> bool:
         task = asyncio.create_task(work)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+            if not under_nohup:
                 asyncio.get_running_loop().add_signal_handler(number, stop, task, number)
         await asyncio.wait([task])
         if not task.cancelled():

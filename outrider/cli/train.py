@@ -30,10 +30,10 @@ def _option(name: str, kind: Any, text: str | None = None) -> Callable[[Command]
 @_option(
     "answers", click.Path(dir_okay=False, path_type=Path), "Where to keep MODEL's answers.  [default: in the output]"
 )
-@_option("max_tokens", click.IntRange(min=2), "In an answer.")
+@_option("max_tokens", click.IntRange(min=2), "The most tokens in an answer.")
 @_option("max_model_len", POSITIVE, "Prompts that leave no room for an answer within this are skipped.")
 @_option("depth", click.IntRange(1, 16), "How many tokens ahead the head learns to guess.")
-@_option("draft_vocab_size", POSITIVE, "It learns only this many of the commonest tokens.")
+@_option("draft_vocab_size", POSITIVE, "The head learns only this many of the commonest tokens.")
 @_option("epochs", _ABOVE_ZERO)
 @_option("max_minutes", _ABOVE_ZERO, "Fit the schedule into this much training time, if the epochs would take longer.")
 @_option("batch_size", POSITIVE, "Answers in a step.")
@@ -41,7 +41,7 @@ def _option(name: str, kind: Any, text: str | None = None) -> Callable[[Command]
 @_option("held_out", click.FloatRange(0, 0.5), "The share of the prompts to measure on, up to 256.")
 @_option("seed", click.IntRange(0, 2**63 - 1))
 @_option("revision", str, "The branch, tag or commit of MODEL on the hub.")
-@_option("quantization", PRECISION, "MODEL's, while it answers and is read.")
+@_option("quantization", PRECISION, "MODEL's quantization, while its answers and hidden states are computed.")
 @_option("device", click.Choice(get_args(Device)))
 def train(**flags: Any) -> None:
     """Fit a draft head to MODEL, on its own answers to PROMPTS. Run it again to resume.

@@ -1,6 +1,6 @@
-"""Starting an engine: its checkpoints, Ray, the workers in their seats, and the coordinator between them.
+"""Starting an engine: its checkpoints, Ray, the workers, and the coordinator between them.
 
-What is slow to import is imported only once the log has said so, and Ray only once its settings have been made.
+Slow imports are made only after the log has announced them, and Ray is imported only after its settings are made.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @contextlib.asynccontextmanager
 async def launch(config: EngineConfig, report: "Report" = lambda _: None) -> AsyncIterator["Engine"]:
-    """What the start is waiting for goes to `report`, and to the logger `outrider.start` at the level INFO."""
+    """Each phase of the start is sent to `report`, and to the logger `outrider.start` at the level INFO."""
     async with contextlib.AsyncExitStack() as running:
         report(phase := "importing torch and transformers")
         with StartLog(phase) as start_log:
@@ -45,7 +45,7 @@ async def launch(config: EngineConfig, report: "Report" = lambda _: None) -> Asy
 
 
 async def _start(config: EngineConfig, running: contextlib.AsyncExitStack, report: "Report") -> "Engine":
-    """What has to be stopped again is put on `running`."""
+    """Everything that must be stopped at shutdown is pushed onto `running`."""
     from outrider.startup.model_setup import ModelSetup
     from outrider.startup.wiring import coordinate
     from outrider.startup.worker_loading import load_workers

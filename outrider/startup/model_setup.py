@@ -49,11 +49,7 @@ class ModelSetup:
     def open(cls, config: EngineConfig) -> "ModelSetup":
         """Checks all that can be checked before the long downloads."""
         target = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
-        flag, span = (
-            ("--attention-window", config.window.size) if config.window else ("--max-model-len", config.max_model_len)
-        )
-        if (span or 0) > target.config.max_positions:
-            raise StartupError(f"{flag} is above the {target.config.max_positions} positions of {config.model}")
+        _check_context_length(config, target)
         if config.chat_template:
             target.tokenizer.chat_template = _chat_template(config.chat_template)
         reasoning, defaults = _reasoning(config), _defaults(target)
@@ -69,7 +65,7 @@ class ModelSetup:
         with explained(f"cannot use the tokenizer of {target.name}"):
             vocabulary = _vocabulary(target, template.tool_format)
         for checkpoint in (draft, target):  # the smaller download first
-            # A cluster's hosts fetch their own.
+            # On a cluster, each host downloads its own weights.
             if isinstance(checkpoint, Checkpoint) and checkpoint.source.on_hub and not config.ray_address:
                 checkpoint.source.fetch_weights()
                 checkpoint.check_weights()
@@ -84,9 +80,11 @@ class ModelSetup:
         if isinstance(own, Checkpoint) and (not config.window or config.window.size > own.config.max_positions):
             max_len = min(max_len, own.config.max_positions)
         # A drafter's first step also takes the tokens that the last round committed.
-        limits = StepLimits(
-            config.max_num_seqs, 1 + config.most_tree_rows, (role == "draft") * (config.longest_draft + 1)
-        )
+        catch_up_rows = config.longest_draft + 1 if role == "draft" else 0
+        limits = StepLimits(config.max_num_seqs, 1 + config.most_tree_rows, catch_up_rows)
+        origins: tuple[Source, ...] = ()
+        if own and config.ray_address:
+            origins = (own.source, self.target.source) if isinstance(own, Head) else (own.source,)
         return WorkerConfig(
             role=role,
             source=LanguageModel(own.folder, own.config, own.source.trusted)
@@ -104,7 +102,7 @@ class ModelSetup:
             deterministic=config.deterministic and role == "target",
             graphs=None if config.enforce_eager else limits,
             taps=self.draft.config.layers if role == "target" and isinstance(self.draft, Head) else (),
-            origins=(own.source, *[self.target.source] * isinstance(own, Head)) if own and config.ray_address else (),
+            origins=origins,
         )
 
     def served(self, max_model_len: int, kernels: str) -> ServedModel:
@@ -116,8 +114,10 @@ class ModelSetup:
             config.window,
             self.reasoning,
             kernels,
+            config.tensor_parallel_size,
+            self.template.tool_format.names,
+            self.template.reasoning_format,
         )
-        identity += (config.tensor_parallel_size, self.template.tool_format.names, self.template.reasoning_format)
         if config.allow_control_tokens:
             identity += ("allow_control_tokens",)
         return ServedModel(
@@ -134,8 +134,17 @@ class ModelSetup:
         )
 
 
+def _check_context_length(config: EngineConfig, target: Checkpoint) -> None:
+    if config.window:
+        flag, positions = "--attention-window", config.window.size
+    else:
+        flag, positions = "--max-model-len", config.max_model_len or 0
+    if positions > target.config.max_positions:
+        raise StartupError(f"{flag} is above the {target.config.max_positions} positions of {config.model}")
+
+
 def _is_smaller(draft: Checkpoint | Head | None, target: Checkpoint) -> bool:
-    """Such a model errs by far more than int8 does. One like the target is better left exactly like it."""
+    """A smaller drafter loses almost nothing at int8. One of the target's size is best kept at its precision."""
     ours, theirs = draft and draft.config, target.config
     return isinstance(ours, ModelConfig) and ours.hidden_size < theirs.hidden_size
 

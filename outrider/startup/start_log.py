@@ -1,4 +1,4 @@
-"""Saying in the log what a start is waiting for."""
+"""Logging the phases of a start, so that a slow one shows what it is waiting for."""
 
 import logging
 import sys
@@ -24,7 +24,7 @@ class StartLog:
         self.report(phase)
 
     def report(self, phase: str) -> None:
-        """A change in a closing parenthesis, such as a percentage, is left for the next repetition to show."""
+        """A phase that differs only in its trailing parentheses, such as a percentage, is not logged as a new one."""
         with self._changed:
             earlier, self._phase = self._phase, phase
             if phase.partition(" (")[0] != earlier.partition(" (")[0]:

@@ -50,7 +50,7 @@ def answer_all(setup: ModelSetup, texts: Sequence[str], path: Path, max_tokens: 
 
 
 def _tokenized(setup: ModelSetup, texts: Sequence[str], max_tokens: int) -> list[tuple[int, ...]]:
-    """Without repeats, which would leak into the held-out part."""
+    """Drops repeated prompts, which could otherwise end up in both the training set and the held-out set."""
     max_len = setup.worker("target").max_len
     model, prompts = setup.served(max_len, kernels=""), []
     for text in texts:
@@ -68,7 +68,7 @@ def _tokenized(setup: ModelSetup, texts: Sequence[str], max_tokens: int) -> list
 def _read(path: Path, header: dict[str, object]) -> dict[tuple[int, ...], tuple[int, ...]]:
     if not path.exists() or not path.stat().st_size:
         path.write_text(json.dumps(header) + "\n")
-    *lines, torn = path.read_bytes().split(b"\n")
+    *lines, partial_line = path.read_bytes().split(b"\n")
     try:
         first, *rows = map(json.loads, lines)
         known = {tuple(row["prompt"]): tuple(row["answer"]) for row in rows}
@@ -77,7 +77,7 @@ def _read(path: Path, header: dict[str, object]) -> dict[tuple[int, ...], tuple[
         raise OutriderError(f"{path} is not a file of answers that `outrider train` wrote") from None
     if changed:
         raise OutriderError(f"{path} holds answers for another {changed[0]}: remove it, or give --answers")
-    if torn:
+    if partial_line:
         with path.open("r+b") as file:
-            file.truncate(path.stat().st_size - len(torn))
+            file.truncate(path.stat().st_size - len(partial_line))
     return known

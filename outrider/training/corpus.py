@@ -38,7 +38,7 @@ class Corpus:
         path: Path,
         load: Callable[[], Model],
     ) -> None:
-        """Computes whatever `path` does not yet hold."""
+        """Computes the hidden states that `path` does not yet hold. `load` is called only if there are any."""
         self.examples = examples
         self._starts = [0, *itertools.accumulate(len(example.tokens) for example in examples)]
         row_bytes = len(layers) * hidden_size * torch.bfloat16.itemsize
@@ -53,7 +53,7 @@ class Corpus:
         self._states = flat.view(-1, len(layers), hidden_size)
 
     def batch(self, indices: Sequence[int], device: torch.device, skips: Sequence[int] = ()) -> Batch:
-        """Each example may go without its first `skips` positions."""
+        """`skips` says how many positions to drop from the start of each example."""
         tokens, states, is_answer = [], [], []
         for index, skip in itertools.zip_longest(indices, skips, fillvalue=0):
             example = self.examples[index]

@@ -11,7 +11,7 @@ from outrider.kernels.reference.attention import rotate
 from outrider.models.heads.eagle import usual_layers
 from outrider.models.rotary import rotary_table
 from outrider.training.corpus import Batch
-from outrider.training.heads import Export, Givens, TrainableHead
+from outrider.training.heads import Export, HeadSpec, TrainableHead
 
 _EPS = 1e-6
 _ROPE_THETA = 10000.0
@@ -30,9 +30,9 @@ class _Layer(nn.Module):
         self.self_attn["o_proj"] = dense(queries, hidden)
         self.mlp = nn.ModuleDict({name: dense(hidden, self.inner) for name in ("gate_proj", "up_proj")})
         self.mlp["down_proj"] = dense(self.inner, hidden)
-        self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = (
-            nn.RMSNorm(hidden, _EPS) for _ in "123"
-        )
+        self.input_layernorm = nn.RMSNorm(hidden, _EPS)
+        self.hidden_norm = nn.RMSNorm(hidden, _EPS)
+        self.post_attention_layernorm = nn.RMSNorm(hidden, _EPS)
 
     def forward(self, embedded: Tensor, features: Tensor, rotary: Tensor, past: list[tuple[Tensor, Tensor]]) -> Tensor:
         """One depth for all positions. A row sees the first depth up to its own position, and then its own chain."""
@@ -40,7 +40,8 @@ class _Layer(nn.Module):
         q, k, v = (self.self_attn[f"{n}_proj"](x).unflatten(2, (-1, self.head_dim)).transpose(1, 2) for n in "qkv")
         past.append((rotate(k, rotary.to(k)), v))
         own = torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
-        visible = torch.cat([torch.ones_like(own).tril(), *[own] * (len(past) - 1)], dim=1)
+        causal = torch.ones_like(own).tril()
+        visible = torch.cat([causal] + [own] * (len(past) - 1), dim=1)
         keys, values = (torch.cat(parts, dim=2) for parts in zip(*past, strict=True))
         attended = functional.scaled_dot_product_attention(
             rotate(q, rotary.to(q)), keys, values, visible, enable_gqa=True
@@ -55,14 +56,14 @@ class _Layer(nn.Module):
 class Eagle(TrainableHead):
     LEARNING_RATE = 2e-3
 
-    def __init__(self, givens: Givens) -> None:
-        super().__init__(givens)
-        hidden = givens.hidden_size
-        self.fc = nn.Linear(len(givens.layers) * hidden, hidden, bias=False)
+    def __init__(self, spec: HeadSpec) -> None:
+        super().__init__(spec)
+        hidden = spec.hidden_size
+        self.fc = nn.Linear(len(spec.layers) * hidden, hidden, bias=False)
         self.midlayer = _Layer(hidden)
         self.norm = nn.RMSNorm(hidden, _EPS)
-        self.lm_head = givens.output_layer(hidden)
-        self._scales = givens.scales[:-1].flatten()  # they differ a thousandfold, and are folded into fc in the end
+        self.lm_head = spec.output_layer(hidden)
+        self._scales = spec.scales[:-1].flatten()  # they differ a thousandfold; export folds them into fc
 
     @staticmethod
     def layers(layer_count: int) -> tuple[int, ...]:
@@ -70,23 +71,23 @@ class Eagle(TrainableHead):
 
     def forward(self, batch: Batch, wanted: Tensor) -> list[Tensor]:
         length, rope = batch.tokens.shape[1], {"rope_type": "default", "rope_theta": _ROPE_THETA}
-        rotary = rotary_table(rope, self.midlayer.head_dim, length + self.givens.depth)
+        rotary = rotary_table(rope, self.midlayer.head_dim, length + self.spec.depth)
         features = self.fc(batch.states[:, :, :-1].flatten(2) / self._scales).float()
         past: list[tuple[Tensor, Tensor]] = []
         logits = []
-        for depth in range(self.givens.depth):
+        for depth in range(self.spec.depth):
             features = self.midlayer(self.embedded(batch.ahead(depth + 1)), features, rotary[depth:][:length], past)
             logits.append(self.lm_head(self.norm(features[wanted])))
         return logits
 
     def export(self) -> Export:
-        givens, layer = self.givens, self.midlayer
+        spec, layer = self.spec, self.midlayer
         config: dict[str, Any] = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
-            "vocab_size": givens.vocab_size,
-            "draft_vocab_size": len(givens.vocabulary),
-            "hidden_size": givens.hidden_size,
+            "vocab_size": spec.vocab_size,
+            "draft_vocab_size": len(spec.vocabulary),
+            "hidden_size": spec.hidden_size,
             "intermediate_size": layer.inner,
             "num_hidden_layers": 1,
             "num_attention_heads": layer.heads,
@@ -97,12 +98,12 @@ class Eagle(TrainableHead):
             "rope_theta": _ROPE_THETA,
             "tie_word_embeddings": False,
         }
-        if givens.layers != usual_layers(givens.layer_count):
-            config["eagle_aux_hidden_state_layer_ids"] = list(givens.layers)
-        ids = givens.vocabulary.cpu()
+        if spec.layers != usual_layers(spec.layer_count):
+            config["eagle_aux_hidden_state_layer_ids"] = list(spec.layers)
+        ids = spec.vocabulary.cpu()
         return config, self.state_dict() | {
             "fc.weight": self.fc.weight / self._scales,
             "lm_head.weight": self.lm_head.weight[:-1],
             "d2t": ids - torch.arange(len(ids)),
-            "t2d": torch.zeros(givens.vocab_size, dtype=torch.bool).index_fill_(0, ids, True),
+            "t2d": torch.zeros(spec.vocab_size, dtype=torch.bool).index_fill_(0, ids, True),
         }

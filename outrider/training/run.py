@@ -24,7 +24,7 @@ from outrider.startup.model_setup import ModelSetup
 from outrider.training.answers import Example, answer_all
 from outrider.training.corpus import Corpus
 from outrider.training.eagle import Eagle
-from outrider.training.heads import Givens, Medusa, Redrafter, TrainableHead
+from outrider.training.heads import HeadSpec, Medusa, Redrafter, TrainableHead
 from outrider.training.settings import Method, TrainSettings
 from outrider.training.trainer import DivergedError, Trainer
 from outrider.workers.assembly import load_model
@@ -55,18 +55,21 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
         raise OutriderError(f"training needs at least 2 different prompts with answers, and has {len(examples)}")
     random.Random(settings.seed).shuffle(examples)
     held_out = min(max(1, int(settings.held_out * len(examples))), _MOST_HELD_OUT)
-    _claim(work, settings, examples)
+    _check_resumable(work, settings, examples)
 
     kind, shape = METHODS[settings.method], setup.target.config
     layers, worker = kind.layers(shape.layer_count), setup.worker("target")
     corpus = Corpus(
-        *(examples, [*layers, shape.layer_count], shape.hidden_size, work / "hidden_states.bin"),
-        lambda: load_model(
+        examples,
+        layers=[*layers, shape.layer_count],
+        hidden_size=shape.hidden_size,
+        path=work / "hidden_states.bin",
+        load=lambda: load_model(
             worker, select_kernels(device, usable_cores(), len(setup.vocabulary)), pages_for(worker.max_len)
         ),
     )
     torch.manual_seed(settings.seed)
-    head = kind(_givens(setup, corpus, held_out, layers, settings, device)).to(device)
+    head = kind(_head_spec(setup, corpus, held_out, layers, settings, device)).to(device)
     trainer, state_file = Trainer(head, corpus, held_out, settings), work / "state.pt"
     if state_file.exists():
         try:
@@ -76,13 +79,13 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
         report(f"resuming at {trainer.progress:.0%}")
 
     def save() -> None:
-        _write_whole(state_file, lambda new: torch.save(trainer.state_dict(), new))
+        _write_atomically(state_file, lambda new: torch.save(trainer.state_dict(), new))
 
     report(f"{len(examples) - held_out} answers to train on, and {held_out} held out")
     try:
         trainer.run(save, report)
     except DivergedError:
-        state_file.unlink(missing_ok=True)  # it is past saving too
+        state_file.unlink(missing_ok=True)  # the saved state would diverge again
         raise
     _export(head, settings)
     result = Result(trainer.accepted_length(), trainer.accepted_length(shuffled=True))
@@ -90,7 +93,7 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
     return result
 
 
-def _write_whole(file: Path, write: Callable[[Path], object]) -> None:
+def _write_atomically(file: Path, write: Callable[[Path], object]) -> None:
     """A run that is killed leaves the old file or the new, never a part."""
     write(new := file.with_suffix(".new"))
     new.replace(file)
@@ -109,34 +112,34 @@ def _open_target(settings: TrainSettings) -> ModelSetup:
     return replace(setup, config=replace(setup.config, max_model_len=max_len))
 
 
-def _claim(work: Path, settings: TrainSettings, examples: Sequence[Example]) -> None:
-    """What an earlier run left is of use only if it had the same data and the same head."""
+def _check_resumable(work: Path, settings: TrainSettings, examples: Sequence[Example]) -> None:
+    """Records this run's settings. An earlier run's files can be resumed only with the same data and head."""
     run = {"format": _FORMAT} | {name: value for name, value in asdict(settings).items() if name not in _MAY_CHANGE}
     run["set of answers"] = hashlib.sha256(json.dumps(examples).encode()).hexdigest()
     work.mkdir(exist_ok=True)
     if not (file := work / "run.json").exists():
-        _write_whole(file, lambda new: new.write_text(json.dumps(run)))
+        _write_atomically(file, lambda new: new.write_text(json.dumps(run)))
     earlier = json.loads(file.read_text())
     for name in run:
         if earlier.get(name) != run[name]:
             raise OutriderError(f"the run in {work} has another {name}: go back to that, or remove the folder")
 
 
-def _givens(
+def _head_spec(
     setup: ModelSetup,
     corpus: Corpus,
     held_out: int,
     layers: tuple[int, ...],
     settings: TrainSettings,
     device: torch.device,
-) -> Givens:
+) -> HeadSpec:
     target = Target(setup.target.folder, setup.target.config)
     counts = Counter(token for example in corpus.examples[held_out:] for token in example.answer)
     # Among tokens that never came up, a low id is the better bet.
     ranked = sorted(range(len(setup.vocabulary)), key=lambda token: -counts[token])
     vocabulary = torch.tensor(sorted(ranked[: settings.draft_vocab_size]), device=device)
     sample = corpus.batch(range(held_out, len(corpus.examples))[:16], device)
-    return Givens(
+    return HeadSpec(
         depth=settings.depth,
         layers=layers,
         layer_count=target.config.layer_count,
@@ -158,4 +161,4 @@ def _export(head: TrainableHead, settings: TrainSettings) -> None:
     )
     config |= {"base_model_name_or_path": settings.model, "torch_dtype": "bfloat16"}
     (settings.output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    shutil.copymode(settings.output / "config.json", settings.output / head.FILE)  # it is made for its owner alone
+    shutil.copymode(settings.output / "config.json", settings.output / head.FILE)  # safetensors makes it private

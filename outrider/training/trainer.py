@@ -16,10 +16,10 @@ from outrider.training.corpus import Batch, Corpus
 from outrider.training.heads import TrainableHead
 from outrider.training.settings import TrainSettings
 
-_SHARPNESS = 1.5  # of the teacher, since only a likeliest token is ever accepted
+_SHARPNESS = 1.5  # multiplies the teacher's logits, since only the likeliest token is ever accepted
 _DEPTH_DECAY = 0.8
 _WARM_UP = 0.03
-_CUT_SHARE = 0.25  # of the examples, which lose their start as they would after a prefix-cache hit
+_CUT_SHARE = 0.25  # this share of the examples lose their start, as they would after a prefix-cache hit
 _SAVE_SECONDS = 60
 
 
@@ -35,14 +35,14 @@ class Trainer:
         self._held_out, self._training = range(held_out), range(held_out, len(corpus.examples))
         self._per_epoch = math.ceil(len(self._training) / settings.batch_size)
         self._steps = math.ceil(settings.epochs * self._per_epoch)
-        givens = head.givens
-        self._device = givens.embedding.device
-        self._rate = settings.learning_rate or head.LEARNING_RATE * min(2, 512 / givens.hidden_size)
+        spec = head.spec
+        self._device = spec.embedding.device
+        self._rate = settings.learning_rate or head.LEARNING_RATE * min(2, 512 / spec.hidden_size)
         self._optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.05, fused=True)
-        self._others = len(givens.vocabulary)  # the row that stands for all the other tokens
-        self._rows = torch.full((givens.vocab_size,), self._others, device=self._device)
-        self._rows[givens.vocabulary] = torch.arange(self._others, device=self._device)
-        self._counts = torch.bincount(self._rows, minlength=self._others + 1).clamp(min=1e-9).log()
+        self._others = len(spec.vocabulary)  # the row that stands for all the other tokens
+        self._rows = torch.full((spec.vocab_size,), self._others, device=self._device)
+        self._rows[spec.vocabulary] = torch.arange(self._others, device=self._device)
+        self._log_counts = torch.bincount(self._rows, minlength=self._others + 1).clamp(min=1e-9).log()
 
     def state_dict(self) -> dict[str, Any]:
         modules = {"head": self.head.state_dict(), "optimizer": self._optimizer.state_dict()}
@@ -84,7 +84,7 @@ class Trainer:
                 batch.states[real] = batch.states[real][torch.randperm(int(real.sum()), generator=order)]
             wanted = _roots(batch)
             guesses = [logits[:, :-1].argmax(1) for logits in self.head(batch, wanted)]
-            right = [self.head.givens.vocabulary[row] == batch.ahead(k + 2)[wanted] for k, row in enumerate(guesses)]
+            right = [self.head.spec.vocabulary[row] == batch.ahead(k + 2)[wanted] for k, row in enumerate(guesses)]
             runs = torch.stack(right).cumprod(0).sum(0)
             for example in runs.split(wanted.sum(1).tolist()):
                 position = 0
@@ -126,13 +126,13 @@ class Trainer:
         loss = torch.zeros((), device=self._device)
         for depth, logits in enumerate(all_logits):
             known = batch.ahead(depth + 2)[wanted] >= 0
-            losses = functional.cross_entropy(logits + self._counts, teacher.roll(-depth, 0), reduction="none")
+            losses = functional.cross_entropy(logits + self._log_counts, teacher.roll(-depth, 0), reduction="none")
             loss = loss + _DEPTH_DECAY**depth * (losses * known).sum() / known.sum().clamp(min=1)
         return loss
 
     def _teacher(self, batch: Batch) -> Tensor:
         wanted = _roots(batch)
-        logits = functional.linear(batch.states[:, 1:, -1][wanted[:, :-1]], self.head.givens.output)
+        logits = functional.linear(batch.states[:, 1:, -1][wanted[:, :-1]], self.head.spec.output)
         is_other = (self._rows[batch.ahead(2)[wanted]] == self._others)[:, None]
         return torch.cat([(_SHARPNESS * logits.float()).softmax(1) * ~is_other, is_other], dim=1)
 

@@ -87,7 +87,7 @@ def test_an_old_driver_is_a_warning_where_the_choice_is_ours(old_driver, caplog,
 
 
 def test_a_worker_on_another_host_checks_its_own_driver(old_driver, target):
-    process = WorkerProcess(ModelSetup.open(EngineConfig(model=target)).worker("target"), gpu=True, sharers=1)
+    process = WorkerProcess(ModelSetup.open(EngineConfig(model=target)).worker("target"), gpu=True, processes_on_host=1)
     with pytest.raises(StartupError, match=old_driver):
         process.footprint()
 

@@ -1,4 +1,4 @@
-"""The command's flags."""
+"""`outrider batch`: its flags, and the choice between an engine of its own and a running server."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from outrider.cli.command import OutriderCommand
 from outrider.cli.common import POSITIVE, json_object
 from outrider.cli.connection import api_key_option
 from outrider.cli.engine_flags import engine_options
-from outrider.cli.sampling import sampling_options, split_fields
+from outrider.cli.sampling import pop_request_fields, sampling_options
 from outrider.cli.signals import run_until_signal
 from outrider.config import EngineConfig
 from outrider.errors import OutriderError
@@ -30,7 +30,7 @@ _DEFAULT_URL = "http://127.0.0.1:8000"
     "input_file",
     required=True,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A request on each line.",
+    help="A file with a request on each line.",
 )
 @click.option(
     "--output",
@@ -39,16 +39,16 @@ _DEFAULT_URL = "http://127.0.0.1:8000"
     "output_file",
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    help="A result for each, in the same order.",
+    help="The file that gets a result for each request, in the same order.",
 )
-@click.option("--overwrite", is_flag=True, help="Start afresh, where the output would be resumed.")
+@click.option("--overwrite", is_flag=True, help="Start afresh instead of resuming an existing output.")
 @click.option("--raw", is_flag=True, help='Continue each "prompt" as it is, without the chat template.')
 @click.option(
     "--extra-body", metavar="JSON", default="{}", callback=json_object, help="Fields for rows that lack them."
 )
 @click.option("--concurrency", type=POSITIVE, help="Requests in flight.  [default: what MODEL runs at once, or 64]")
-@click.option("--url", help=f"Of the running server.  [default: {_DEFAULT_URL}]")
-@api_key_option("The running server's.")
+@click.option("--url", help=f"The running server's URL.  [default: {_DEFAULT_URL}]")
+@api_key_option("The running server's API key.")
 @sampling_options
 @engine_options(model_required=False)
 def batch(
@@ -71,7 +71,7 @@ def batch(
     from outrider.cli.batch.results import ResultsFile
     from outrider.cli.batch.rows import RowReader
 
-    defaults = split_fields(flags) | extra_body
+    defaults = pop_request_fields(flags) | extra_body
     try:
         is_stream = output_file == Path("-") or (output_file.exists() and not output_file.is_file())
         if is_stream or not input_file.is_file():
@@ -96,7 +96,8 @@ def _server(flags: dict[str, Any], url: str | None, api_key: str | None) -> "Loc
     source = click.get_current_context().get_parameter_source
     if flags["model"] and not url:
         return LocalEngine(EngineConfig(**flags))
-    for name in (name for name in flags if source(name) is click.core.ParameterSource.COMMANDLINE):
-        problem = "give MODEL or --url, not both" if name == "model" else f"--{name.replace('_', '-')} needs MODEL"
-        raise click.UsageError(problem)
+    for name in flags:
+        if source(name) is click.core.ParameterSource.COMMANDLINE:
+            problem = "give MODEL or --url, not both" if name == "model" else f"--{name.replace('_', '-')} needs MODEL"
+            raise click.UsageError(problem)
     return RunningServer(url or _DEFAULT_URL, api_key)

@@ -1,4 +1,4 @@
-"""Running a batch: rows are answered side by side, and written in order."""
+"""Running a batch: rows are answered concurrently, and written in order."""
 
 import asyncio
 from collections import deque
@@ -20,8 +20,8 @@ class Job:
         self._rows, self._results = rows, results
         self.progress = Progress()
         self._unwritten: deque[asyncio.Future[Result]] = deque()  # in the order of the input
-        self._is_up_to_date = True  # every earlier result is an answer, with the right line
-        self._survey()
+        self._is_up_to_date = True  # the existing output has no failures, and its line numbers are right
+        self._check_files()
 
     async def run(self, server: LocalEngine | RunningServer, concurrency: int) -> None:
         if self.progress.kept == self.progress.rows and self._is_up_to_date:
@@ -34,13 +34,14 @@ class Job:
                 finally:
                     await self._write_what_is_finished()
 
-    def _survey(self) -> None:
+    def _check_files(self) -> None:
         progress, earlier, path = self.progress, self._results.earlier_answers(), self._rows.path
         bad_rows, first_problem = 0, ""
         for row in self._rows:
             progress.rows += 1
             if row.problem:
-                bad_rows, first_problem = bad_rows + 1, first_problem or f"; line {row.line}: {row.problem}"
+                bad_rows += 1
+                first_problem = first_problem or f"; line {row.line}: {row.problem}"
                 continue
             if kept := earlier.take(result_id(row)):
                 progress.kept += 1
@@ -72,32 +73,32 @@ class Job:
             else:
                 in_flight.add(task := asyncio.create_task(self._answer(http, row)))
                 self._unwritten.append(task)
-            self._write_leading()
+            self._write_ready_results()
             while len(in_flight) >= concurrency or len(self._unwritten) >= _BACKLOG * concurrency:
                 await wait_for_one()
-                self._write_leading()
-            await asyncio.sleep(0)  # for signals, while earlier answers are copied
+                self._write_ready_results()
+            await asyncio.sleep(0)  # lets signal handlers run while earlier answers are copied
         while in_flight:
             await wait_for_one()
-            self._write_leading()
+            self._write_ready_results()
 
     def _known_result(self, row: Row, earlier: EarlierAnswers) -> Result | None:
         if row.problem:
             self.progress.count(failure := make_result(row, None, "invalid_row", row.problem))
             return failure
         kept = earlier.take(result_id(row))
-        return kept and kept | {"line": row.line}
+        return kept | {"line": row.line} if kept else None
 
     async def _answer(self, http: httpx.AsyncClient, row: Row) -> Result:
         self.progress.count(result := await answer(http, row))
         return result
 
-    def _write_leading(self) -> None:
+    def _write_ready_results(self) -> None:
         while self._unwritten and self._unwritten[0].done():
             self._results.write(self._unwritten.popleft().result())
 
     async def _write_what_is_finished(self) -> None:
-        """When the run is cut short. The next one fills the gaps."""
+        """Saves the finished results of a run that is cut short. The next run fills the gaps between them."""
         for future in self._unwritten:
             future.cancel()
         for outcome in await asyncio.gather(*self._unwritten, return_exceptions=True):

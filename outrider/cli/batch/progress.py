@@ -12,7 +12,7 @@ from tqdm import tqdm
 from outrider.cli.batch.results import Result
 from outrider.cli.figures import printable
 
-_MOST_SHOWN = 20  # failures, and as many notes and warnings; the output has them all
+_MOST_SHOWN = 20  # of failures, of notes and of warnings; the output file has them all
 _LOG_SECONDS = 30  # between the lines that stand in for the bar, where there is no terminal
 
 
@@ -25,7 +25,7 @@ class Progress:
         self._bar = tqdm(disable=True)
 
     def note(self, text: str, kind: str = "note") -> None:
-        """Each is shown once."""
+        """Prints the text, unless it has been printed before."""
         shown = self._notes[kind]
         if text not in shown and len(shown) < _MOST_SHOWN:
             shown.add(text)
@@ -48,7 +48,7 @@ class Progress:
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
-        """Within an event loop. It ends with a summary, however the run does."""
+        """Shows progress, and a summary at the end, even of a failed run. Needs a running event loop."""
         self._started = time.monotonic()
         self._bar = tqdm(total=self.rows, initial=self.kept, unit="row", leave=False, disable=None)
         logging = asyncio.create_task(self._keep_logging())
@@ -64,7 +64,10 @@ class Progress:
 
     def _summary(self) -> str:
         counts = f"{self.kept + self.answered} of {self.rows} rows answered"
-        counts += f" ({self.kept} of them earlier)" * bool(self.kept) + f", {self.failed} failed" * bool(self.failed)
+        if self.kept:
+            counts += f" ({self.kept} of them earlier)"
+        if self.failed:
+            counts += f", {self.failed} failed"
         if not self.answered:
             return counts
         sums, seconds = self._sums, time.monotonic() - self._started

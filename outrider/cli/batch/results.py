@@ -30,12 +30,12 @@ def result_id(row: Row) -> str:
 
 
 def make_result(row: Row, response: dict[str, Any] | None, code: str | None = None, problem: str = "") -> Result:
-    """OpenAI's fields, and then ours. It is a failure if it has a `code`."""
+    """A line of the output: OpenAI's fields, and then Outrider's. With an error `code`, it records a failure."""
     return {
         "id": result_id(row),
         "custom_id": row.custom_id,
         "response": response,
-        "error": code and {"code": code, "message": f"line {row.line}: {problem}"},
+        "error": {"code": code, "message": f"line {row.line}: {problem}"} if code else None,
         "line": row.line,
         **({"columns": row.columns} if row.columns else {}),
         "version": FORMAT_VERSION,
@@ -44,7 +44,7 @@ def make_result(row: Row, response: dict[str, Any] | None, code: str | None = No
 
 class _Stored(NamedTuple):
     result: Result
-    end: int  # of its line, in bytes
+    end: int  # the byte offset at which its line ends
 
 
 def _read(path: Path) -> Generator[_Stored, None, None]:
@@ -76,17 +76,17 @@ class EarlierAnswers:
 
     def __init__(self, stored: Iterator[_Stored]) -> None:
         self._stored = stored
-        self.failures = 0  # that have been passed over
-        self.next = self._following()
+        self.failures = 0  # how many failed results have been skipped so far
+        self.next = self._next_answer()
 
     def take(self, wanted_id: str) -> Result | None:
-        """The next one, if it has this id."""
+        """Returns the next answer and moves past it, if it has this id."""
         if not self.next or self.next["id"] != wanted_id:
             return None
-        taken, self.next = self.next, self._following()
+        taken, self.next = self.next, self._next_answer()
         return taken
 
-    def _following(self) -> Result | None:
+    def _next_answer(self) -> Result | None:
         for result, _ in self._stored:
             if not result["error"]:
                 return result
@@ -95,19 +95,19 @@ class EarlierAnswers:
 
 
 class ResultsFile:
-    """Locked while it is open. What it holds is left as it is until `rewriting`."""
+    """The output file, locked while it is open. Its results are left untouched until `rewriting` is entered."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path.resolve() if path.is_symlink() else path
-        self._aside = self.path.with_name(self.path.name + ".resuming")
+        self._earlier_path = self.path.with_name(self.path.name + ".resuming")
         self._overwrite = overwrite
         self._files = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as self._files:
             self._file = self._open_locked()
-            if self._aside.exists() and not self._overwrite:
-                self._add_the_rest()
+            if self._earlier_path.exists() and not self._overwrite:
+                self._append_remaining_answers()
             self._files = self._files.pop_all()
         return self
 
@@ -119,17 +119,17 @@ class ResultsFile:
 
     @contextlib.contextmanager
     def rewriting(self) -> Iterator[EarlierAnswers]:
-        """Those of the earlier answers that are not taken and written again are kept at the end."""
+        """Starts a new file. On exit, the earlier answers that the caller has not written again are appended."""
         if self._overwrite:
-            self._aside.unlink(missing_ok=True)
+            self._earlier_path.unlink(missing_ok=True)
             self._file.truncate(0)
-        self.path.rename(self._aside)
+        self.path.rename(self._earlier_path)
         self._file = self._open_locked()
-        shutil.copymode(self._aside, self.path)
+        shutil.copymode(self._earlier_path, self.path)
         try:
-            yield self._answers_of(self._aside)
+            yield self._answers_of(self._earlier_path)
         finally:
-            self._add_the_rest()
+            self._append_remaining_answers()
 
     def write(self, result: Result) -> None:
         self._file.write(json.dumps(result).encode() + b"\n")
@@ -146,8 +146,8 @@ class ResultsFile:
             raise OutriderError(f"another `outrider batch` is writing {self.path}") from None
         return file
 
-    def _add_the_rest(self) -> None:
-        earlier, whole_bytes = self._answers_of(self._aside), 0
+    def _append_remaining_answers(self) -> None:
+        earlier, whole_bytes = self._answers_of(self._earlier_path), 0
         for stored in _read(self.path):
             earlier.take(stored.result["id"])
             whole_bytes = stored.end
@@ -155,4 +155,4 @@ class ResultsFile:
         while result := earlier.next and earlier.take(earlier.next["id"]):
             self.write(result)
         os.fsync(self._file.fileno())
-        self._aside.unlink()
+        self._earlier_path.unlink()

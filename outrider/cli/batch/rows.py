@@ -30,12 +30,12 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)  # a plain row's keys that are not request fields
     route: str = ""
     body: bytes = b""
-    replaced_model: str | None = None  # the one that it names, if that is not served
+    replaced_model: str | None = None  # the model that the row names, if that is not served
     problem: str | None = None
 
     @property
     def digest(self) -> str:
-        """Of all that its result depends on, which leaves out its place in the file."""
+        """A hash of everything that the row's result depends on. Its line number is not part of that."""
         labels = json.dumps([self.custom_id, self.columns, self.route]).encode()
         return hashlib.blake2b(labels + self.body, digest_size=16).hexdigest()
 
@@ -45,7 +45,7 @@ class RowReader:
     """Each iteration reads the file anew, a line at a time."""
 
     path: Path
-    models: Sequence[str]  # that are served
+    models: Sequence[str]  # the names that the server answers to
     defaults: Mapping[str, Any]  # request fields
     raw: bool  # a plain row's prompt is for a completion, and not a user's message
 
@@ -57,14 +57,16 @@ class RowReader:
                 yield self._row(number, text)
 
     def _lines(self) -> Iterator[str | None]:
-        """None stands for one that is too long, which is never whole in memory."""
+        """Yields None for a line that is too long, without ever holding all of it in memory."""
         with self.path.open(encoding="utf-8", errors="surrogateescape") as file:
             parts = iter(functools.partial(file.readline, MAX_REQUEST_BYTES), "")
             for part in parts:
                 if part.endswith("\n") or len(part) < MAX_REQUEST_BYTES:
                     yield part
                 else:
-                    next((rest for rest in parts if rest.endswith("\n")), None)
+                    for rest in parts:  # skip to the end of the line
+                        if rest.endswith("\n"):
+                            break
                     yield None
 
     def _row(self, number: int, text: str) -> Row:
@@ -80,7 +82,7 @@ class RowReader:
         return row
 
     def _plain_request(self, fields: dict[str, Any], row: Row) -> tuple[str, dict[str, Any]]:
-        """A null is how a table writes a cell that is empty."""
+        """Returns the route and the body. A null counts as absent, since tables export empty cells that way."""
         request = fields.pop("request", None) or {}
         row.columns = {name: value for name, value in fields.items() if not is_request_field(name)}
         if row.custom_id is None:
@@ -105,7 +107,8 @@ class RowReader:
         for name in ("stream", "stream_options"):
             body.pop(name, None)
         if (model := body.get("model")) not in self.models:
-            body["model"], row.replaced_model = self.models[0], None if model is None else str(model)
+            body["model"] = self.models[0]
+            row.replaced_model = None if model is None else str(model)
         text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
         encoded = text.encode(errors="backslashreplace")  # half of a surrogate pair is escaped again, as it was
         if len(encoded) > MAX_REQUEST_BYTES:
@@ -113,7 +116,7 @@ class RowReader:
         return encoded
 
     def _defaults_for(self, given: dict[str, Any], route: str) -> dict[str, Any]:
-        """A row's own limit on its length holds, under whichever name."""
+        """A row that limits its own length, under any of the names for that, gets no default limit."""
         if given.keys() & _LENGTH_FIELDS:
             return {name: value for name, value in self.defaults.items() if name not in _LENGTH_FIELDS}
         defaults = dict(self.defaults)
@@ -135,7 +138,7 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ValueError("it must be one JSON object")
     level: list[Any] = [fields]
-    for _ in range(_MOST_DEPTH):  # what could only just be parsed may be too deep to write again
+    for _ in range(_MOST_DEPTH):  # JSON that is just shallow enough to parse may be too deep to serialise
         values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return fields
@@ -143,8 +146,9 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _openai_request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    for name in (name for name in fields if name not in _OPENAI_KEYS):
-        raise ValueError(unknown_key(name, _OPENAI_KEYS))
+    for name in fields:
+        if name not in _OPENAI_KEYS:
+            raise ValueError(unknown_key(name, _OPENAI_KEYS))
     if fields.get("method", "POST") != "POST":
         raise ValueError('"method" must be POST')
     route = str(fields.get("url")).removeprefix("/v1").removeprefix("/")

@@ -1,4 +1,4 @@
-"""Where a batch's requests go. Both ways they pass through the same HTTP routes, so a row means the same."""
+"""Sending a batch's requests to a local engine or a running server. Both use the same HTTP routes."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _UNAVAILABLE = (502, 503)
 
 @dataclass(frozen=True)
 class LocalEngine:
-    """Opens no public port."""
+    """An engine in this process, whose HTTP routes are called directly, without a port."""
 
     config: EngineConfig
 
@@ -46,7 +46,7 @@ class LocalEngine:
             from outrider.api.guard import Guard
             from outrider.api.http.app import create_app
 
-            gc.freeze()  # finished requests are cycles, and with all that is loaded set aside they are soon collected
+            gc.freeze()  # makes full collections, which free finished requests, quick and frequent
             transport = httpx.ASGITransport(create_app(EngineSlot(engine), Guard()), raise_app_exceptions=False)
             async with httpx.AsyncClient(transport=transport, base_url="http://localhost/v1/", trust_env=False) as http:
                 yield http
@@ -84,9 +84,9 @@ class RunningServer:
 
 
 async def answer(http: httpx.AsyncClient, row: Row) -> Result:
-    """Raises if the server has failed, as opposed to the row."""
+    """Sends the row, with retries. A failure of the row is a result; a failure of the server raises."""
     outages = iter(RETRY_PAUSES)
-    queue_full = itertools.chain(RETRY_PAUSES[:3], itertools.repeat(1))  # which passes, so there is no last try
+    queue_full = itertools.chain(RETRY_PAUSES[:3], itertools.repeat(1))  # retried for ever, since a queue drains
     while True:
         response = None
         try:
@@ -131,7 +131,7 @@ def _result(row: Row, response: httpx.Response) -> Result:
 
 
 def _error_of(response: httpx.Response) -> tuple[str, str]:
-    """Its code and its message."""
+    """Returns the code and the message of an error response."""
     try:
         error = response.json()["error"]
         return str(error.get("code") or error["type"]), str(error["message"])

@@ -1,4 +1,4 @@
-"""Running workers in their seats. Ray starts and ends them; no token travels through it."""
+"""Running workers as Ray actors in their placement slots. Ray starts and ends them, but carries no tokens."""
 
 import asyncio
 import logging
@@ -20,30 +20,30 @@ log = logging.getLogger(__name__)
 _START_SECONDS = 600  # for an actor's answer, which may wait for imports on a busy host or for GPU kernels to compile
 _RESTART_SECONDS = 120  # likewise, once those are cached and requests are waiting
 _GCS_SECONDS = 10
-_STALL_SECONDS = 600  # that loading may go without progress
+_STALL_SECONDS = 600  # how long loading may go without progress
 
 
 class WorkerActors:
-    """One worker's processes, a rank each, which have the methods of `workers.process.WorkerProcess`."""
+    """One worker's processes, one for each rank. They have the methods of `workers.runtime.process.WorkerProcess`."""
 
     endpoint: Endpoint
-    node_id: str  # Ray's, of the host that they are on
+    node_id: str  # Ray's id of the host that they are on
 
     def __init__(
-        self, role: str, process: type, config: object, seats: Sequence[PlacementSlot], access: Access
+        self, role: str, process: type, config: object, slots: Sequence[PlacementSlot], access: Access
     ) -> None:
         self.role = role
         self._class: Any = ray.remote(process)
-        self._config, self._seats, self._access = config, seats, access
-        self._patience = _START_SECONDS
+        self._config, self._slots, self._access = config, slots, access
+        self._timeout = _START_SECONDS
         self._spawn()
 
     async def fetch(self) -> None:
         """Wait for the processes, and for their host to have the checkpoint."""
-        places = await self._results([actor.__ray_call__.remote(_locate) for actor in self._actors])
-        self._access, self.node_id = replace(self._access, host=places[0].address), places[0].node_id
-        if len(gpus := [gpu for place in places for gpu in place.gpus]) > 1:
-            await self._results([actor.see_gpus.remote(gpus, rank) for rank, actor in enumerate(self._actors)])
+        locations = await self._results([actor.__ray_call__.remote(_locate) for actor in self._actors])
+        self._access, self.node_id = replace(self._access, host=locations[0].address), locations[0].node_id
+        if len(gpus := [gpu for location in locations for gpu in location.gpus]) > 1:
+            await self._results([actor.set_visible_gpus.remote(gpus, rank) for rank, actor in enumerate(self._actors)])
         await self._results([actor.fetch.remote() for actor in self._actors], timed=False)  # the hub has time-outs
 
     async def footprints(self) -> list[Any]:
@@ -56,13 +56,17 @@ class WorkerActors:
             actor.serve.remote(pages, rank, meeting_file, self._access) for rank, actor in enumerate(self._actors)
         ]
         loop = asyncio.get_running_loop()
-        progress, moved = 0.0, loop.time()
-        # A rank that fails is reported at once, since the others would go on waiting for it.
-        while len(await self._results(ray.wait(serving, num_returns=len(serving), timeout=0)[0])) < len(serving):
-            if (now := min(await self._results([actor.progress.remote() for actor in self._actors]))) > progress:
-                progress, moved = now, loop.time()
+        progress, progressed_at = 0.0, loop.time()
+        while True:
+            finished, loading = ray.wait(serving, num_returns=len(serving), timeout=0)
+            await self._results(finished)  # raises at once for a rank that failed, since the others would wait for it
+            if not loading:
+                break
+            slowest = min(await self._results([actor.progress.remote() for actor in self._actors]))
+            if slowest > progress:
+                progress, progressed_at = slowest, loop.time()
                 on_progress(progress)
-            elif loop.time() - moved > _STALL_SECONDS:
+            elif loop.time() - progressed_at > _STALL_SECONDS:
                 raise ProcessError(f"the {self.role} worker has stalled while loading")
             await asyncio.sleep(0.1)
         [self.endpoint] = await self._results(serving[:1])
@@ -75,7 +79,7 @@ class WorkerActors:
     async def replace(self) -> None:
         if fault := await asyncio.to_thread(ray_fault, (), _GCS_SECONDS):
             raise StartupError(fault)
-        self._patience = _RESTART_SECONDS
+        self._timeout = _RESTART_SECONDS
         await asyncio.to_thread(self._respawn)  # these calls block, and the other workers are still serving
         await self.fetch()
         await self.serve(self._pages)
@@ -86,21 +90,21 @@ class WorkerActors:
         self._spawn()
 
     def _spawn(self) -> None:
-        # With CPUs reserved, two workers could not take turns on all the cores.
+        # No CPUs are reserved, so that the target and the drafter can take turns on the same cores.
         options = {"num_cpus": 0, "max_concurrency": 2}
         self._actors = [
-            self._class.options(**options, num_gpus=share, scheduling_strategy=strategy).remote(
-                self._config, share > 0, sharers
+            self._class.options(**options, num_gpus=slot.gpu_share, scheduling_strategy=slot.strategy).remote(
+                self._config, slot.gpu_share > 0, slot.processes_on_host
             )
-            for share, strategy, sharers in self._seats
+            for slot in self._slots
         ]
 
     async def _results(self, references: Sequence[Any], timed: bool = True) -> list[Any]:
         try:
-            async with asyncio.timeout(self._patience if timed else None):
+            async with asyncio.timeout(self._timeout if timed else None):
                 return [await reference for reference in references]
         except TimeoutError:
-            raise ProcessError(f"the {self.role} worker did not answer within {self._patience} s") from None
+            raise ProcessError(f"the {self.role} worker did not answer within {self._timeout} s") from None
         except RayTaskError as error:
             if not isinstance(error.cause, OutriderError):  # nothing else keeps the traceback
                 log.error("the %s worker failed:\n%s", self.role, error.traceback_str.strip())
@@ -116,13 +120,13 @@ def _cause_of_death(error: RayError) -> str:
     return text.splitlines()[-1]
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     address: str  # loopback, in a private Ray
     node_id: str
     gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
 
 
-def _locate(_: object) -> _Place:
+def _locate(_: object) -> _Location:
     """Runs in an actor."""
     gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-    return _Place(str(ray.util.get_node_ip_address()), ray.get_runtime_context().get_node_id(), gpus)
+    return _Location(str(ray.util.get_node_ip_address()), ray.get_runtime_context().get_node_id(), gpus)

@@ -11,14 +11,14 @@ log = logging.getLogger(__name__)
 
 
 class Devices(NamedTuple):
-    """Each replica's shares of a GPU, 0 being the CPU. A drafter with less than a whole one shares a first rank's."""
+    """The share of a GPU that each process of a replica gets. 0 means that it runs on the CPU."""
 
-    ranks: tuple[float, ...]
-    draft: float
+    ranks: tuple[float, ...]  # of a target
+    draft: float  # a fraction means that it shares the GPU of a target's rank 0
 
 
 def can_use_gpus(config: EngineConfig, draft_has_weights: bool, obstacle: Callable[[], str | None]) -> bool:
-    """Where there are GPUs. An obstacle is an error if a flag asks for one, and a warning if the choice is ours."""
+    """For a machine that has GPUs. If they are unusable, that is an error when a flag asks for one, else a warning."""
     flags = {"--device": config.device, "--draft-device": config.draft_device if draft_has_weights else "cpu"}
     asking = [f"{flag} {place}" for flag, place in flags.items() if place in ("cuda", "shared")]
     if config.device == "cpu" and not asking:
@@ -36,29 +36,55 @@ def assign_devices(
 ) -> Devices:
     """`gpus_by_role` is how many of the GPUs are on hosts that fit each role's placement.
 
-    On a cluster more may yet join, so those that the flags ask for are left to be waited for.
+    On a cluster, more hosts may still join, so it is no error if the flags ask for more GPUs than there are.
     """
     gpus_by_role = gpus_by_role or {"target": gpus, "draft": gpus}
-    size, place = config.tensor_parallel_size, config.draft_device if draft_has_weights else "cpu"
-    targets, drafters = config.data_parallel_size, config.draft_replicas
-    on_gpus = config.device == "cuda" or (config.device == "auto" and gpus_by_role["target"] > 0)
-    cannot_share = {
-        "needs a target on a GPU": not on_gpus,
-        "needs a target for each of --draft-replicas": drafters > targets,
-        "leaves the drafter no placement of its own": config.resources("draft"),
-    }
-    if place == "auto":
-        has_spare = config.device != "cpu" and min(gpus_by_role["draft"], gpus - size * targets * on_gpus) >= drafters
-        place = "cuda" if has_spare else "cpu" if any(cannot_share.values()) else "shared"
-    for reason, holds in cannot_share.items():
-        if place == "shared" and holds:
-            raise StartupError(f"--draft-device shared {reason}")
-    counts = {"--tensor-parallel-size": size, "--data-parallel-size": targets}
-    needs = {" and ".join(f"{f} {n}" for f, n in counts.items() if n > 1) or "--device cuda": size * targets * on_gpus}
-    needs["--draft-device cuda"] = drafters * (place == "cuda")
-    if (needed := sum(needs.values())) > gpus and not config.ray_address:
-        flags = " with ".join(flag for flag, count in needs.items() if count)
-        usable = f"there are {gpus}" if gpus else "there is none"
-        raise StartupError(f"{flags} needs {needed} GPU{'s' * (needed > 1)}, but {usable}")
-    first = 0.5 if place == "shared" else float(on_gpus)
-    return Devices((first, *[float(on_gpus)] * (size - 1)), {"cpu": 0, "shared": 0.5, "cuda": 1}[place])
+    ranks, targets, drafters = config.tensor_parallel_size, config.data_parallel_size, config.draft_replicas
+    target_on_gpu = config.device == "cuda" or (config.device == "auto" and gpus_by_role["target"] > 0)
+    target_gpus = ranks * targets if target_on_gpu else 0
+
+    draft_device = config.draft_device if draft_has_weights else "cpu"
+    sharing_obstacle = _sharing_obstacle(config, target_on_gpu)
+    if draft_device == "auto":
+        if config.device != "cpu" and min(gpus_by_role["draft"], gpus - target_gpus) >= drafters:
+            draft_device = "cuda"
+        else:
+            draft_device = "cpu" if sharing_obstacle else "shared"
+    if draft_device == "shared" and sharing_obstacle:
+        raise StartupError(f"--draft-device shared {sharing_obstacle}")
+    if not config.ray_address:
+        _check_gpu_count(config, gpus, target_gpus, drafters if draft_device == "cuda" else 0)
+
+    shares = [1.0 if target_on_gpu else 0.0] * ranks
+    if draft_device == "shared":
+        shares[0] = 0.5
+    return Devices(tuple(shares), {"cpu": 0, "shared": 0.5, "cuda": 1}[draft_device])
+
+
+def _sharing_obstacle(config: EngineConfig, target_on_gpu: bool) -> str | None:
+    """Why the drafter cannot share a target's GPU, if it cannot."""
+    if not target_on_gpu:
+        return "needs a target on a GPU"
+    if config.draft_replicas > config.data_parallel_size:
+        return "needs a target for each of --draft-replicas"
+    if config.resources("draft"):
+        return "leaves the drafter no placement of its own"
+    return None
+
+
+def _check_gpu_count(config: EngineConfig, gpus: int, target_gpus: int, draft_gpus: int) -> None:
+    needed = target_gpus + draft_gpus
+    if needed <= gpus:
+        return
+    causes = []
+    if target_gpus:
+        sizes = {
+            "--tensor-parallel-size": config.tensor_parallel_size,
+            "--data-parallel-size": config.data_parallel_size,
+        }
+        causes.append(" and ".join(f"{flag} {size}" for flag, size in sizes.items() if size > 1) or "--device cuda")
+    if draft_gpus:
+        causes.append("--draft-device cuda")
+    wanted = "1 GPU" if needed == 1 else f"{needed} GPUs"
+    usable = f"there are {gpus}" if gpus else "there is none"
+    raise StartupError(f"{' with '.join(causes)} needs {wanted}, but {usable}")

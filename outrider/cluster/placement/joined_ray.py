@@ -32,7 +32,7 @@ def join(address: str) -> None:
 
 @asynccontextmanager
 async def joined_ray(address: str) -> AsyncIterator[None]:
-    """Ray ends a process's actors and frees their seats when it leaves, even by SIGKILL."""
+    """When this process leaves, even by SIGKILL, Ray ends its actors and frees their placement groups."""
     try:
         await asyncio.to_thread(join, address)
         yield

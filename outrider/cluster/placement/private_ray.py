@@ -78,7 +78,7 @@ def _start(folder: Path, port_holder: socket.socket) -> None:
                 # Otherwise workers would import from the current folder first, whatever happens to be in it.
                 job_config=ray.job_config.JobConfig(_client_job=True),
                 include_dashboard=False,
-                object_store_memory=80 << 20,  # near the minimum: nothing travels this way
+                object_store_memory=80 << 20,  # near the minimum: Outrider stores no objects
                 logging_level=logging.ERROR,
                 log_to_driver=False,
                 _node_ip_address="127.0.0.1",
@@ -86,12 +86,12 @@ def _start(folder: Path, port_holder: socket.socket) -> None:
             )
 
 
-def _stop(cleaner: subprocess.Popen[bytes]) -> None:
+def _stop(janitor_process: subprocess.Popen[bytes]) -> None:
     try:
         if ray := sys.modules.get("ray"):
             ray.shutdown()
     finally:
-        cleaner.communicate()
+        janitor_process.communicate()
 
 
 @asynccontextmanager
@@ -99,7 +99,7 @@ async def private_ray() -> AsyncIterator[None]:
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
     folder = tempfile.mkdtemp(prefix="outr-", dir=None if short else "/tmp")
     command = [sys.executable, "-P", janitor.__file__, folder, str(os.getpid())]
-    cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)  # noqa: ASYNC220
+    janitor_process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)  # noqa: ASYNC220
     loop = asyncio.get_running_loop()
     # Linux kills Ray's processes when the thread that started them ends, so they get one that lasts.
     with ThreadPoolExecutor(1, "private-ray") as thread, socket.socket() as port_holder:
@@ -116,4 +116,4 @@ async def private_ray() -> AsyncIterator[None]:
                 raise
             raise OutriderError(keep_logs(Path(folder), error)) from error
         finally:
-            await loop.run_in_executor(thread, _stop, cleaner)
+            await loop.run_in_executor(thread, _stop, janitor_process)

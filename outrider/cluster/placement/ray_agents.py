@@ -17,7 +17,7 @@ _UNUSED = -1  # what the agent itself writes in a minimal installation of Ray
 
 @contextmanager
 def agents_not_awaited(port_holder: socket.socket) -> Iterator[None]:
-    """For the time of `ray.init`, which has no arguments for this. Keep `port_holder` open for as long as Ray runs."""
+    """Wraps `ray.init`, which has no option for this. Keep `port_holder` open for as long as Ray runs."""
     services: Any = importlib.import_module("ray._private.services")
     core: Any = importlib.import_module("ray._raylet")
     real = services.start_raylet
@@ -41,7 +41,7 @@ def agents_not_awaited(port_holder: socket.socket) -> Iterator[None]:
 
 
 def _reserve_port(holder: socket.socket) -> int:
-    """Linux gives a bound port to nobody who asks for any, and yet lets a server that names it listen there."""
+    """Linux never hands out a bound port as a free one, but with SO_REUSEADDR a server can still listen on it."""
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
     port: int = holder.getsockname()[1]

@@ -27,7 +27,7 @@ def keep_logs(folder: Path, error: Exception) -> str:
     """Copy the logs out of a private Ray's folder, which is about to be removed. Returns the error's whole message."""
     message = first_line(error)
     files = [file for file in folder.glob("session_2*/logs/*") if file.is_file() and file.stat().st_size]
-    if quote := _last_words(files):
+    if quote := _fatal_line(files):
         message += f"; {quote}"
     if files:
         with contextlib.suppress(OSError):  # a full disk may be the very cause
@@ -38,8 +38,8 @@ def keep_logs(folder: Path, error: Exception) -> str:
     return message
 
 
-def _last_words(files: list[Path]) -> str | None:
-    """The last line that looks fatal, of the newest standard error that has one."""
+def _fatal_line(files: list[Path]) -> str | None:
+    """Quotes the last line that looks fatal, from the newest standard error log that has one."""
     for file in sorted((file for file in files if file.suffix == ".err"), key=lambda file: -file.stat().st_mtime):
         if fatal := _FATAL.findall(file.read_text(errors="replace")):
             return f"{file.stem.partition('-')[0]} wrote {fatal[-1].strip()[:_QUOTED_CHARACTERS]!r}"

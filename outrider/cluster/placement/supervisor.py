@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from outrider.config import PULSE_VARIABLE
+from outrider.config import HEARTBEAT_VARIABLE
 from outrider.errors import StartupError
 
+# `outrider down` finds a server that an earlier release started by these two names, and calls its actor's `stop`.
 _NAME = "outrider-server"
 _NAMESPACE = "outrider"
 _STEADY_SECONDS = 60  # a server that ends sooner is started again more and more slowly
-_FROZEN_SECONDS = 30  # without a pulse, which starts when the server is ready
+_FROZEN_SECONDS = 30  # a server that sends no heartbeat for this long is killed; they start once it is ready
 _POLL = 0.2  # seconds
 _PR_SET_PDEATHSIG = 1
 
@@ -36,7 +37,7 @@ class _Supervisor:
     def __init__(self, program: Program, log: Path) -> None:
         self._program, self._log = program, log
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -44,7 +45,7 @@ class _Supervisor:
         self._stopping.set()
         self._thread.join()
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
         pause = 0.0
         while not self._stopping.wait(pause):
             started = time.monotonic()
@@ -58,22 +59,25 @@ class _Supervisor:
     def _run(self) -> None:
         program, prctl = self._program, ctypes.CDLL(None).prctl
         with self._log.open("ab") as output, tempfile.TemporaryDirectory() as folder:
-            pulse = Path(folder) / "pulse"
+            heartbeat = Path(folder) / "heartbeat"
             server = subprocess.Popen(
                 program.command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 cwd=program.folder,
-                env={**program.environment, PULSE_VARIABLE: str(pulse)},
+                env={**program.environment, HEARTBEAT_VARIABLE: str(heartbeat)},
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # so that `ray stop` ends it too
             )
-            silent = 0.0  # counted in our own waits, so that a host that was paused is no evidence
+            # The silence is counted in polls, not by the clock, so that pausing the whole host does not count.
+            is_ready, silent_seconds = False, 0.0
             while server.poll() is None and not self._stopping.wait(_POLL):
-                if pulse.exists():
-                    pulse.unlink()
-                    silent = _POLL
-                elif silent and (silent := silent + _POLL) > _FROZEN_SECONDS:
+                if heartbeat.exists():
+                    heartbeat.unlink()
+                    is_ready, silent_seconds = True, 0.0
+                if is_ready:
+                    silent_seconds += _POLL
+                if silent_seconds > _FROZEN_SECONDS:
                     server.kill()
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -83,27 +87,27 @@ class _Supervisor:
 
 
 def keep_running(program: Program) -> Path:
-    """On this host. Returns the file that gets its output."""
+    """Starts the program on this host, under a supervisor. Returns the file that gets its output."""
     if _find():
         raise StartupError("this cluster already has a detached server; `outrider down` stops it")
     node: Any = ray._private.worker.global_worker.node
     log = Path(node.get_logs_dir_path()) / "outrider.log"
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    keeper_class: Any = ray.remote(_Supervisor)
-    keeper = keeper_class.options(
+    actor_class: Any = ray.remote(_Supervisor)
+    supervisor = actor_class.options(
         name=_NAME, namespace=_NAMESPACE, lifetime="detached", max_restarts=-1, num_cpus=0, scheduling_strategy=here
     ).remote(program, log)
-    ray.get(keeper.__ray_ready__.remote())
+    ray.get(supervisor.__ray_ready__.remote())
     return log
 
 
 def stop_running() -> bool:
-    """False if there was nothing to stop."""
-    if keeper := _find():
+    """Drains and stops the detached server. Returns False if there was none."""
+    if supervisor := _find():
         with contextlib.suppress(ray.exceptions.RayActorError):
-            ray.get(keeper.stop.remote())
-        ray.kill(keeper)
-    return keeper is not None
+            ray.get(supervisor.stop.remote())
+        ray.kill(supervisor)
+    return supervisor is not None
 
 
 def _find() -> Any:

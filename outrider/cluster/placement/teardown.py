@@ -41,7 +41,7 @@ def _succeeds(command: list[str]) -> bool:
 
 
 def _over_ssh(auth: Mapping[str, Any], host: str, command: str) -> list[str]:
-    """As Ray does it: with its options, and in a shell that has read ~/.bashrc."""
+    """The ssh command line that Ray would use: the same options, and a shell that has read ~/.bashrc."""
     options = ["BatchMode=yes", "ConnectTimeout=20", "StrictHostKeyChecking=no", f"UserKnownHostsFile={os.devnull}"]
     options += ["LogLevel=ERROR"]
     if key := auth.get("ssh_private_key"):

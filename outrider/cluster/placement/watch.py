@@ -8,15 +8,15 @@ import ray
 from ray.exceptions import RayError
 
 _INTERVAL = 1.0  # seconds
-_VITAL = {"gcs_server": "GCS", "raylet": "raylet"}
+_VITAL_PROCESSES = {"gcs_server": "GCS", "raylet": "raylet"}
 
 
 def ray_fault(node_ids: Collection[str], seconds: float) -> str | None:
     """What is wrong with Ray, on this node or on any of these. It blocks for up to `seconds`."""
     node: Any = ray._private.worker.global_worker.node
-    # The processes of a private Ray are our children. The GCS would take a quarter of a minute to miss one.
+    # The processes of a private Ray are our children. The GCS would take 15 s to notice that one has died.
     exits = {kind: process.returncode for kind, process in node.dead_processes()}
-    for kind, name in _VITAL.items():
+    for kind, name in _VITAL_PROCESSES.items():
         if kind in exits:
             code = exits[kind]
             return f"Ray's {name} " + (f"was killed by signal {-code}" if code < 0 else f"exited with status {code}")

@@ -32,7 +32,7 @@ class _BriefBar(tqdm):  # type: ignore[type-arg]
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
-    """The hub and `transformers` raise errors of many types and many lines."""
+    """Turns the many kinds of error that the hub and `transformers` raise into a one-line StartupError."""
     try:
         yield
     except GatedRepoError as error:
@@ -42,7 +42,7 @@ def explained(action: str) -> Iterator[None]:
 
 
 def _local_files(folder: Path) -> tuple[str, ...]:
-    """One level down too, where GGUF repositories keep each of their types."""
+    """Lists the first level of subfolders too, where GGUF repositories keep each of their types."""
     paths = [*folder.glob("*"), *folder.glob("*/*")]
     return tuple(sorted(path.relative_to(folder).as_posix() for path in paths))
 
@@ -55,7 +55,7 @@ def _download_small_files(name: str, revision: str | None, patterns: Collection[
         )
     )
     files = _local_files(folder)
-    with suppress(Exception):  # out of the hub's reach, the cached files are all there is
+    with suppress(Exception):  # if the hub cannot be reached, only the cached files are known
         files = tuple(list_repo_files(name, revision=folder.name))
     for file in files:
         if file.startswith("additional_chat_templates/"):
@@ -65,6 +65,8 @@ def _download_small_files(name: str, revision: str | None, patterns: Collection[
 
 @dataclass(frozen=True)
 class Source:
+    """Where a checkpoint's files are. For one on the hub, `folder` is in the cache, and is named after the commit."""
+
     name: str
     folder: Path
     on_hub: bool
@@ -83,13 +85,14 @@ class Source:
             raise StartupError(f"{name} is a file: give the folder that holds a checkpoint's config.json and weights")
         else:
             with explained(f"{name} is neither a folder nor a model that the Hugging Face Hub offers"):
-                folder, files = _download_small_files(name, revision, [*_SMALL_FILES, *["*.py"] * trusted])
+                patterns = [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES
+                folder, files = _download_small_files(name, revision, patterns)
             source = cls(name, folder, True, trusted, files)
         check_format(name, source.files)
         return source
 
     def here(self) -> "Source":
-        """The same files, on a host that may not be the one that found them."""
+        """Finds the same files on this host, which may not be the one that first found them."""
         if self.on_hub:  # even if the folder is here, since it may be incomplete
             return self.find(self.name, self.folder.name, self.trusted)
         if not self.folder.is_dir():

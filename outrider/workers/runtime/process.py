@@ -35,13 +35,13 @@ log = logging.getLogger(__name__)
 
 
 class WorkerProcess:
-    def __init__(self, config: WorkerConfig, gpu: bool, sharers: int) -> None:
-        """`sharers` processes of its role, this one included, compute on the host's cores at the same time."""
+    def __init__(self, config: WorkerConfig, gpu: bool, processes_on_host: int) -> None:
+        """`processes_on_host` counts those of this role, this one included. They divide the host's cores."""
         self._config = replace(config, int8=True) if config.int8_on_cpu and not gpu else config
         self._progress = 0.0
-        self._device = torch.device("cuda", 0) if gpu else torch.device("cpu")  # Ray shows a process only its own
-        self._threads = config.threads or max(1, usable_cores() // sharers)
-        self._servers: dict[bool, WorkerServer] = {}
+        self._device = torch.device("cuda", 0) if gpu else torch.device("cpu")  # Ray hides the other GPUs
+        self._threads = config.threads or max(1, usable_cores() // processes_on_host)
+        self._servers: dict[type, WorkerServer] = {}  # by the class of the worker
 
     @cached_property
     def _kernels(self) -> Kernels:
@@ -51,8 +51,8 @@ class WorkerProcess:
         _make_current(self._device)
         return select_kernels(self._device, self._threads, len(config.vocabulary), config.deterministic, config.graphs)
 
-    def see_gpus(self, gpus: Sequence[str], own: int) -> None:
-        """For a rank, before it uses CUDA. NCCL checks for peer access only between GPUs that it can see."""
+    def set_visible_gpus(self, gpus: Sequence[str], own: int) -> None:
+        """Call before a rank uses CUDA, since NCCL checks for peer access only between GPUs that it can see."""
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         self._device = torch.device("cuda", own)
 
@@ -72,10 +72,11 @@ class WorkerProcess:
         )
 
     def meeting_file(self) -> str:
+        """A new path for the rendezvous file through which the ranks find each other."""
         return os.path.join(tempfile.gettempdir(), f"outrider-ranks-{uuid.uuid4().hex}")
 
     def serve(self, pages: int, rank: int, meeting_file: str, access: Access) -> Endpoint | None:
-        """Load the model, and say where it answers. Only rank 0 does."""
+        """Loads the model and starts serving. Rank 0 returns its gRPC endpoint, and the other ranks None."""
         config, ranks, endpoint = self._config, None, None
         # Beside native kernels, torch's own threads would only spin on their cores.
         torch.set_num_threads(self._threads if self._kernels.name == "reference" or config.is_generic else 1)
@@ -83,7 +84,7 @@ class WorkerProcess:
         if config.ranks > 1:
             ordered = config.deterministic or self._device.type == "cpu"
             ranks = Ranks(Membership(rank, config.ranks, meeting_file), self._device, ordered)
-        if ranks and rank:
+        if ranks and rank > 0:
             shard = load_model(config, self._kernels, pages, self._report, ranks)
             threading.Thread(target=_follow_or_exit, args=(shard, ranks), daemon=True).start()
         else:
@@ -105,10 +106,11 @@ class WorkerProcess:
 
     def _listen(self, worker: TargetWorker | DraftWorker, access: Access) -> Endpoint:
         _ = worker.pipeline.matchers  # importing xgrammar takes a second, which must not stall a round
-        if earlier := self._servers.get(is_target := isinstance(worker, TargetWorker)):
+        if earlier := self._servers.get(type(worker)):
             earlier.stop()
-        self._servers[is_target] = WorkerServer(worker, access, self._threads * self._config.ranks / usable_cores())
-        return self._servers[is_target].endpoint
+        core_share = self._threads * self._config.ranks / usable_cores()
+        server = self._servers[type(worker)] = WorkerServer(worker, access, core_share)
+        return server.endpoint
 
     def _report(self, progress: float) -> None:
         self._progress = progress
@@ -121,7 +123,7 @@ def _make_current(device: torch.device) -> None:
 
 
 def _follow_or_exit(shard: Model, ranks: Ranks) -> None:
-    """Closing its connections is how a rank that fails keeps the others from waiting for it."""
+    """A rank that fails exits, which closes its connections, so that the other ranks do not wait for it."""
     try:
         _make_current(shard.kernels.device)
         follow(shard, ranks)

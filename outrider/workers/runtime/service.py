@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class _SecretCheck(grpc.ServerInterceptor):
-    """Refuses a stranger's call before its message is read."""
+    """Refuses a call without the deployment's secret, before its message is read."""
 
     def __init__(self, secret: str) -> None:
         self._secret = secret
@@ -43,7 +43,7 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
     def __init__(self, worker: TargetWorker | DraftWorker, access: Access, core_share: float = 1.0) -> None:
         """`core_share` is how much of the host's cores its threads occupy."""
         self._worker, self._core_share = worker, core_share
-        self._one_call = threading.Lock()
+        self._call_lock = threading.Lock()
         # Threads for a call, for a reset that waits behind it, for grammars that are loading, and for pings meanwhile.
         self._server = grpc.server(
             ThreadPoolExecutor(8), interceptors=[_SecretCheck(access.secret)], options=server_options()
@@ -69,8 +69,8 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
         return wire.PingReply(progress=self._worker.progress)
 
     def Reset(self, request: wire.ResetRequest, context: grpc.ServicerContext) -> wire.ResetReply:
-        with self._turn(context):
-            transfer.wait(self._worker.pipeline.kernels.device)  # which raises if the GPU is beyond use
+        with self._exclusive_call(context):
+            transfer.wait(self._worker.pipeline.kernels.device)  # raises if the GPU has failed for good
             self._worker.sequences.reset(request.epoch)
         reply, kernels = self._worker.describe(), self._worker.pipeline.kernels
         reply.pid, reply.node = os.getpid(), socket.gethostname()
@@ -86,18 +86,19 @@ class WorkerServer(services.WorkerServicer, services.TargetWorkerServicer, servi
 
     def Verify(self, request: wire.VerifyRequest, context: grpc.ServicerContext) -> wire.VerifyReply:
         assert isinstance(self._worker, TargetWorker)
-        with self._turn(context):
+        with self._exclusive_call(context):
             return self._worker.verify(request)
 
     def Propose(self, request: wire.ProposeRequest, context: grpc.ServicerContext) -> wire.ProposeReply:
         assert isinstance(self._worker, DraftWorker)
-        with self._turn(context):
+        with self._exclusive_call(context):
             return self._worker.propose(request)
 
     @contextmanager
-    def _turn(self, context: grpc.ServicerContext) -> Iterator[None]:
+    def _exclusive_call(self, context: grpc.ServicerContext) -> Iterator[None]:
+        """Lets one call use the worker at a time, and turns its exceptions into gRPC statuses."""
         try:
-            with self._one_call:
+            with self._call_lock:
                 yield
         except StaleCallError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
