@@ -9,12 +9,14 @@ import random
 from pathlib import Path
 
 from benchmarks.hosts import Host, access
+from outrider.acceptance import mean_accepted_length
 from outrider.api.schema.options import RequestOptions
 from outrider.api.schema.prompts import Chat, Message
 from outrider.bench.prompts import read_prompts
 from outrider.cluster.worker_client import Deadlines
 from outrider.config import EngineConfig
 from outrider.kernels.cpu import CpuKernels
+from outrider.results import SpeculationStats
 from outrider.startup.model_setup import ModelSetup
 from outrider.startup.wiring import coordinate
 from outrider.wire.worker_pb2 import ProposeReply, ProposeRequest
@@ -57,7 +59,8 @@ async def measure(setup: ModelSetup, texts: list[str], max_tokens: int, shuffled
         stats = [[(await engine.complete(chat, options)).speculation for _ in range(2 - shuffled)] for chat in chats]
     for server in servers:
         server.stop()
-    return [1 + sum(s.accepted for s in run) / sum(s.rounds for s in run) for run in zip(*stats, strict=True)]
+    totals = [SpeculationStats.total(run) for run in zip(*stats, strict=True)]
+    return [mean_accepted_length(total.accepted, total.rounds) for total in totals]
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Literal
 
+from outrider.acceptance import COUNTS, acceptance_ratios
 from outrider.wire import inference_pb2 as wire
 from outrider.wire.fields import all_fields
 
@@ -45,21 +46,13 @@ class SpeculationStats:
 
     @staticmethod
     def total(parts: Sequence["SpeculationStats"]) -> "SpeculationStats":
-        rounds, drafted, accepted = (sum(getattr(s, name) for s in parts) for name in ("rounds", "drafted", "accepted"))
-        passes, tokens, forced = (sum(getattr(s, name) for s in parts) for name in ("passes", "tokens", "forced"))
+        counts = {name: sum(getattr(part, name) for part in parts) for name in COUNTS}
+        by_position = zip_longest(*(part.accepted_per_position for part in parts), fillvalue=0)
         return SpeculationStats(
-            rounds=rounds,
-            drafted=drafted,
-            accepted=accepted,
-            accepted_per_position=[*map(sum, zip_longest(*(s.accepted_per_position for s in parts), fillvalue=0))],
-            replays=sum(s.replays for s in parts),
-            acceptance_rate=accepted / drafted if drafted else None,
-            mean_accepted_length=1 + accepted / rounds if rounds else None,
-            passes=passes,
-            tokens=tokens,
-            forced=forced,
-            tokens_per_pass=tokens / passes if passes else None,
-            unforced_tokens_per_pass=(tokens - forced) / passes if passes else None,
+            accepted_per_position=[sum(position) for position in by_position],
+            replays=sum(part.replays for part in parts),
+            **counts,
+            **acceptance_ratios(**counts),
         )
 
 

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from outrider.acceptance import COUNTS, acceptance_ratios
 from outrider.bench.load import Run, Sample
 
 _COLUMNS = {
@@ -26,9 +27,7 @@ def _ratio(numerator: float, denominator: float) -> float | None:
 def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
     """Decoding is the tokens after the first over the time after the first. Prefill leaves out cached tokens."""
     tokens = sum(s.output_tokens for s in samples)
-    rounds, drafted, accepted, passes, forced = (
-        sum(s.speculation.get(k, 0) for s in samples) for k in ("rounds", "drafted", "accepted", "passes", "forced")
-    )
+    counts = {name: sum(s.speculation.get(name, 0) for s in samples) for name in COUNTS} | {"tokens": tokens}
     return {
         "requests": len(samples),
         "tokens": tokens,
@@ -38,10 +37,7 @@ def _figures(samples: Sequence[Sample]) -> dict[str, Any]:
             sum(s.prompt_tokens - s.cached_tokens for s in samples), sum(s.first_token_seconds for s in samples)
         ),
         "median_first_token_s": statistics.median(s.first_token_seconds for s in samples),
-        "tokens_per_pass": _ratio(tokens, passes),
-        "unforced_tokens_per_pass": _ratio(tokens - forced, passes),
-        "acceptance_rate": _ratio(accepted, drafted),
-        "mean_accepted_length": _ratio(rounds + accepted, rounds),
+        **acceptance_ratios(**counts),
     }
 
 

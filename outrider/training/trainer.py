@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
+from outrider.acceptance import mean_accepted_length
 from outrider.errors import OutriderError
 from outrider.training.corpus import Batch, Corpus
 from outrider.training.heads import TrainableHead
@@ -91,7 +92,7 @@ class Trainer:
                 while position < len(example):
                     rounds, accepted = rounds + 1, accepted + int(example[position])
                     position += int(example[position]) + 1
-        return 1 + accepted / max(rounds, 1)
+        return mean_accepted_length(accepted, max(rounds, 1))
 
     def _train_step(self) -> float:
         started, progress = time.monotonic(), self.progress

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from outrider.acceptance import COUNTS, acceptance_ratios
 from outrider.wire.inference_pb2 import SpeculationStats
 
 
@@ -34,21 +35,11 @@ class AcceptanceStats:
     def accepted(self) -> int:
         return sum(self.accepted_per_position)
 
-    @property
-    def acceptance_rate(self) -> float | None:
-        return self.accepted / self.drafted if self.drafted else None
-
-    @property
-    def mean_accepted_length(self) -> float | None:
-        return 1 + self.accepted / self.rounds if self.rounds else None
-
-    @property
-    def tokens_per_pass(self) -> float | None:
-        return self.tokens / self.passes if self.passes else None
-
-    @property
-    def unforced_tokens_per_pass(self) -> float | None:
-        return (self.tokens - self.forced) / self.passes if self.passes else None
-
     def message(self) -> SpeculationStats:
-        return SpeculationStats(**{name: getattr(self, name) for name in SpeculationStats.DESCRIPTOR.fields_by_name})
+        counts = {name: getattr(self, name) for name in COUNTS}
+        return SpeculationStats(
+            accepted_per_position=self.accepted_per_position,
+            replays=self.replays,
+            **counts,
+            **acceptance_ratios(**counts),
+        )

@@ -36,6 +36,7 @@ def test_the_targets_own_tokens_are_never_accepted_drafts():
         commit_chain(state, [1, 2, 3, 4], accepted)
     stats = state.stats
     assert (stats.rounds, stats.drafted, stats.accepted, stats.replays) == (3, 12, 6, 0)
+    stats = stats.message()
     assert (stats.acceptance_rate, stats.mean_accepted_length, stats.accepted_per_position) == (0.5, 3, [2, 2, 1, 1])
 
 
