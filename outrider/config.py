@@ -171,7 +171,7 @@ class EngineConfig:
                 raise StartupError(f"--{name.replace('_', '-')} {error}") from None
         if self.lookahead and self.draft != "lookahead":
             raise StartupError("--lookahead needs --draft lookahead")
-        if self.draft_replicas > 1 and not self.has_drafter:
+        if self.draft_replicas > 1 and not self.replica_counts["draft"]:
             raise StartupError("--draft-replicas needs --draft")
         if self.draft_ahead and not self.has_room_ahead:
             raise StartupError("--draft-ahead needs an --attention-window that holds two drafts; lower --max-draft-len")
@@ -207,8 +207,10 @@ class EngineConfig:
         return max(8, *scheduled, self.lanes.depth + 1 if self.lanes else 0)
 
     @property
-    def has_drafter(self) -> bool:
-        return bool(self.draft or self.draft_ngram)
+    def replica_counts(self) -> dict[Role, int]:
+        """How many workers of each role get processes of their own. Without a draft method, no draft worker does."""
+        has_method = self.draft or self.draft_ngram
+        return {"target": self.data_parallel_size, "draft": self.draft_replicas if has_method else 0}
 
     @cached_property
     def lanes(self) -> Lookahead | None:

@@ -18,7 +18,7 @@ from benchmarks.gpu_check.synthetic import REAL, TOY, Synthetic
 from benchmarks.gpu_check.workers import SubprocessWorker
 from outrider.api.engine import Engine
 from outrider.cluster.worker_client import Deadlines
-from outrider.config import EngineConfig, Role
+from outrider.config import EngineConfig
 from outrider.errors import OutriderError, first_line
 from outrider.startup.model_setup import ModelSetup
 from outrider.startup.wiring import Hosts, coordinate
@@ -105,7 +105,7 @@ class EngineStep:
 
     async def _load(self, config: EngineConfig) -> tuple[ModelSetup, Hosts]:
         started, setup = time.monotonic(), ModelSetup.open(config)
-        roles: list[Role] = ["target", "draft"] if config.has_drafter else ["target"]
+        roles = [role for role, count in config.replica_counts.items() if count]
         pools = {role: [SubprocessWorker(setup.worker(role), self._on_gpu)] for role in roles}
         self._workers = [worker for [worker] in pools.values()]
         hosts = await load_workers(setup, pools)

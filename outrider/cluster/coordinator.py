@@ -18,6 +18,7 @@ from outrider.cluster.requests.request import Request
 from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
 from outrider.cluster.speculation.draft_pool import DraftPool
+from outrider.cluster.speculation.shared_drafter import SharedDrafter
 from outrider.cluster.worker_client import WorkerClient
 from outrider.errors import OutriderError, OverloadedError, UnavailableError
 from outrider.pages import PAGE_SIZE
@@ -84,9 +85,9 @@ class Coordinator:
         def load(clients: Iterable[WorkerClient]) -> list[asyncio.Task[None]]:
             return [asyncio.create_task(client.load_grammar(grammar)) for client in clients if client.ready]
 
-        started, drafts = time.monotonic(), self.drafters.enabled and not self.drafters.settings.external_only
+        started = time.monotonic()
         if targets := load(replica.client for replica in self.replicas):
-            drafters = load(drafter.client for drafter in self.drafters.members if drafts)
+            drafters = load(drafter.client for drafter in self.drafters.dedicated if self.drafters.enabled)
             await asyncio.wait(targets, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(targets + drafters, timeout=time.monotonic() - started)
 
@@ -122,7 +123,7 @@ class Coordinator:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch_targets())
-                for worker in self._workers():
+                for worker in self._workers(self.drafters.members):
                     tasks.create_task(worker.client.supervise())
                 for drafter in self.drafters.members:
                     tasks.create_task(drafter.run())
@@ -133,7 +134,7 @@ class Coordinator:
         finally:
             self._stopping = self._stopped = True
             self._fail_all("the server is stopping")
-            for worker in self._workers():
+            for worker in self._workers(self.drafters.members):
                 await worker.client.close()
 
     async def drain(self) -> None:
@@ -155,7 +156,7 @@ class Coordinator:
     @property
     def problems(self) -> list[str]:
         """Why the server is degraded. Anyone may read them, so the details are only in the log."""
-        clients = [worker.client for worker in self._workers()]
+        clients = [worker.client for worker in self._workers(self.drafters.members)]
         down = [f"{client.name} is down: {client.failure}" for client in clients if not client.ready]
         return [self._cluster_fault, *down] if self._cluster_fault else down
 
@@ -170,12 +171,11 @@ class Coordinator:
 
     def status(self) -> StatusResponse:
         schedulers, metrics = [replica.scheduler for replica in self.replicas], self.metrics
-        colocated = self.drafters.settings.external_only  # then the drafters have no processes of their own
         rounds = metrics.speculation.rounds
         return StatusResponse(
             running=sum(len(scheduler.running) for scheduler in schedulers),
             waiting=sum(len(scheduler.waiting) for scheduler in schedulers),
-            workers=[_status(worker) for worker in self._workers() if worker.client.role == "target" or not colocated],
+            workers=[_status(worker) for worker in self._workers(self.drafters.dedicated)],
             preemptions=sum(scheduler.preemptions for scheduler in schedulers),
             speculation=metrics.speculation.message(),
             speculation_enabled=self.drafters.enabled,
@@ -208,10 +208,10 @@ class Coordinator:
                 group.timer = asyncio.get_running_loop().call_later(seconds, self.end, group, FinishReason.TIMED_OUT)
             return
 
-    def _workers(self) -> list[_Worker]:
+    def _workers(self, drafters: Iterable[SharedDrafter]) -> list[_Worker]:
         return [
             *(_Worker(each.client, each.scheduler.cache, len(each.scheduler.running)) for each in self.replicas),
-            *(_Worker(each.client, each.cache, len(each.states)) for each in self.drafters.members),
+            *(_Worker(each.client, each.cache, len(each.states)) for each in drafters),
         ]
 
     def _rebalance(self) -> None:

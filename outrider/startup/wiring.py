@@ -79,7 +79,6 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
     settings = DraftSettings(
         *(config.longest_draft, config.schedule, 2 * chunk, *config.tree_shape),
         chains_only=any(worker.cache in (CACHE_KIND_PRIVATE, CACHE_KIND_CHECKPOINTED) for worker in workers),
-        external_only=not config.has_drafter,
         ahead=config.draft_ahead if config.has_room_ahead else False,
         scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,
         hidden_state_bytes=HIDDEN_STATE_BYTES,

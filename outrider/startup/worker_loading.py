@@ -56,7 +56,7 @@ class ColocatedDrafter:
 async def load_workers(
     setup: ModelSetup, pools: Mapping[Role, Sequence[LoadableWorker]], report: Report = lambda _: None
 ) -> Hosts:
-    """Returns the hosts to pass to `coordinate`. Without a draft method, `pools` needs no drafters."""
+    """Returns the hosts to pass to `coordinate`. If `pools` has no drafters, each target gets a colocated one."""
     workers = [worker for pool in pools.values() for worker in pool]
     report("starting the worker processes" + (", which download their models" if setup.config.ray_address else ""))
     await _together(worker.fetch() for worker in workers)
@@ -64,9 +64,9 @@ async def load_workers(
     footprints = dict(zip(workers, await _together(worker.footprints() for worker in workers), strict=True))
     on_gpu = any(rank.gpu_bytes for ranks in footprints.values() for rank in ranks)
     await _load(setup.config, _size_pools(setup, footprints), on_gpu, report)
-    if setup.config.has_drafter:
+    if pools.get("draft"):
         return pools
-    drafters = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]  # for predictions
+    drafters = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]
     await _together(drafter.replace() for drafter in drafters)
     return {"target": pools["target"], "draft": drafters}
 

@@ -114,6 +114,7 @@ class ResetReply(_message.Message):
     DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
     HARDWARE_FIELD_NUMBER: _builtins.int
     HARDWARE_SHARE_FIELD_NUMBER: _builtins.int
+    EXTERNAL_DRAFTS_ONLY_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     node: _builtins.str
     device: _builtins.str
@@ -130,6 +131,8 @@ class ResetReply(_message.Message):
     """The same for workers that compute on the same GPU, or on the cores of the same host."""
     hardware_share: _builtins.float
     """The share of that hardware that it uses while it computes, from 0 to 1."""
+    external_drafts_only: _builtins.bool
+    """Set by a draft worker that was given no draft method, and so drafts only from a request's `external_draft`."""
     @_builtins.property
     def features(self) -> Global___Features:
         """What a drafter reads of the target."""
@@ -159,10 +162,11 @@ class ResetReply(_message.Message):
         drafts_ahead: _builtins.bool = ...,
         hardware: _builtins.str = ...,
         hardware_share: _builtins.float = ...,
+        external_drafts_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "features", b"features", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "external_drafts_only", b"external_drafts_only", "features", b"features", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -56,8 +56,7 @@ async def reserve(
     `gpu_obstacle` says why the GPUs that Ray has found cannot be used, if they cannot.
     """
     started = time.monotonic()
-    drafters = config.draft_replicas if config.has_drafter else 0
-    counts: dict[Role, int] = {"target": config.data_parallel_size, "draft": drafters}
+    counts = config.replica_counts
 
     async def wait_for(reservations: Sequence[_Reservation]) -> None:
         while lacking := await asyncio.to_thread(_describe_unplaced, reservations):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from outrider.cluster.requests.decoder import DecoderState
+from outrider.cluster.requests.request import Request
 from outrider.cluster.scheduling.kv_cache_manager import Eviction
 from outrider.cluster.speculation.draft_settings import DraftSettings
 from outrider.cluster.speculation.proposal_checks import is_sound
@@ -24,6 +25,8 @@ class DraftPool:
         self.members = [SharedDrafter(client, eviction, check, settings.hidden_state_bytes) for client in clients]
         self.settings = settings
         self.info = clients[0].info  # as far as the draft method decides it, all have the same
+        # Without a draft method, the members only serve external drafts, from inside the targets' processes.
+        self.dedicated = [] if self.info.external_drafts_only else self.members
         self.enabled = True
         self._targets = targets
         self._serving: dict[DecoderState, SharedDrafter] = {}
@@ -43,6 +46,11 @@ class DraftPool:
     def release(self, state: DecoderState) -> None:
         if drafter := self._serving.pop(state, None):
             drafter.release(state)
+
+    def max_draft_len(self, request: Request) -> int:
+        """0 if nothing is to be drafted for this request."""
+        has_drafter = self.dedicated or request.settings.external_draft.tokens
+        return self.settings.cap(request) if self.enabled and has_drafter else 0
 
     def depth_left(self, state: DecoderState) -> int:
         """A draft leaves room for the target's own token, and stays within the drafter's context."""

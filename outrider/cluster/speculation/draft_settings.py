@@ -18,7 +18,6 @@ class DraftSettings:
     width: int | None = None
     max_nodes: int = 16
     chains_only: bool = False  # a worker's cache takes no branches
-    external_only: bool = False  # there is no drafter but for the callers' own guesses
     ahead: bool | None = None  # None leaves it to the hardware
     scratch_nodes: int = 0  # in a proposal, besides `max_nodes`
     hidden_state_bytes: int = HIDDEN_STATE_BYTES
@@ -29,7 +28,7 @@ class DraftSettings:
         return max(16, self.max_draft_len + 2)
 
     def cap(self, request: Request) -> int:
-        if request.draft_len == 0 or (self.external_only and not request.settings.external_draft.tokens):
+        if request.draft_len == 0:
             return 0
         return self.max_draft_len if request.max_draft_len is None else min(self.max_draft_len, request.max_draft_len)
 

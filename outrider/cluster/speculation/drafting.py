@@ -73,7 +73,7 @@ class Drafting:
             state, proposal = work.state, self._proposals.pop(work.state, work.end)
             committed = state.tokens[work.end :]
             self._metrics.ahead_hits += bool(state in self._hits and tree.tokens and committed)
-            if work.may_draft and self._cap(state):
+            if work.may_draft and self._pool.max_draft_len(state.request):
                 self._adaptive.learn(state, proposal, committed)
             if state is self._probes.under_way:
                 self._probes.settle(self._adaptive.saving(rows, len(tree.tokens), max(0, len(committed) - 1)))
@@ -129,11 +129,8 @@ class Drafting:
         )
         return [state for state in lags if lengths[state] or state in paying or self._probes.may_catch_up(state)]
 
-    def _cap(self, state: DecoderState) -> int:
-        return self._settings.cap(state.request) if self._pool.enabled else 0
-
     def _limit(self, state: DecoderState) -> int:
-        return min(self._cap(state), self._pool.depth_left(state))
+        return min(self._pool.max_draft_len(state.request), self._pool.depth_left(state))
 
 
 def _rows(trees: Mapping[Work, Tree]) -> int:

@@ -5,10 +5,15 @@ from collections.abc import Sequence
 
 from outrider.text.alignment import Alignment
 from outrider.wire import bands
+from outrider.wire.worker_pb2 import ResetReply
 from outrider.workers.drafters.interface import Draft, Drafter
 
 
 class ExternalDrafter(Drafter):
+    def describe(self, reply: ResetReply) -> None:
+        """Only the last drafter describes its worker, and this one is last only if there is no other."""
+        reply.external_drafts_only = True
+
     def extend(self, drafts: Sequence[Draft]) -> int:
         for draft in drafts:
             settings = draft.history.settings
