@@ -18,16 +18,15 @@ from outrider.errors import InvalidRequestError, StartupError
 from outrider.kernels.steps import StepLimits
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.heads import Head
-from outrider.models.heads.checkpoint import open_head
-from outrider.models.heads.eagle import EagleConfig
-from outrider.models.heads.medusa import MedusaConfig
 from outrider.models.loading.checkpoint import Checkpoint
 from outrider.models.loading.hub import Source, explained
 from outrider.models.loading.settings import ignored_generation_settings
 from outrider.models.parallel.sharding import shard_config
+from outrider.startup.draft_method import DraftMethod, DraftWeights
 from outrider.text.vocabulary import Vocabulary
 from outrider.version import __version__
 from outrider.workers.assembly import LanguageModel, WorkerConfig
+from outrider.workers.drafters.interface import Drafter
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,8 @@ _ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")  # for clients that send raw p
 class ModelSetup:
     config: EngineConfig
     target: Checkpoint
-    draft: Checkpoint | Head | None
+    draft: DraftWeights
+    drafters: tuple[type[Drafter], ...]
     template: ChatTemplate
     vocabulary: Vocabulary
     defaults: SamplingDefaults
@@ -60,7 +60,8 @@ class ModelSetup:
             tool_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
         )
-        draft = _open_draft(config, target)
+        method = DraftMethod.open(config, target)
+        draft = method.weights
         _check_features(config, target, draft)
         with explained(f"cannot use the tokenizer of {target.name}"):
             vocabulary = _vocabulary(target, template.tool_format)
@@ -69,7 +70,7 @@ class ModelSetup:
             if isinstance(checkpoint, Checkpoint) and checkpoint.source.on_hub and not config.ray_address:
                 checkpoint.source.fetch_weights()
                 checkpoint.check_weights()
-        return cls(config, target, draft, template, vocabulary, defaults, reasoning)
+        return cls(config, target, draft, method.drafters, template, vocabulary, defaults, reasoning)
 
     def worker(self, role: Role) -> WorkerConfig:
         config, own = self.config, self.target if role == "target" else self.draft
@@ -87,17 +88,15 @@ class ModelSetup:
             origins = (own.source, self.target.source) if isinstance(own, Head) else (own.source,)
         return WorkerConfig(
             role=role,
-            source=LanguageModel(own.folder, own.config, own.source.trusted)
-            if isinstance(own, Checkpoint)
-            else own or config.lanes,
+            source=LanguageModel(own.folder, own.config, own.source.trusted) if isinstance(own, Checkpoint) else own,
             vocabulary=self.vocabulary,
             window=config.window,
             max_len=max_len,
+            flags=config,
             int8=quantization == "int8",
             int8_on_cpu=role == "draft" and not config.draft_quantization and _is_smaller(own, self.target),
             threads=config.threads,
-            ngram=config.draft_ngram or config.draft == "ngram",
-            medusa_choices=config.choices,
+            drafters=self.drafters if role == "draft" else (),
             ranks=config.tensor_parallel_size if role == "target" else 1,
             deterministic=config.deterministic and role == "target",
             graphs=None if config.enforce_eager else limits,
@@ -143,34 +142,14 @@ def _check_context_length(config: EngineConfig, target: Checkpoint) -> None:
         raise StartupError(f"{flag} is above the {target.config.max_positions} positions of {config.model}")
 
 
-def _is_smaller(draft: Checkpoint | Head | None, target: Checkpoint) -> bool:
+def _is_smaller(draft: DraftWeights, target: Checkpoint) -> bool:
     """A smaller drafter loses almost nothing at int8. One of the target's size is best kept at its precision."""
     ours, theirs = draft and draft.config, target.config
     return isinstance(ours, ModelConfig) and ours.hidden_size < theirs.hidden_size
 
 
-def _open_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | Head | None:
-    if not config.draft or config.draft in ("ngram", "lookahead"):
-        return None
-    source = Source.find(config.draft, trusted=config.trust_remote_code)
-    if head := open_head(source, target):
-        return head
-    draft = Checkpoint.at(source)
-    draft.check_drafts_for(target)
-    return draft
-
-
-def _check_features(config: EngineConfig, target: Checkpoint, draft: Checkpoint | Head | None) -> None:
+def _check_features(config: EngineConfig, target: Checkpoint, draft: DraftWeights) -> None:
     """Refuse a flag that these models would ignore."""
-    if config.choices:
-        if not isinstance(draft, Head) or not isinstance(draft.config, MedusaConfig):
-            raise StartupError("--medusa-choices needs Medusa heads as --draft")
-        if (depth := max(map(len, config.choices))) > draft.config.heads:
-            raise StartupError(f"--medusa-choices is {depth} deep, but {config.draft} has {draft.config.heads} heads")
-    if isinstance(draft, Head) and isinstance(draft.config, EagleConfig):
-        span = config.attention_window or config.max_model_len or target.config.max_positions
-        if 2 * (nodes := config.tree_shape[1]) > span and config.max_draft_nodes:
-            raise StartupError(f"--max-draft-nodes {nodes} takes over half of the head's context of {span}")
     if config.draft_ahead and not (isinstance(draft, Checkpoint) and isinstance(draft.config, ModelConfig)):
         raise StartupError("--draft-ahead needs a native draft model as --draft")
     if isinstance(target.config, ModelConfig):

@@ -1,4 +1,4 @@
-"""Building a worker from its config. A new kind of model or draft method is registered here."""
+"""Building a worker from its config."""
 
 import math
 from collections.abc import Callable
@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from outrider.config import Role
+from outrider.config import EngineConfig, Role
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
 from outrider.kernels.steps import StepLimits
 from outrider.kernels.weights import WeightFormat
 from outrider.models.config import GenericConfig, ModelConfig
-from outrider.models.heads import Head
-from outrider.models.heads.eagle import EagleConfig, EagleHead
-from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
-from outrider.models.heads.redrafter import RedrafterHead
+from outrider.models.heads import Head, HeadConfig
+from outrider.models.heads.files import HeadTensors
 from outrider.models.interface import Model
 from outrider.models.layers import Builder
 from outrider.models.loading.hub import Source
@@ -25,18 +23,10 @@ from outrider.models.loading.weights import Weights
 from outrider.models.parallel.ranks import Ranks
 from outrider.models.parallel.sharding import Shard, shard_config
 from outrider.models.transformer import EMBEDDING, Transformer
-from outrider.pages import PAGE_SIZE, Window
-from outrider.shapes import Choices, Lookahead
+from outrider.pages import Window
 from outrider.text.vocabulary import Vocabulary
 from outrider.workers.draft import DraftWorker
-from outrider.workers.drafters.eagle import EagleDrafter
-from outrider.workers.drafters.external import ExternalDrafter
-from outrider.workers.drafters.interface import Drafter
-from outrider.workers.drafters.lookahead import LookaheadDrafter
-from outrider.workers.drafters.medusa import MedusaDrafter
-from outrider.workers.drafters.model import ModelDrafter
-from outrider.workers.drafters.ngram import NgramDrafter
-from outrider.workers.drafters.redrafter import RedrafterDrafter
+from outrider.workers.drafters.interface import Drafter, DrafterContext
 from outrider.workers.group import Leader
 from outrider.workers.target import TargetWorker
 
@@ -53,15 +43,15 @@ class LanguageModel:
 @dataclass(frozen=True)
 class WorkerConfig:
     role: Role
-    source: LanguageModel | Head | Lookahead | None  # None for a draft worker that only looks things up
+    source: LanguageModel | Head[HeadConfig] | None  # None for a draft worker that has no weights
     vocabulary: Vocabulary
     max_len: int
+    flags: EngineConfig
     window: Window | None = None
     int8: bool = False
     int8_on_cpu: bool = False  # whatever `int8` says
     threads: int | None = None
-    ngram: bool = False
-    medusa_choices: Choices = ()
+    drafters: tuple[type[Drafter], ...] = ()  # of a draft worker, in order
     ranks: int = 1
     deterministic: bool = False
     graphs: StepLimits | None = None
@@ -107,16 +97,20 @@ def build_worker(
     if config.role == "target":
         model = load_model(config, kernels, pages, on_progress, ranks)
         return TargetWorker(Leader(model, ranks) if ranks else model, config.vocabulary)
-    pipeline = LogitsPipeline(kernels, config.vocabulary)
-    drafters: list[Drafter] = [ExternalDrafter(), *[NgramDrafter()] * config.ngram]
-    match config.source:
-        case LanguageModel():
-            drafters.append(ModelDrafter(load_model(config, kernels, pages, on_progress), pipeline))
-        case Head() as head:
-            drafters.append(_head_drafter(head, config, pipeline, pages))
-        case Lookahead() as shape:
-            drafters.append(LookaheadDrafter(shape))
-    return DraftWorker(drafters, pipeline, config.max_len)
+
+    def builder(tensors: HeadTensors, norm_eps: float) -> Builder:
+        return Builder(tensors, kernels, config.int8, norm_eps)
+
+    context = DrafterContext(
+        flags=config.flags,
+        pipeline=LogitsPipeline(kernels, config.vocabulary),
+        pages=pages,
+        max_len=config.max_len,
+        head=config.source if isinstance(config.source, Head) else None,
+        builder=builder,
+        load_model=lambda: load_model(config, kernels, pages, on_progress),
+    )
+    return DraftWorker([drafter.create(context) for drafter in config.drafters], context.pipeline, config.max_len)
 
 
 def load_model(
@@ -150,14 +144,3 @@ def load_model(
     )
     model.forward([0], [Span([0], 0, 1)], [0])  # the first pass is slow, and would mislead the cost model
     return model
-
-
-def _head_drafter(head: Head, config: WorkerConfig, pipeline: LogitsPipeline, pages: int) -> Drafter:
-    shape, tensors = head.config, head.tensors()
-    build = Builder(tensors, pipeline.kernels, config.int8, shape.norm_eps if isinstance(shape, EagleConfig) else 0)
-    if isinstance(shape, EagleConfig):
-        entries = min(config.max_len, config.window.size if config.window else config.max_len, pages * PAGE_SIZE)
-        return EagleDrafter(EagleHead(shape, tensors, head.target, build, pages, entries), pipeline)
-    if isinstance(shape, MedusaConfig):
-        return MedusaDrafter(MedusaHeads(shape, tensors, head.target, build), pipeline, config.medusa_choices)
-    return RedrafterDrafter(RedrafterHead(shape, tensors, head.target, build), pipeline)

@@ -14,7 +14,7 @@ import pytest
 
 from outrider.cli import main
 from outrider.cli.config_file import read_config
-from outrider.workers.draft import DraftWorker
+from outrider.workers.drafters import registry
 from tests.support.local import local_engine
 
 ROOT = Path(__file__).parents[2]
@@ -49,12 +49,12 @@ def test_the_batch_example_prints_answers(target):
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.strip()
 
 
-async def test_the_example_drafter_gets_tokens_accepted(target):
+@pytest.mark.parametrize("prefix", ["assumed_prefix", "stem"], ids=["as shown", "as released"])
+async def test_the_example_drafter_is_served_by_name_once_it_is_registered(target, monkeypatch, prefix):
     [example], defined = [block for block in blocks("python") if "class EchoDrafter" in block], {}
-    exec(example, defined)
-    async with local_engine(
-        target, "ngram", disguise=lambda worker, _: DraftWorker([defined["EchoDrafter"]()], worker.pipeline, 512)
-    ) as local:
+    exec(example.replace("assumed_prefix", prefix), defined)
+    monkeypatch.setitem(registry.WEIGHTLESS, "echo", defined["EchoDrafter"])
+    async with local_engine(target, draft="echo") as local:
         completion = await local.complete([5], logit_bias={9: 100}, max_tokens=9, speculation={"draft_len": 3})
     assert (completion.token_ids, completion.speculation.accepted) == ([9] * 9, 6)
 

@@ -1,4 +1,4 @@
-"""Telling a draft head from a draft model, and checking that it fits its target."""
+"""Opening a draft head's checkpoint, and checking that it fits its target."""
 
 import contextlib
 import logging
@@ -9,8 +9,7 @@ from typing import Any
 from huggingface_hub.errors import EntryNotFoundError
 
 from outrider.errors import StartupError
-from outrider.models.heads import HEADS, Head, HeadConfig
-from outrider.models.heads.eagle import EagleConfig
+from outrider.models.heads import Head, HeadConfig
 from outrider.models.heads.files import HeadTensors, Target
 from outrider.models.loading.checkpoint import Checkpoint
 from outrider.models.loading.hub import Source, explained
@@ -18,21 +17,14 @@ from outrider.models.loading.hub import Source, explained
 log = logging.getLogger(__name__)
 
 
-def open_head(source: Source, target: Checkpoint) -> Head | None:
-    """None if `source` is a language model."""
-    config = source.read_json("config.json")
-    if (kind := _kind(source, config)) is None:
-        return None
+def open_head(
+    layout: type[HeadConfig], source: Source, config: Mapping[str, Any], target: Checkpoint
+) -> Head[HeadConfig]:
+    """`config` is the config.json of `source`."""
     with explained(f"cannot use {source.name} as a draft head for {target.name}"):
         _check_origin(config, source, target)
-        file, fitted = _weights_file(source, kind), Target(target.folder, target.config)
-        return Head(kind.read(config, HeadTensors(file, kind.rename), fitted), file, fitted, source)
-
-
-def _kind(source: Source, config: Mapping[str, Any]) -> type[HeadConfig] | None:
-    # SafeAILab's may look like any Llama, but for having one layer and no tokenizer.
-    unmarked = EagleConfig if config.get("num_hidden_layers") == 1 and not source.has_tokenizer else None
-    return next((kind for kind in HEADS if kind.recognises(config)), unmarked)
+        file, fitted = _weights_file(source, layout), Target(target.folder, target.config)
+        return Head(layout.read(config, HeadTensors(file, layout.rename), fitted), file, fitted, source)
 
 
 def _weights_file(source: Source, kind: type[HeadConfig]) -> Path:

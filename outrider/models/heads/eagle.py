@@ -15,6 +15,7 @@ from outrider.kernels.operations import AttentionSpec
 from outrider.kernels.transfer import upload
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
 from outrider.models.layers import Builder, Layer
+from outrider.models.loading.hub import Source
 from outrider.models.rotary import ROPE_TYPES, rotary_table
 from outrider.pages import CacheGroup
 
@@ -38,7 +39,7 @@ def usual_layers(count: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class EagleConfig:
-    FILES: ClassVar = ("model.safetensors", "pytorch_model.bin")
+    FILES: ClassVar[tuple[str, ...]] = ("model.safetensors", "pytorch_model.bin")
 
     layers: tuple[int, ...]  # of the target, whose inputs are the features
     target_size: int
@@ -59,9 +60,12 @@ class EagleConfig:
     norm_output: bool = False  # what is fed back has been through the last norm
 
     @staticmethod
-    def recognises(config: Mapping[str, Any]) -> bool:
+    def recognises(config: Mapping[str, Any], source: Source) -> bool:
         marked = config.keys() & {"draft_vocab_size", "speculators_model_type", "eagle_config"}
-        return bool(marked) or "eagle" in str(config.get("architectures")).lower()
+        if marked or "eagle" in str(config.get("architectures")).lower():
+            return True
+        # SafeAILab's may look like any Llama, but for having one layer and no tokenizer.
+        return config.get("num_hidden_layers") == 1 and not source.has_tokenizer
 
     @staticmethod
     def rename(name: str) -> str:

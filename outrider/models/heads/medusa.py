@@ -13,11 +13,12 @@ from outrider.kernels.operations import Linear, LinearSpec
 from outrider.kernels.weights import Weight, WeightFormat
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
 from outrider.models.layers import Builder
+from outrider.models.loading.hub import Source
 
 
 @dataclass(frozen=True)
 class MedusaConfig:
-    FILES: ClassVar = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+    FILES: ClassVar[tuple[str, ...]] = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
     kv_bytes_per_token: ClassVar = 0
 
     layers: tuple[int]  # of the target
@@ -28,7 +29,7 @@ class MedusaConfig:
     shares_output: bool = False  # the files of version 2 use the target's output matrix
 
     @staticmethod
-    def recognises(config: Mapping[str, Any]) -> bool:
+    def recognises(config: Mapping[str, Any], source: Source) -> bool:
         return "medusa_num_heads" in config or "medusa_num_layers" in config
 
     @staticmethod

@@ -11,11 +11,12 @@ from torch.nn import functional
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
 from outrider.models.heads.medusa import ResidualStack
 from outrider.models.layers import Builder
+from outrider.models.loading.hub import Source
 
 
 @dataclass(frozen=True)
 class RedrafterConfig:
-    FILES: ClassVar = ("model.safetensors", "pytorch_model.bin")
+    FILES: ClassVar[tuple[str, ...]] = ("model.safetensors", "pytorch_model.bin")
     kv_bytes_per_token: ClassVar = 0
 
     layers: tuple[int]  # of the target
@@ -26,7 +27,7 @@ class RedrafterConfig:
     rnn: bool
 
     @staticmethod
-    def recognises(config: Mapping[str, Any]) -> bool:
+    def recognises(config: Mapping[str, Any], source: Source) -> bool:
         return "exit_dim" in config or "num_draft_layers" in config
 
     @staticmethod

@@ -11,12 +11,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from outrider.config import EngineConfig
 from outrider.decoding.pipeline import LogitsPipeline
+from outrider.errors import StartupError
 from outrider.kernels.layout import Span
-from outrider.models.heads.eagle import EagleHead
+from outrider.models.heads import Head
+from outrider.models.heads.eagle import EagleConfig, EagleHead
+from outrider.pages import PAGE_SIZE
 from outrider.wire.worker_pb2 import ResetReply
-from outrider.workers.drafters.growth import GrowingDrafter, Step
-from outrider.workers.drafters.interface import Draft
+from outrider.workers.drafters.growth import Step
+from outrider.workers.drafters.head import HeadDrafter
+from outrider.workers.drafters.interface import Draft, DrafterContext
 from outrider.workers.features import unpack_states
 
 Outputs = dict[tuple[int, ...], Tensor]
@@ -29,11 +34,29 @@ class _Context:
     outputs: Outputs = field(default_factory=dict)  # of the root and this round's nodes, by path
 
 
-class EagleDrafter(GrowingDrafter):
+class EagleDrafter(HeadDrafter):
+    layout = EagleConfig
+
     def __init__(self, head: EagleHead, pipeline: LogitsPipeline) -> None:
         super().__init__(pipeline)
         self._head, self.columns = head, head.columns
         self.max_depth = head.config.window or self.max_depth  # the kernels take no tree deeper than a window
+
+    @classmethod
+    def check_flags(cls, head: Head[EagleConfig], flags: EngineConfig) -> None:
+        context_len = flags.attention_window or flags.max_model_len or head.target.config.max_positions
+        nodes = flags.max_draft_nodes
+        if nodes and 2 * nodes > context_len:
+            raise StartupError(f"--max-draft-nodes {nodes} takes over half of the head's context of {context_len}")
+
+    @classmethod
+    def load(cls, head: Head[EagleConfig], context: DrafterContext) -> "EagleDrafter":
+        max_entries = min(context.max_len, context.pages * PAGE_SIZE)
+        if window := context.flags.window:
+            max_entries = min(max_entries, window.size)
+        tensors = head.tensors()
+        builder = context.builder(tensors, head.config.norm_eps)
+        return cls(EagleHead(head.config, tensors, head.target, builder, context.pages, max_entries), context.pipeline)
 
     def describe(self, reply: ResetReply) -> None:
         reply.pages, reply.max_entries = self._head.pages, self._head.max_entries

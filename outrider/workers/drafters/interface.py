@@ -3,10 +3,15 @@
 import heapq
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from outrider.config import EngineConfig
+from outrider.decoding.pipeline import LogitsPipeline
+from outrider.models.heads import Head, HeadConfig
+from outrider.models.heads.files import HeadTensors
 from outrider.models.interface import Model
+from outrider.models.layers import Builder
 from outrider.wire import bands
 from outrider.wire.worker_pb2 import Proposal, ProposeTask, ResetReply, Tree
 from outrider.workers.sequences import CachedSequence
@@ -100,10 +105,28 @@ class Draft:
         return Proposal(tree=tree, bands=[node.band for node in nodes], stored=len(stored))
 
 
+@dataclass(frozen=True)
+class DrafterContext:
+    """What a drafter is created from, in its worker's process."""
+
+    flags: EngineConfig
+    pipeline: LogitsPipeline
+    pages: int  # of KV cache
+    max_len: int  # of a sequence
+    head: Head[HeadConfig] | None  # if `--draft` names one
+    builder: Callable[[HeadTensors, float], Builder]  # makes a head's layers, from its tensors and its norms' epsilon
+    load_model: Callable[[], Model]  # if `--draft` names one
+
+
 class Drafter(ABC):
     """A drafter cannot change the output, only how soon it comes."""
 
     model: Model | None = None  # a language model whose cache follows the sequences' tokens
+
+    @classmethod
+    def create(cls, context: DrafterContext) -> "Drafter":
+        """A drafter whose constructor takes arguments overrides this."""
+        return cls()
 
     def describe(self, reply: ResetReply) -> None:  # noqa: B027 (most need nothing)
         """Say what it needs in the way of pages and hidden states."""

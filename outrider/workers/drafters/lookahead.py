@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from outrider.shapes import Lookahead
 from outrider.wire import bands
 from outrider.wire.worker_pb2 import Tree
-from outrider.workers.drafters.interface import Draft, Drafter
+from outrider.workers.drafters.interface import Draft, Drafter, DrafterContext
 
 
 class _Lanes:
@@ -42,6 +42,11 @@ class _Lanes:
 class LookaheadDrafter(Drafter):
     def __init__(self, shape: Lookahead) -> None:
         self._shape = shape
+
+    @classmethod
+    def create(cls, context: DrafterContext) -> "LookaheadDrafter":
+        assert context.flags.lanes
+        return cls(context.flags.lanes)
 
     def extend(self, drafts: Sequence[Draft]) -> int:
         for draft in drafts:

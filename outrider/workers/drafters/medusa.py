@@ -5,16 +5,21 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from outrider.config import EngineConfig
 from outrider.decoding.pipeline import LogitsPipeline
-from outrider.models.heads.medusa import MedusaHeads
+from outrider.errors import StartupError
+from outrider.models.heads import Head
+from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
 from outrider.shapes import Choices
 from outrider.workers.drafters.growth import Step
-from outrider.workers.drafters.interface import Draft, Node
-from outrider.workers.drafters.last_state import LastStateDrafter
+from outrider.workers.drafters.head import LastStateDrafter
+from outrider.workers.drafters.interface import Draft, DrafterContext, Node
 
 
 class MedusaDrafter(LastStateDrafter):
     """Trees follow the heads' confidence, unless `choices` fixes their shape."""
+
+    layout = MedusaConfig
 
     def __init__(self, heads: MedusaHeads, pipeline: LogitsPipeline, choices: Choices = ()) -> None:
         super().__init__(heads.config.layers, pipeline)
@@ -23,6 +28,18 @@ class MedusaDrafter(LastStateDrafter):
         self._ranks: dict[tuple[int, ...] | None, list[int]] = {}  # of the children of each choice
         for choice in choices:
             self._ranks.setdefault(choice[:-1], []).append(choice[-1])
+
+    @classmethod
+    def check_flags(cls, head: Head[MedusaConfig], flags: EngineConfig) -> None:
+        depth = max(map(len, flags.choices), default=0)
+        if depth > head.config.heads:
+            raise StartupError(f"--medusa-choices is {depth} deep, but {flags.draft} has {head.config.heads} heads")
+
+    @classmethod
+    def load(cls, head: Head[MedusaConfig], context: DrafterContext) -> "MedusaDrafter":
+        tensors = head.tensors()
+        heads = MedusaHeads(head.config, tensors, head.target, context.builder(tensors, 0))
+        return cls(heads, context.pipeline, context.flags.choices)
 
     def choose(self, draft: Draft, best: Mapping[Node, float], computed: Sequence[Node], count: int) -> list[Node]:
         if not self._ranks:

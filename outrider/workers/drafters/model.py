@@ -12,7 +12,7 @@ from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PAGED, 
 from outrider.workers.description import describe
 from outrider.workers.drafters import ahead
 from outrider.workers.drafters.growth import GrowingDrafter, Step
-from outrider.workers.drafters.interface import Draft
+from outrider.workers.drafters.interface import Draft, DrafterContext
 
 
 class ModelDrafter(GrowingDrafter):
@@ -21,6 +21,10 @@ class ModelDrafter(GrowingDrafter):
     def __init__(self, model: Model, pipeline: LogitsPipeline) -> None:
         super().__init__(pipeline)
         self.model = model
+
+    @classmethod
+    def create(cls, context: DrafterContext) -> "ModelDrafter":
+        return cls(context.load_model(), context.pipeline)
 
     def describe(self, reply: ResetReply) -> None:
         reply.CopyFrom(describe(self.model))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from outrider.decoding.pipeline import LogitsPipeline
-from outrider.models.heads.redrafter import RedrafterHead
+from outrider.models.heads import Head
+from outrider.models.heads.redrafter import RedrafterConfig, RedrafterHead
 from outrider.workers.drafters.growth import Step
-from outrider.workers.drafters.interface import Draft
-from outrider.workers.drafters.last_state import LastStateDrafter
+from outrider.workers.drafters.head import LastStateDrafter
+from outrider.workers.drafters.interface import Draft, DrafterContext
 
 
 class _States(dict[tuple[int, ...], Tensor]):
@@ -17,9 +18,16 @@ class _States(dict[tuple[int, ...], Tensor]):
 
 
 class RedrafterDrafter(LastStateDrafter):
+    layout = RedrafterConfig
+
     def __init__(self, head: RedrafterHead, pipeline: LogitsPipeline) -> None:
         super().__init__(head.config.layers, pipeline)
         self._head = head
+
+    @classmethod
+    def load(cls, head: Head[RedrafterConfig], context: DrafterContext) -> "RedrafterDrafter":
+        tensors = head.tensors()
+        return cls(RedrafterHead(head.config, tensors, head.target, context.builder(tensors, 0)), context.pipeline)
 
     def catch_up(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
         for draft in drafts:
