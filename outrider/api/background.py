@@ -20,7 +20,7 @@ _MAX_HELD_BYTES = 512 << 20
 _SLICE, _REST = 0.004, 0.001  # seconds
 
 
-class Background:
+class BackgroundExecutor:
     """A request's `size` is its `BodySize.parsed_bytes`."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Background:
         return await asyncio.wrap_future(pool.submit(function, *arguments, **keywords))
 
     @contextmanager
-    def holding(self) -> Iterator[Callable[[int], None]]:
+    def track_memory(self) -> Iterator[Callable[[int], None]]:
         """Counts a request's memory while it is read and prepared. Call what this yields with its size so far."""
         held = 0
 

@@ -15,7 +15,7 @@ from outrider.grammars.source import CompiledGrammar, GrammarSource, SchemaRule,
 _ANY_OBJECT = {"type": "object"}
 
 
-class Answer(NamedTuple):
+class AnswerSpec(NamedTuple):
     grammar: GrammarSource | None = None
     param: str = ""  # the field to blame if it does not compile
     kind: AnswerKind = "mixed"
@@ -30,7 +30,9 @@ class Answer(NamedTuple):
         return ToolCallParser(style, types, self.kind, is_json)
 
 
-def answer_of(source: Chat | RawPrompt, options: RequestOptions, style: ToolFormat, may_reason: bool = False) -> Answer:
+def answer_spec(
+    source: Chat | RawPrompt, options: RequestOptions, style: ToolFormat, may_reason: bool = False
+) -> AnswerSpec:
     """With both tools and a format, the answer is calls or it has the format."""
     # A model is used to writing white space after its reasoning.
     formatted = _format(options, "start: WS value" if may_reason and isinstance(source, Chat) else "start: value")
@@ -39,22 +41,22 @@ def answer_of(source: Chat | RawPrompt, options: RequestOptions, style: ToolForm
     parallel = source.parallel_tool_calls and not isinstance(source.tool_choice, Tool)
     if source.tool_choice != "auto" or not formatted.grammar:
         kind: AnswerKind = "mixed" if source.tool_choice == "auto" else "calls"
-        return Answer(tool_grammar(style, functions, kind, parallel), "tools", kind, functions)
+        return AnswerSpec(tool_grammar(style, functions, kind, parallel), "tools", kind, functions)
     either = tool_grammar(style, functions, "either", parallel, formatted.grammar.schemas.get("value"))
     param = f"tools or {formatted.param}"
-    return Answer(replace(either, structure=formatted.grammar.structure), param, "either", functions)
+    return AnswerSpec(replace(either, structure=formatted.grammar.structure), param, "either", functions)
 
 
-def _format(options: RequestOptions, json_frame: str) -> Answer:
-    def as_json(schema: Any, param: str, strict: bool = True) -> Answer:
-        return Answer(GrammarSource(json_frame, {"value": SchemaRule(schema, strict=strict)}), param, "either")
+def _format(options: RequestOptions, json_frame: str) -> AnswerSpec:
+    def as_json(schema: Any, param: str, strict: bool = True) -> AnswerSpec:
+        return AnswerSpec(GrammarSource(json_frame, {"value": SchemaRule(schema, strict=strict)}), param, "either")
 
     if (wanted := options.response_format).type == "json_object":
         return as_json(_ANY_OBJECT, "response_format")
     if wanted.type == "json_schema" and wanted.json_schema:
         return as_json(wanted.json_schema.json_schema, "response_format", wanted.json_schema.strict)
     if not (outputs := options.structured_outputs):
-        return Answer()
+        return AnswerSpec()
     [kind] = outputs.model_dump(by_alias=True, exclude_unset=True)
     param = f"structured_outputs.{kind}"
     if kind in ("json", "json_object"):
@@ -68,7 +70,7 @@ def _format(options: RequestOptions, json_frame: str) -> Answer:
         "grammar": {"type": "grammar", "grammar": outputs.grammar},
     }
     structure = structures.get(kind) or _structural_tag(outputs.structural_tag or {})
-    return Answer(GrammarSource(structure=structure), param, "either")
+    return AnswerSpec(GrammarSource(structure=structure), param, "either")
 
 
 def _structural_tag(tag: Structure) -> Structure:

@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Sequence
 
-from outrider.api.chat.formats.parser import Part
+from outrider.api.chat.formats.parser import AnswerPart
 from outrider.cluster.requests.output_text import OutputText
 from outrider.wire.worker_pb2 import Reading
 
@@ -21,7 +21,7 @@ class ContentTokens:
     def add(self, readings: Sequence[Reading]) -> None:
         self._waiting.extend(readings)
 
-    def take(self, part: Part, output: OutputText) -> list[Reading]:
+    def take(self, part: AnswerPart, output: OutputText) -> list[Reading]:
         """Those that have text in the part's content, and have not been taken for an earlier part."""
         taken = []
         while part.content and self._waiting and self._characters < part.start + len(part.content):

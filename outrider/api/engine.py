@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from outrider.api import limits
-from outrider.api.background import Background
-from outrider.api.constraints import Answer, answer_of
+from outrider.api.background import BackgroundExecutor
+from outrider.api.constraints import AnswerSpec, answer_spec
 from outrider.api.generation import Generation
 from outrider.api.reasoning import may_reason
 from outrider.api.schema.options import RequestOptions
@@ -26,7 +26,7 @@ class Engine:
     model: ServedModel
     coordinator: Coordinator
     grammars: GrammarCompiler
-    background: Background = field(default_factory=Background)
+    background: BackgroundExecutor = field(default_factory=BackgroundExecutor)
 
     async def generate(
         self,
@@ -46,7 +46,7 @@ class Engine:
         request_id: str,
         size: int,
     ) -> list[Generation]:
-        """One request: a conversation, or any number of prompts. `size` is as `Background` takes it.
+        """One request: a conversation, or any number of prompts. `size` is as `BackgroundExecutor` takes it.
 
         The cheapest reasons to refuse it come first, and none of its prompts starts unless all can.
         """
@@ -77,10 +77,10 @@ class Engine:
 
     def _prepare(
         self, sources: Sequence[Chat | RawPrompt], options: RequestOptions, default_max_tokens: int | None
-    ) -> tuple[Answer, bytes | None, list[Request]]:
+    ) -> tuple[AnswerSpec, bytes | None, list[Request]]:
         """Runs in a thread. The bytes are the grammar's source."""
         template = self.model.template
-        answer = answer_of(
+        answer = answer_spec(
             sources[0], options, template.tool_format, may_reason(options, self.model.reasoning, template)
         )
         source = answer.grammar.encode(answer.param) if answer.grammar else None

@@ -110,7 +110,7 @@ class InferenceService:
             except DecodeError as error:
                 raise InvalidRequestError(f"the request is not a valid protobuf message: {error}") from None
 
-        with engine.background.holding() as hold:
+        with engine.background.track_memory() as hold:
             hold(len(data))
             await engine.background.run(len(data), measure_message, memoryview(data), kind.DESCRIPTOR, size)
             size.check()

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from outrider.api.schema.base import declared_part
+from outrider.api.schema.base import loggable_path
 from outrider.errors import AuthenticationError, InvalidRequestError, RequestError
 from outrider.wire.transport import bears
 
@@ -42,7 +42,7 @@ class Guard:
         if error:
             is_refusal = type(error) is not RequestError  # which is the server's own failure
             code = error.code or ("invalid_request" if is_refusal else "server_error")
-            param = declared_part(error.param or "") if isinstance(error, InvalidRequestError) else ""
+            param = loggable_path(error.param or "") if isinstance(error, InvalidRequestError) else ""
             cause = f" code={code} field={param}" if param else f" code={code}"
             if is_refusal:
                 self.refusals[code, param.partition(".")[0]] += 1

@@ -5,7 +5,7 @@ from dataclasses import replace
 from outrider.api.chat.formats.base import ReasoningFormat, ToolFormat
 from outrider.api.chat.formats.think import THINK
 from outrider.api.chat.template import ChatTemplate
-from outrider.api.constraints import Answer
+from outrider.api.constraints import AnswerSpec
 from outrider.api.schema.options import ReasoningConfig, RequestOptions
 from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_OPENING, PHASE_THINKING, Phase, Reasoning
@@ -28,7 +28,7 @@ def reasoning_of(
     default: ReasoningConfig | None,
     template: ChatTemplate,
     turn: str,
-    answer: Answer,
+    answer: AnswerSpec,
 ) -> Reasoning:
     """`turn` is the end of the prompt: what the model is to go on from."""
     chat = source if isinstance(source, Chat) else None
@@ -76,7 +76,7 @@ def _first_phase(chat: Chat | None, options: RequestOptions, style: ReasoningFor
     return PHASE_ANSWER if has_begun else PHASE_OPENING
 
 
-def _leads(style: ReasoningFormat, turn: str, answer: Answer) -> list[str]:
+def _leads(style: ReasoningFormat, turn: str, answer: AnswerSpec) -> list[str]:
     """Under a grammar that allows no white space, a model that wrote some would be driven into reasoning."""
     if style.end in turn or style.tags:
         return []
@@ -84,7 +84,7 @@ def _leads(style: ReasoningFormat, turn: str, answer: Answer) -> list[str]:
     return [lead for lead in dict.fromkeys([style.lead, *usual]) if lead]
 
 
-def _own_tags(style: ReasoningFormat, tools: ToolFormat | None, answer: Answer) -> tuple[list[str], list[str]]:
+def _own_tags(style: ReasoningFormat, tools: ToolFormat | None, answer: AnswerSpec) -> tuple[list[str], list[str]]:
     """All the tags that may open the answer, and those that are part of it."""
     if not tools or not tools.call_tags:
         return [*style.tags], []
@@ -93,7 +93,7 @@ def _own_tags(style: ReasoningFormat, tools: ToolFormat | None, answer: Answer) 
 
 
 def _given_tags(
-    config: ReasoningConfig | None, tools: ToolFormat | None, answer: Answer
+    config: ReasoningConfig | None, tools: ToolFormat | None, answer: AnswerSpec
 ) -> tuple[list[str], list[str]]:
     """A tag is content when it alone tells the client what follows, and part of the call when it opens one."""
     tags = config.answer_tags if config else []

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from outrider.api import limits, tokenizing
 from outrider.api.body_size import TOO_LARGE, max_text_bytes
 from outrider.api.chat.template import ChatTemplate
-from outrider.api.constraints import Answer
+from outrider.api.constraints import AnswerSpec
 from outrider.api.reasoning import reasoning_of
 from outrider.api.schema.options import ReasoningConfig, RequestOptions, SamplingDefaults
 from outrider.api.schema.prompts import Chat, Message, RawPrompt
@@ -39,7 +39,7 @@ class ServedModel:
         if name not in (None, self.name):
             raise UnknownModelError(f"model: {name!r} does not exist; this server has {self.name!r}")
 
-    def asked(self, text: str) -> Chat | RawPrompt:
+    def as_user_turn(self, text: str) -> Chat | RawPrompt:
         """As a user's message, if the model has a chat template."""
         return Chat(messages=[Message(role="user", content=text)]) if self.template.source else RawPrompt(prompt=text)
 
@@ -57,7 +57,7 @@ class ServedModel:
         self,
         sources: Sequence[Chat | RawPrompt],
         options: RequestOptions,
-        answer: Answer,
+        answer: AnswerSpec,
         default_max_tokens: int | None,
     ) -> list[Request]:
         """Everything that could go wrong in a worker is refused here. The grammar is still to be added."""
@@ -217,7 +217,7 @@ class ServedModel:
                 raise InvalidRequestError(f"{param}: {token} is outside the vocabulary of {size}", param)
 
     def _too_long(self, param: str, detail: str) -> InvalidRequestError:
-        return tokenizing.too_long(param, self.max_model_len, detail)
+        return tokenizing.too_long_error(param, self.max_model_len, detail)
 
 
 def _length(source: Chat | RawPrompt) -> int:

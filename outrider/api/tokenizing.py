@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from outrider.api.chat.control_tokens import ALIAS_LENGTH, ControlTokens, Placed
+from outrider.api.chat.control_tokens import ALIAS_LENGTH, ControlPositions, ControlTokens
 from outrider.errors import InvalidRequestError
 
 _MAX_CHARACTERS, _CHARACTERS_PER_TOKEN = 1 << 20, 16
@@ -12,18 +12,18 @@ _SLICE = 1 << 15  # characters
 _TOKENS_PER_CUT = 16  # the most that cutting a text in two is taken to add to its tokens
 
 
-def too_long(param: str, max_model_len: int, detail: str) -> InvalidRequestError:
+def too_long_error(param: str, max_model_len: int, detail: str) -> InvalidRequestError:
     message = f"{param}: the maximum context length is {max_model_len} tokens, but {detail}"
     return InvalidRequestError(message, param, "context_length_exceeded")
 
 
-def lone_surrogate(param: str) -> InvalidRequestError:
+def lone_surrogate_error(param: str) -> InvalidRequestError:
     return InvalidRequestError(f"{param}: has a lone surrogate, which is not valid Unicode", param)
 
 
 def check_characters(characters: int, param: str, max_model_len: int) -> None:
     if characters > max(_MAX_CHARACTERS, _CHARACTERS_PER_TOKEN * max_model_len):
-        raise too_long(param, max_model_len, f"it has {characters} characters")
+        raise too_long_error(param, max_model_len, f"it has {characters} characters")
 
 
 def encode(
@@ -38,10 +38,10 @@ def encode(
     try:
         size = len(text.encode())
     except UnicodeEncodeError:
-        raise lone_surrogate(param) from None
+        raise lone_surrogate_error(param) from None
     if count := _count_past(lambda part: _encode_in_backend(tokenizer, part, False), text, size, max_model_len):
         if must_fit or size > _MAX_CHARACTERS:
-            raise too_long(param, max_model_len, f"it has more than {count}")
+            raise too_long_error(param, max_model_len, f"it has more than {count}")
         return _encode_in_backend(tokenizer, text, special)
     return list(tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
@@ -50,7 +50,7 @@ def encode_chat(
     tokenizer: PreTrainedTokenizerBase,
     controls: ControlTokens,
     text: str,
-    placed: Placed,
+    placed: ControlPositions,
     max_model_len: int,
     must_fit: bool,
 ) -> list[int]:
@@ -63,7 +63,7 @@ def encode_chat(
     if must_fit or size > _MAX_CHARACTERS:  # spelled out, it has more tokens than were counted
         per_cut = _TOKENS_PER_CUT + ALIAS_LENGTH
         if count := _count_past(encoder.encode, aliased, size, max_model_len, per_cut):
-            raise too_long("messages", max_model_len, f"it has more than {count}")
+            raise too_long_error("messages", max_model_len, f"it has more than {count}")
     return encoder.encode(aliased)
 
 

@@ -37,7 +37,7 @@ async def _generate(flags: dict[str, Any], prompt: str, raw: bool, fields: dict[
 
     options = RequestOptions.parse(fields)
     async with launch(EngineConfig(**flags)) as engine:
-        source = RawPrompt(prompt=prompt) if raw else engine.model.asked(prompt)
+        source = RawPrompt(prompt=prompt) if raw else engine.model.as_user_turn(prompt)
         async for response in await engine.generate(source, options, default_max_tokens=256):
             click.secho(response.reasoning, nl=False, dim=True, err=True)
             click.echo(response.text, nl=False)

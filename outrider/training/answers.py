@@ -55,7 +55,7 @@ def _tokenized(setup: ModelSetup, texts: Sequence[str], max_tokens: int) -> list
     model, prompts = setup.served(max_len, kernels=""), []
     for text in texts:
         try:
-            prompts.append(tuple(model.tokenize(model.asked(text))))
+            prompts.append(tuple(model.tokenize(model.as_user_turn(text))))
         except InvalidRequestError as error:
             if error.code != "context_length_exceeded":
                 raise

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from outrider.api.constraints import Answer
+from outrider.api.constraints import AnswerSpec
 from outrider.api.schema.options import RequestOptions
 from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.cluster.requests.output_text import OutputText
@@ -27,7 +27,7 @@ def test_a_prompt_is_cut_to_its_last_tokens(target):
 
     def prompt(source, keep, default=None, **fields):
         options = RequestOptions.parse({"truncate_prompt_tokens": keep} | fields)
-        return list(model.requests([source], options, Answer(), default)[0].prompt)
+        return list(model.requests([source], options, AnswerSpec(), default)[0].prompt)
 
     long = "the rider <|start|> rides " * 2000
     for source in (RawPrompt(prompt=long), RawPrompt(prompt=[*range(300)]), Chat.parse({"messages": [user(long)]})):

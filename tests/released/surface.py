@@ -63,7 +63,7 @@ def routes():
 
 
 def fields(owner, schema):
-    yield from (f"{owner} {name}" for name in [*schema.INERT, *schema.UNSUPPORTED])
+    yield from (f"{owner} {name}" for name in [*schema.IGNORED, *schema.UNSUPPORTED])
     for name, field in schema.model_fields.items():
         name = field.alias or name
         yield f"{owner} {name}"

@@ -17,7 +17,7 @@ from functools import cached_property
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-Placed = Sequence[tuple[int, str]]
+ControlPositions = Sequence[tuple[int, str]]
 """Control tokens in a text, in order: where each starts, and its spelling."""
 
 ALIAS_LENGTH = 24
@@ -83,12 +83,12 @@ class ControlTokens:
             marked = marked.replace(mark, first)
         return marked
 
-    def placed(self, marked: str) -> Placed:
+    def placed(self, marked: str) -> ControlPositions:
         text = self.unmark(marked)
         starts = (match.start() for match in self._any_mark.finditer(marked))
         return [(start, spelling) for start in starts if (spelling := self._at(text, start))]
 
-    def are_all_placed(self, tokens: Sequence[int], text: str, placed: Placed) -> bool:
+    def are_all_placed(self, tokens: Sequence[int], text: str, placed: ControlPositions) -> bool:
         """Whether the tokenizer's own encoding of `text` has no control token but those that were marked.
 
         The tokens show what a normalizer made of the text. The counts show a spelling that took the place of a marked
@@ -127,7 +127,7 @@ class AliasEncoder:
         self._backend.add_tokens(list(tokens.values()))
         self._real_ids = {self._backend.token_to_id(token.content): index for index, token in tokens.items()}
 
-    def with_aliases(self, text: str, placed: Placed) -> str:
+    def with_aliases(self, text: str, placed: ControlPositions) -> str:
         pieces, end = [], 0
         for start, spelling in placed:
             pieces += [text[end:start], self._aliases[spelling]]

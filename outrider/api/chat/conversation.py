@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from outrider.api.body_size import EmbeddedJson
 from outrider.api.chat.control_tokens import ControlTokens
 from outrider.api.chat.formats.base import ToolFormat
-from outrider.api.chat.traits import REASONING_FIELDS, Json, Traits
+from outrider.api.chat.traits import REASONING_FIELDS, TemplateTraits
+from outrider.api.schema.base import Json
 from outrider.api.schema.prompts import Message
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
@@ -41,8 +42,8 @@ def as_dicts(messages: Sequence[Message]) -> list[Json]:
 
 
 @dataclass(frozen=True)
-class Fitter:
-    traits: Traits
+class ConversationFitter:
+    traits: TemplateTraits
     style: ToolFormat
     controls: ControlTokens
     reasoning_markers: Collection[str]
@@ -177,7 +178,7 @@ class Fitter:
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
 
 
-def alternating(messages: list[Json], opening: str) -> list[Json]:
+def with_alternating_roles(messages: list[Json], opening: str) -> list[Json]:
     """For a template that has refused: no empty answers, no role twice in a row, and the user first, with `opening`."""
     *earlier, last = messages
     turns = _merged([*(m for m in earlier if m["role"] != "assistant" or m["content"] or "tool_calls" in m), last])

@@ -11,7 +11,7 @@ from outrider.api.chat.formats.hermes import HERMES
 from outrider.api.chat.formats.parser import ToolCallParser
 from outrider.api.chat.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from outrider.api.chat.formats.think import THINK
-from outrider.api.chat.traits import PROBE_ARGUMENTS, Prober, common_length
+from outrider.api.chat.traits import PROBE_ARGUMENTS, TemplateProber, common_prefix_length
 from outrider.errors import StartupError, hint
 from outrider.grammars.source import ParameterTypes
 
@@ -27,12 +27,12 @@ class Formats:
     reasoning: ReasoningFormat | None
 
 
-def detect(prober: Prober, source: str, tool_parser: str | None, reasoning_parser: str | None) -> Formats:
+def detect(prober: TemplateProber, source: str, tool_parser: str | None, reasoning_parser: str | None) -> Formats:
     """The parsers are names given to override what is found."""
     return Formats(*_tool_format(prober, tool_parser), _reasoning_format(prober, source, reasoning_parser))
 
 
-def _tool_format(prober: Prober, name: str | None) -> tuple[ToolFormat, bool]:
+def _tool_format(prober: TemplateProber, name: str | None) -> tuple[ToolFormat, bool]:
     described, turns = prober.tool_description(), prober.calling_turns()
     if turns:
         found = next((style for style in TOOL_FORMATS if _reads(style, turns, prober.answering_turn())), None)
@@ -54,7 +54,7 @@ def _tool_format(prober: Prober, name: str | None) -> tuple[ToolFormat, bool]:
 def _reads(style: ToolFormat, turns: Sequence[str], answer: str) -> bool:
     """Whether the format's parser gets the probe's call back. A bare call starts where its turn parts from `answer`."""
     for turn in turns:
-        for start in (0, common_length(turn, answer)):
+        for start in (0, common_prefix_length(turn, answer)):
             parser = ToolCallParser(style, {"probe_call": ParameterTypes({}, frozenset({"string"}))}, "mixed")
             arguments = "".join(call.arguments for part in parser.feed(turn[start:], last=True) for call in part.calls)
             if "".join(arguments.split()) == json.dumps(PROBE_ARGUMENTS, separators=(",", ":")):
@@ -62,7 +62,7 @@ def _reads(style: ToolFormat, turns: Sequence[str], answer: str) -> bool:
     return False
 
 
-def _reasoning_format(prober: Prober, source: str, name: str | None) -> ReasoningFormat | None:
+def _reasoning_format(prober: TemplateProber, source: str, name: str | None) -> ReasoningFormat | None:
     samples = prober.samples()
     if name:
         [found] = _named("--reasoning-parser", name, REASONING_FORMATS)
@@ -81,7 +81,7 @@ def _reasoning_format(prober: Prober, source: str, name: str | None) -> Reasonin
     return replace(found, lead=lead) if marker and lead.isspace() else found
 
 
-def _is_shown(style: ReasoningFormat, prober: Prober, samples: str) -> bool:
+def _is_shown(style: ReasoningFormat, prober: TemplateProber, samples: str) -> bool:
     """A template may write only the end, or only drop reasoning. An end that ends all messages says nothing."""
     if style.start in samples:
         return True

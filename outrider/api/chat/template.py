@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, cast
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from outrider.api.chat.control_tokens import ControlTokens, Placed
-from outrider.api.chat.conversation import RESULT_TAGS, Fitter, alternating, as_dicts
+from outrider.api.chat.control_tokens import ControlPositions, ControlTokens
+from outrider.api.chat.conversation import RESULT_TAGS, ConversationFitter, as_dicts, with_alternating_roles
 from outrider.api.chat.detection import detect
 from outrider.api.chat.marking import literal_text, marked_source
 from outrider.api.chat.tool_descriptions import has_definitions, plainer_forms
-from outrider.api.chat.traits import Json, Prober, common_length, thinking, with_parts
+from outrider.api.chat.traits import TemplateProber, common_prefix_length, thinking_settings, with_content_parts
+from outrider.api.schema.base import Json
 from outrider.api.schema.prompts import Chat
-from outrider.api.tokenizing import lone_surrogate
+from outrider.api.tokenizing import lone_surrogate_error
 from outrider.errors import InvalidRequestError, RequestError, StartupError, first_line
 
 _RESERVED = {
@@ -31,7 +32,7 @@ _STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format }}{% endmacro %}\n"
 class Rendered(NamedTuple):
     text: str
     turn: str  # the end of the text that belongs to the turn that the model is to write
-    placed: Placed  # the control tokens; any other spelling of one is text
+    placed: ControlPositions  # the control tokens; any other spelling of one is text
 
 
 class ChatTemplate:
@@ -47,7 +48,7 @@ class ChatTemplate:
         """`reasoning_markers`, like the template's own, stay control tokens in the content of an assistant's turn."""
         self._tokenizer = tokenizer
         self.source = str(tokenizer.chat_template or "")
-        self._prober = Prober(self._probe)
+        self._prober = TemplateProber(self._probe)
         formats = detect(self._prober, self.source, tool_parser, reasoning_parser)
         self.tool_format, self.reasoning_format = formats.tools, formats.reasoning
         self.traits = self._prober.traits(self.tool_format, formats.is_native)
@@ -56,7 +57,7 @@ class ChatTemplate:
 
         named = tokenizer.chat_template
         sources = list(named.values()) if isinstance(named, dict) else [self.source]
-        samples = {source: Prober(partial(self._probe, chat_template=source)).samples() for source in sources}
+        samples = {source: TemplateProber(partial(self._probe, chat_template=source)).samples() for source in sources}
         own = [*_THINK_TAGS, *RESULT_TAGS, *reasoning_markers, *self.tool_format.literals]
         written = "\0".join([*own, *map(literal_text, sources), *samples.values()])
         self.controls = ControlTokens(tokenizer, None if allow_control_tokens else written)
@@ -71,7 +72,7 @@ class ChatTemplate:
         in_use = {spelling for _, spelling in self.controls.find(written)}
         in_markers = {spelling for marker in reasoning_markers for _, spelling in self.controls.find(marker)}
         markers = sorted({*_THINK_TAGS, *in_markers, *filter(self._prober.cuts_answers_at, in_use)})
-        self._fitter = Fitter(self.traits, self.tool_format, self.controls, markers)
+        self._fitter = ConversationFitter(self.traits, self.tool_format, self.controls, markers)
 
     def render(self, chat: Chat) -> Rendered:
         if not self.source:
@@ -92,7 +93,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and refuses a conversation in any way it likes
             reason = self.controls.unmark(first_line(error))
             raise InvalidRequestError(f"messages: the chat template says: {reason}", "messages") from error
-        raise lone_surrogate("messages")
+        raise lone_surrogate_error("messages")
 
     def _first_accepted(self, chat: Chat, messages: list[Json], tools: list[Json]) -> tuple[str, str]:
         """The marked prompt and turn. If the template refuses every form, its first refusal is raised."""
@@ -100,7 +101,7 @@ class ChatTemplate:
         refusals = []
         for fitted, shown in self._forms(messages, tools, chat.continue_final_message):
             source = self._marked[self._tokenizer.get_chat_template(None, shown or None)]
-            given = fitted if self.traits.string_content else with_parts(fitted)
+            given = fitted if self.traits.string_content else with_content_parts(fitted)
             apply = partial(self._apply, given, chat_template=source, tools=shown or None, **settings)
             try:
                 if chat.continue_final_message:
@@ -128,7 +129,9 @@ class ChatTemplate:
             yield fitted, shown
         strictest = replace(self.traits, calls=False, results=False, later_system=frozenset())
         for fitter in (self._fitter, replace(self._fitter, traits=strictest)):
-            if (plainer := alternating(fitter.fit(messages, described, continued), self.traits.opening)) != fitted:
+            if (
+                plainer := with_alternating_roles(fitter.fit(messages, described, continued), self.traits.opening)
+            ) != fitted:
                 fitted = plainer
                 yield fitted, shown
 
@@ -139,11 +142,11 @@ class ChatTemplate:
         if not wanted:
             return {}
         nearest = self.traits.effort(wanted)
-        return thinking(wanted != "none") | ({"reasoning_effort": nearest} if nearest else {})
+        return thinking_settings(wanted != "none") | ({"reasoning_effort": nearest} if nearest else {})
 
     def _mark(self, source: str, expected: str) -> str:
         def render_samples(source: str) -> str:
-            return Prober(partial(self._probe, chat_template=source, **self._token_variables)).samples()
+            return TemplateProber(partial(self._probe, chat_template=source, **self._token_variables)).samples()
 
         marked = marked_source(source, self.controls, render_samples)
         rendered = render_samples(marked)
@@ -165,4 +168,4 @@ def _beyond(conversation: str, prompt: str) -> str:
     """What `prompt` has after it parts from `conversation`."""
     if prompt.startswith(conversation):
         return prompt[len(conversation) :]
-    return prompt[common_length(conversation, prompt) :]
+    return prompt[common_prefix_length(conversation, prompt) :]

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from outrider.api.chat.traits import Json
+from outrider.api.schema.base import Json
 
 _DEFINITIONS = ("$defs", "definitions")
 _MAX_GROWTH = 8  # of a schema, when its references are written out

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrider.api.chat.formats.base import ToolFormat
+from outrider.api.schema.base import Json
 
-Json = dict[str, Any]
 Apply = Callable[..., str]
 """Renders a list of messages, with the template's settings as keywords."""
 
@@ -19,7 +19,7 @@ _ID, _OTHER_ID = "probe0000", "probe0001"
 
 
 @dataclass(frozen=True)
-class Traits:
+class TemplateTraits:
     """Each flag is true if the template renders such a conversation without refusing it or leaving anything out."""
 
     string_content: bool  # and not only a list of parts
@@ -54,18 +54,18 @@ class Traits:
         return min(candidates, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=None)
 
 
-def thinking(is_on: bool) -> Json:
+def thinking_settings(is_on: bool) -> Json:
     """The settings with which templates switch reasoning on and off."""
     return {"enable_thinking": is_on, "thinking": is_on}
 
 
-def common_length(first: str, second: str) -> int:
+def common_prefix_length(first: str, second: str) -> int:
     """Of the beginning that they share."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
 
-def with_parts(messages: list[Json]) -> list[Json]:
+def with_content_parts(messages: list[Json]) -> list[Json]:
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
@@ -89,7 +89,7 @@ _OBJECT, _STRING = PROBE_ARGUMENTS, json.dumps(PROBE_ARGUMENTS)
 _THOUGHT = dict.fromkeys(REASONING_FIELDS, "probe_thought")
 
 
-class Prober:
+class TemplateProber:
     def __init__(self, apply: Apply) -> None:
         self._apply = apply
         self._string_content = True
@@ -100,7 +100,7 @@ class Prober:
     def render(self, messages: list[Json], **settings: Any) -> str:
         """Nothing if the template refuses."""
         with contextlib.suppress(Exception):
-            messages = messages if self._string_content else with_parts(messages)
+            messages = messages if self._string_content else with_content_parts(messages)
             return self._apply(messages, **{"add_generation_prompt": True} | settings)
         return ""
 
@@ -146,10 +146,10 @@ class Prober:
         for arguments in (_OBJECT, _STRING):
             loop = [_USER, _said("assistant", "", tool_calls=[_call(arguments)], **_THOUGHT), _RESULT]
             conversations += [loop, [*loop, _ANSWER, _NEXT_USER]]
-        variants = [thinking(False), thinking(True) | {"tools": [_tool()]}, thinking(True)]
+        variants = [thinking_settings(False), thinking_settings(True) | {"tools": [_tool()]}, thinking_settings(True)]
         return "\0".join(self.render(messages, **settings) for messages in conversations for settings in variants)
 
-    def traits(self, style: ToolFormat, is_native: bool) -> Traits:
+    def traits(self, style: ToolFormat, is_native: bool) -> TemplateTraits:
         """Unless `style` is the template's own, its description of tools and its calls would mislead the model."""
         defined = _tool(properties={"key": {"$ref": "#/$defs/a"}}, **{"$defs": {"a": {"enum": ["probe_value"]}}})
 
@@ -182,13 +182,15 @@ class Prober:
             for first in ([], [_SYSTEM])
             if self.shows([*first, *messages, _said("system", "later"), *([] if role == "user" else [_NEXT_USER])])
         }
-        return Traits(
+        return TemplateTraits(
             string_content=self._string_content,
             system=self.shows([_SYSTEM, _USER]),
             lone_system=self.shows([_SYSTEM]),
             later_system=frozenset(later_system),
             repeated_roles=self.shows([_USER, _NEXT_USER, _ANSWER, _said("assistant", "more"), _said("user", "last")]),
-            efforts=tuple(e for e in EFFORTS if self.render([_USER], reasoning_effort=e, **thinking(e != "none"))),
+            efforts=tuple(
+                e for e in EFFORTS if self.render([_USER], reasoning_effort=e, **thinking_settings(e != "none"))
+            ),
             opening="" if self.render([_said("user", ""), _ANSWER, _NEXT_USER]) else " ",
             tools=tools,
             definitions=self.shows([_USER], "probe_value", tools=[defined]),

@@ -14,9 +14,9 @@ from outrider.api.engine import Engine
 from outrider.api.generation import Generation
 from outrider.api.http.json_writer import json_pieces
 from outrider.api.http.openai.bodies import Body
-from outrider.api.http.openai.replies import Json
 from outrider.api.http.protocol import HttpProtocol
-from outrider.api.http.receiving import received
+from outrider.api.http.receiving import parsed_body
+from outrider.api.schema.base import Json
 from outrider.api.schema.prompts import Chat, RawPrompt
 from outrider.errors import InvalidRequestError, RequestError
 
@@ -39,18 +39,18 @@ class ParsedRequest(NamedTuple):
     body: Body
     make_writer: Callable[[], Writer]  # what it echoes can be large, so it is made only for a request that is taken
     default_max_tokens: int | None = None
-    own_names: Mapping[str, str] = {}  # as `renaming` takes them
+    own_names: Mapping[str, str] = {}  # as `renamed_error_fields` takes them
 
 
 async def generate(http: Request, engine: Engine, parse: Callable[[Any], ParsedRequest]) -> Response:
     """`parse` runs in a thread."""
-    async with received(http, engine, parse, queues=True) as (job, size):
+    async with parsed_body(http, engine, parse, queues=True) as (job, size):
         generations, writer = await start(http, engine, job, size)
     return await respond(http, generations, writer, job.body.stream)
 
 
 async def start(http: Request, engine: Engine, job: ParsedRequest, size: int) -> tuple[list[Generation], Writer]:
-    with renaming(job.own_names):
+    with renamed_error_fields(job.own_names):
         generations = await engine.generate_each(
             job.sources, job.body, job.default_max_tokens, http.state.request_id, size
         )
@@ -59,7 +59,7 @@ async def start(http: Request, engine: Engine, job: ParsedRequest, size: int) ->
 
 
 @contextmanager
-def renaming(own_names: Mapping[str, str]) -> Iterator[None]:
+def renamed_error_fields(own_names: Mapping[str, str]) -> Iterator[None]:
     """Makes errors about a translated request name the field that the client sent, and not chat's."""
     try:
         yield

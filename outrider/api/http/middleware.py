@@ -9,7 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from outrider.api.guard import Guard, request_id
 from outrider.api.http.anthropic.protocol import AnthropicProtocol
 from outrider.api.http.errors import ERROR_HEADERS, status_of
-from outrider.api.http.protocol import HttpProtocol, OpenAIProtocol
+from outrider.api.http.openai.protocol import OpenAIProtocol
+from outrider.api.http.protocol import HttpProtocol
 from outrider.api.http.responses.protocol import ResponsesProtocol
 from outrider.errors import AuthenticationError, RequestError
 
@@ -17,7 +18,7 @@ _OPEN = frozenset({"/", "/health", "/metrics"})  # for browsers, probes and scra
 _POLLED = _OPEN | {"/status"}
 
 
-class Guarded:
+class GuardMiddleware:
     def __init__(self, app: ASGIApp, guard: Guard) -> None:
         self._app, self._guard = app, guard
 
@@ -38,7 +39,7 @@ class Guarded:
             if scope["path"] not in _OPEN:
                 protocol.authenticate(self._guard, headers)
         except AuthenticationError as error:
-            app = refuse(scope, error)
+            app = error_response(scope, error)
         try:
             await app(scope, receive, send_with_id)
         finally:
@@ -48,7 +49,7 @@ class Guarded:
                 self._guard.record(call_id, route, state.get("outcome", status), started, state.pop("error", None))
 
 
-def refuse(scope: Scope, error: RequestError, status: int | None = None) -> JSONResponse:
+def error_response(scope: Scope, error: RequestError, status: int | None = None) -> JSONResponse:
     """The error in the shape of the call's protocol."""
     state, status = scope["state"], status or status_of(error)
     state["error"] = error  # for the log

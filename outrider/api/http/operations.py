@@ -9,9 +9,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from outrider.api.engine import EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http.openai.bodies import SpeculationSwitch
-from outrider.api.http.openai.replies import Json
-from outrider.api.http.receiving import received
+from outrider.api.http.receiving import parsed_body
 from outrider.api.monitoring import exposition
+from outrider.api.schema.base import Json
 from outrider.errors import InvalidRequestError, UnavailableError
 from outrider.wire.fields import all_fields
 
@@ -51,7 +51,7 @@ def operator_routes(slot: EngineSlot, guard: Guard) -> APIRouter:
             "same-site",
         ):  # a browser on this host is on loopback too
             raise InvalidRequestError("another site's page may not make this call")
-        async with received(http, slot.get(), SpeculationSwitch.parse) as (body, _):
+        async with parsed_body(http, slot.get(), SpeculationSwitch.parse) as (body, _):
             slot.get().coordinator.set_speculation(body.enabled)
         return {"enabled": body.enabled}
 

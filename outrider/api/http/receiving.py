@@ -20,7 +20,7 @@ _IDLE_SECONDS = 60  # after which an upload that has stalled gives back its memo
 
 
 @asynccontextmanager
-async def received(
+async def parsed_body(
     http: Request, engine: Engine, parse: Callable[[Any], T], queues: bool = False
 ) -> AsyncIterator[tuple[T, int]]:
     """Yields the parsed body and its size, which counts against the server's memory until the block is left.
@@ -28,7 +28,7 @@ async def received(
     A request that `queues` is not parsed while the queue is full.
     """
     size = BodySize(engine.model.max_model_len)
-    with engine.background.holding() as hold:
+    with engine.background.track_memory() as hold:
         raw = await _read(http, size, hold)
         hold(size.parsed_bytes)
         if queues:

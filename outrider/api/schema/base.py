@@ -21,6 +21,8 @@ from pydantic import (
 from outrider.api.body_size import EmbeddedJson
 from outrider.errors import InvalidRequestError, hint, nearest
 
+Json = dict[str, Any]
+
 _MAX_JSON_DEPTH = 100
 _MAX_INDEX_DIGITS = 5
 
@@ -30,15 +32,15 @@ class Unsupported(NamedTuple):
     neutral: tuple[object, ...] = ()  # the values that ask for nothing, and so are accepted
 
 
-Refusals = dict[str, Unsupported]
+UnsupportedFields = dict[str, Unsupported]
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
 
-    INERT: ClassVar[frozenset[str]] = frozenset()
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
     """Fields that cannot affect the output."""
-    UNSUPPORTED: ClassVar[Refusals] = {}
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {}
     """Fields of the protocol that are refused, and why."""
     EQUIVALENTS: ClassVar[dict[str, str]] = {}
     """Fields of other servers and protocols, and what to use in their place."""
@@ -64,7 +66,7 @@ class Schema(BaseModel):
             raise ValueError("must be an object")
         names, known = _names(cls), {}
         for name, value in fields.items():
-            if value is None or name in cls.INERT:
+            if value is None or name in cls.IGNORED:
                 continue
             if unsupported := cls.UNSUPPORTED.get(name):
                 if value not in unsupported.neutral:
@@ -80,7 +82,7 @@ class Schema(BaseModel):
         return False
 
 
-class Echoed(Schema):
+class LenientSchema(Schema):
     """A part of a conversation. Clients send these back with notes of their own, which no list could keep up with.
 
     So an unknown field is ignored, unless it is a misspelling or an equivalent of one that is absent.
@@ -102,7 +104,7 @@ def _names(schema: type[Schema]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in schema.model_fields.items())
 
 
-def declared_part(param: str) -> str:
+def loggable_path(param: str) -> str:
     """As much of a field's path as is made of our own names and of indexes. The rest could be the user's text."""
     declared, schemas = set[str](), [Schema]
     while schemas:

@@ -25,7 +25,7 @@ class Speculation(Schema):
 
 
 class JsonSchemaFormat(Schema):
-    INERT = frozenset({"name", "description"})
+    IGNORED = frozenset({"name", "description"})
 
     json_schema: JsonObject = Field(alias="schema")
     strict: bool = False

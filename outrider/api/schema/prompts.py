@@ -14,12 +14,12 @@ from pydantic import (
 )
 
 from outrider.api.schema.base import (
-    Echoed,
     FieldError,
     JsonObject,
-    Refusals,
+    LenientSchema,
     Schema,
     Unsupported,
+    UnsupportedFields,
     decoded_json,
     one_error,
 )
@@ -53,26 +53,26 @@ def text_of(content: object, separator: str = "\n") -> object:
 Content = Annotated[str, BeforeValidator(lambda content: text_of(content))]
 
 
-class FunctionCall(Echoed):
-    INERT = frozenset({"parsed_arguments"})
+class FunctionCall(LenientSchema):
+    IGNORED = frozenset({"parsed_arguments"})
     EQUIVALENTS: ClassVar[dict[str, str]] = dict.fromkeys(["args", "input", "parameters", "params"], "arguments")
 
     name: str
     arguments: str = "{}"
 
 
-class MessageToolCall(Echoed):
-    INERT = frozenset({"index"})
-    UNSUPPORTED: ClassVar[Refusals] = {"custom": _ONLY_FUNCTIONS}
+class MessageToolCall(LenientSchema):
+    IGNORED = frozenset({"index"})
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {"custom": _ONLY_FUNCTIONS}
 
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class Message(Echoed):
-    INERT = frozenset({"annotations", "refusal", "parsed", "reasoning_id"})
-    UNSUPPORTED: ClassVar[Refusals] = {  # these are no bookkeeping: to ignore one would change the answer
+class Message(LenientSchema):
+    IGNORED = frozenset({"annotations", "refusal", "parsed", "reasoning_id"})
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {  # these are no bookkeeping: to ignore one would change the answer
         "function_call": Unsupported("it is deprecated; use tool_calls", ({},)),
         "audio": Unsupported(ONLY_TEXT),
         "images": Unsupported(ONLY_TEXT, ([],)),
@@ -111,8 +111,8 @@ class Function(Schema):
 
 
 class Tool(Schema):
-    INERT = frozenset({"cache_control"})
-    UNSUPPORTED: ClassVar[Refusals] = {"custom": _ONLY_FUNCTIONS}
+    IGNORED = frozenset({"cache_control"})
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {"custom": _ONLY_FUNCTIONS}
     EQUIVALENTS: ClassVar[dict[str, str]] = {
         **{name: f"function.{name}" for name in Function.model_fields},
         "input_schema": "function.parameters",
@@ -139,7 +139,7 @@ class _RestrictedChat(Schema):
 
 
 class Chat(Schema):
-    UNSUPPORTED: ClassVar[Refusals] = {
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {
         "functions": Unsupported("it is deprecated; use tools", ([],)),
         "function_call": Unsupported("it is deprecated; use tool_choice"),
     }

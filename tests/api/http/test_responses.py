@@ -8,7 +8,7 @@ import pytest
 
 from outrider.api.http.responses import history
 from outrider.api.http.responses.items import Item
-from outrider.api.http.responses.store import ResponseStore, Stored
+from outrider.api.http.responses.store import ResponseStore, StoredResponse
 from tests.support.scripted import CONTEXT, MODEL, WEATHER, call, events_of
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -130,7 +130,7 @@ async def test_the_store_keeps_to_its_bounds_and_forgets_the_least_recently_used
             recent += [] if action == store.delete else [used]
             continue
         items = [Item("message", "", "x" * rng.choice([1, 2, 5000, 6000])) for _ in range(rng.randrange(3))]
-        store.put(b"", number, Stored("{}", items, [Item("message", number, "x" * rng.choice([1, 3000]))]))
+        store.put(b"", number, StoredResponse("{}", items, [Item("message", number, "x" * rng.choice([1, 3000]))]))
         kept = [each for each in [*recent, number] if store.get(b"", each)]
         assert kept == [*recent, number][-len(kept) :]
         assert (len(kept) <= 6, store.bytes <= 20_000) == (True, True)
@@ -144,7 +144,9 @@ async def test_the_store_keeps_to_its_bounds_and_forgets_the_least_recently_used
 async def test_a_conversation_is_kept_once_however_many_turns_hold_it():
     store = ResponseStore()
     for turn in range(100):
-        store.put(b"", str(turn), Stored("{}", [Item("message", "", f"{each:10000}") for each in range(turn)], []))
+        store.put(
+            b"", str(turn), StoredResponse("{}", [Item("message", "", f"{each:10000}") for each in range(turn)], [])
+        )
     assert 10**6 < store.bytes < 1.3 * 10**6
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from outrider.api.body_size import parse_json
-from outrider.api.chat.formats.readers import Reader, TaggedReader, ValueReader
+from outrider.api.chat.formats.readers import ArgumentsReader, TaggedReader, ValueReader
 from outrider.grammars.source import ParameterTypes, SchemaRule, TaggedParameters
 
 Mark = Callable[[str], str]
@@ -18,7 +18,7 @@ class Arguments(Protocol):
 
     def rule(self, as_json: SchemaRule) -> SchemaRule: ...
 
-    def reader(self, types: ParameterTypes | None) -> Reader: ...
+    def reader(self, types: ParameterTypes | None) -> ArgumentsReader: ...
 
     def write(self, arguments: str, mark: Mark) -> str:
         """From JSON. Arguments that are no object, such as those of a call that was cut short, are left as they are."""
@@ -31,7 +31,7 @@ class JsonArguments:
     def rule(self, as_json: SchemaRule) -> SchemaRule:
         return as_json
 
-    def reader(self, types: ParameterTypes | None) -> Reader:
+    def reader(self, types: ParameterTypes | None) -> ArgumentsReader:
         return ValueReader()
 
     def write(self, arguments: str, mark: Mark) -> str:
@@ -51,7 +51,7 @@ class QuotedArguments:
     def rule(self, as_json: SchemaRule) -> SchemaRule:
         return replace(as_json, quote=self.quote)
 
-    def reader(self, types: ParameterTypes | None) -> Reader:
+    def reader(self, types: ParameterTypes | None) -> ArgumentsReader:
         return ValueReader(self.quote)
 
     def write(self, arguments: str, mark: Mark) -> str:
@@ -80,7 +80,7 @@ class TaggedArguments:
     def rule(self, as_json: SchemaRule) -> SchemaRule:
         return replace(as_json, parameters=self.tags)
 
-    def reader(self, types: ParameterTypes | None) -> Reader:
+    def reader(self, types: ParameterTypes | None) -> ArgumentsReader:
         assert types, "the grammar reports them for every rule with tagged parameters"
         return TaggedReader(self.tags, types)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from outrider.api.chat.formats.base import AnswerKind, ToolFormat
 from outrider.api.chat.formats.markup import BLANK, Markup, variable
-from outrider.api.chat.formats.readers import Reader
+from outrider.api.chat.formats.readers import ArgumentsReader
 from outrider.grammars.source import ParameterTypes
 from outrider.text.phases import overlap
 from outrider.wire.inference_pb2 import ToolCallDelta
@@ -18,7 +18,7 @@ _NAME = Markup("", f"(?P<name>[{_NAME_CHARACTERS}]+)(?=[^{_NAME_CHARACTERS}])", 
 
 
 @dataclass
-class Part:
+class AnswerPart:
     """Content, and the calls after it."""
 
     content: str = ""
@@ -38,13 +38,13 @@ class AnswerParser:
         """One or more, and none that is unfinished."""
         return False
 
-    def feed(self, text: str, last: bool) -> list[Part]:
+    def feed(self, text: str, last: bool) -> list[AnswerPart]:
         """At least one part. There are more where content follows a call."""
         self._position += len(text)
         if self._trims:
             text = text.lstrip()
             self._trims = not text
-        return [Part(text, self._position - len(text))]
+        return [AnswerPart(text, self._position - len(text))]
 
 
 class ToolCallParser(AnswerParser):
@@ -59,18 +59,18 @@ class ToolCallParser(AnswerParser):
         self._next_header = style.to_next_name and _BLANKS + style.to_next_name + _NAME + style.after_name
         self._bare_start = self._first_header if style.json_header else _BLANKS + style.to_first_name
         self._text = ""  # what has not been dealt with
-        self._parts: list[Part] = []
+        self._parts: list[AnswerPart] = []
         self._calls = 0
-        self._reader: Reader | None = None  # of the last call's arguments
+        self._reader: ArgumentsReader | None = None  # of the last call's arguments
         self._step: Callable[[], bool] = self._start  # each step says whether it got any further
 
     @property
     def has_calls(self) -> bool:
         return self._reader is not None and self._reader.done
 
-    def feed(self, text: str, last: bool) -> list[Part]:
+    def feed(self, text: str, last: bool) -> list[AnswerPart]:
         self._text += text
-        self._parts = [Part()]
+        self._parts = [AnswerPart()]
         while self._text and self._step():
             pass
         # A call that was cut before its arguments is dropped, as is the space after calls.
@@ -144,7 +144,7 @@ class ToolCallParser(AnswerParser):
             return
         part = self._parts[-1]
         if part.calls or (part.content and part.start + len(part.content) < self._position):
-            self._parts.append(part := Part())
+            self._parts.append(part := AnswerPart())
         part.start = self._position - len(part.content)
         part.content += self._text[:length]
         self._skip(length, self._step)

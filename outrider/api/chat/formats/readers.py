@@ -17,7 +17,7 @@ _CONTAINER_START = re.compile(r"[\[{][ \t\r\n]*")
 _SCALAR_START = re.compile(r"[A-Za-z]{0,5}|[-+.0-9eE]*")
 
 
-class Reader(Protocol):
+class ArgumentsReader(Protocol):
     @property
     def done(self) -> bool: ...
 

@@ -6,8 +6,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from outrider.api.http.openai.replies import Json
-from outrider.api.schema.base import Echoed, FieldError, JsonObject, Refusals, Schema, Unsupported, one_of
+from outrider.api.schema.base import (
+    FieldError,
+    Json,
+    JsonObject,
+    LenientSchema,
+    Schema,
+    Unsupported,
+    UnsupportedFields,
+    one_of,
+)
 from outrider.api.schema.prompts import NAMES_FOR_CONTENT, NO_TOOLS, ONLY_TEXT, Content, ToolName
 
 _SIGNATURE = "outrider-1:"
@@ -23,7 +31,7 @@ class AnthropicTool(Schema):
 
 
 class ClientTool(AnthropicTool):
-    INERT = frozenset({"type", "cache_control", "eager_input_streaming", "allowed_callers"})
+    IGNORED = frozenset({"type", "cache_control", "eager_input_streaming", "allowed_callers"})
     EQUIVALENTS: ClassVar[dict[str, str]] = {"parameters": "input_schema", "function": "name and input_schema"}
 
     name: ToolName
@@ -40,7 +48,7 @@ class ClientTool(AnthropicTool):
         return {"type": "function", "function": fields | {"strict": self.strict}}
 
 
-class AnthropicBuiltInTool(AnthropicTool, Echoed):
+class AnthropicBuiltInTool(AnthropicTool, LenientSchema):
     """One that Anthropic's servers run, or that only Anthropic's models know how to call."""
 
     type: str
@@ -54,7 +62,7 @@ def _tool_kind(tool: Json) -> type[AnthropicTool]:
 AnyTool = Annotated[AnthropicTool, one_of(_tool_kind)]
 
 
-class Block(Echoed):
+class Block(LenientSchema):
     def as_text(self) -> str | None:
         """What it adds to the text of its message."""
         return None
@@ -154,7 +162,7 @@ class ToolResultBlock(Block):
 
 
 class ChangedTool(Schema):
-    UNSUPPORTED: ClassVar[Refusals] = {"server_name": Unsupported(NO_TOOLS)}
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {"server_name": Unsupported(NO_TOOLS)}
 
     type: Literal["tool_reference", "tool_definition"]
     name: str = ""

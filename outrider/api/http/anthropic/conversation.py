@@ -18,8 +18,7 @@ from outrider.api.http.anthropic.blocks import (
     ToolResultBlock,
     ToolUseBlock,
 )
-from outrider.api.http.openai.replies import Json
-from outrider.api.schema.base import Echoed, FieldError, Refusals, Schema, Unsupported
+from outrider.api.schema.base import FieldError, Json, LenientSchema, Schema, Unsupported, UnsupportedFields
 from outrider.api.schema.prompts import Effort
 from outrider.errors import InvalidRequestError
 
@@ -30,8 +29,8 @@ class TurnConfig(Schema):
     effort: Effort | None = None
 
 
-class Turn(Echoed):
-    UNSUPPORTED: ClassVar[Refusals] = {"tool_calls": Unsupported("use blocks of type tool_use", ([],))}
+class Turn(LenientSchema):
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {"tool_calls": Unsupported("use blocks of type tool_use", ([],))}
 
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default=[])

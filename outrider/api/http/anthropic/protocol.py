@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 
 from outrider.api.guard import Guard
 from outrider.api.http.errors import THREAD_NOT_FOUND, message_of, status_of
-from outrider.api.http.openai.replies import Json
 from outrider.api.http.protocol import HttpProtocol, named_head
+from outrider.api.schema.base import Json
 from outrider.api.served_model import ServedModel
 from outrider.errors import RequestError
 

@@ -8,7 +8,8 @@ from outrider.api.generation import Generation
 from outrider.api.http.anthropic.blocks import signature
 from outrider.api.http.anthropic.request import MessagesBody
 from outrider.api.http.json_writer import Encoded
-from outrider.api.http.openai.replies import Json, measurements, timeout_field, warnings_field
+from outrider.api.http.openai.replies import statistics_fields, timeout_field, warnings_field
+from outrider.api.schema.base import Json
 from outrider.api.served_model import ServedModel
 from outrider.errors import UnavailableError
 from outrider.results import Chunk, Totals, Usage
@@ -73,7 +74,7 @@ class MessagesReply:
         if chunk.finish_reason:
             yield from self._close()
             totals = Totals.of([chunk], 1)
-            self._stop, self._figures = _stop(chunk), {"usage": _usage(totals.usage)} | measurements(totals)
+            self._stop, self._figures = _stop(chunk), {"usage": _usage(totals.usage)} | statistics_fields(totals)
             self._figures |= timeout_field(chunk)
 
     def _open(self, block: Json) -> Iterator[Json]:

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from outrider.api.chat.traits import thinking
+from outrider.api.chat.traits import thinking_settings
 from outrider.api.http.anthropic.blocks import (
     AnthropicBuiltInTool,
     AnthropicTool,
@@ -16,14 +16,13 @@ from outrider.api.http.anthropic.blocks import (
 )
 from outrider.api.http.anthropic.conversation import Turn, TurnConfig, available_tools, chat_messages
 from outrider.api.http.errors import THREAD_NOT_FOUND
-from outrider.api.http.openai.bodies import ONE_PLAIN_CHOICE, Body, TranslatedChat, left_out
-from outrider.api.http.openai.replies import Json
-from outrider.api.schema.base import FieldError, JsonObject, Refusals, Schema, Unsupported
+from outrider.api.http.openai.bodies import CHAT_ONLY_FIELDS, Body, TranslatedChat, omitted_tool_warnings
+from outrider.api.schema.base import FieldError, Json, JsonObject, Schema, Unsupported, UnsupportedFields
 from outrider.api.schema.options import Stops
 from outrider.api.schema.prompts import MAX_MESSAGES, MAX_TOOLS, NO_TOOLS
 from outrider.errors import InvalidRequestError
 
-OWN_NAMES = {"response_format": "output_config.format"}
+CLIENT_FIELD_NAMES = {"response_format": "output_config.format"}
 
 # Claude Code begins its system prompt with a line for Anthropic's servers. It varies, and spoils the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -31,7 +30,7 @@ _NO_STATE = "the server keeps no state for this protocol; send the whole convers
 
 
 class ThinkingConfig(Schema):
-    INERT = frozenset({"block_binding"})
+    IGNORED = frozenset({"block_binding"})
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0, lt=2**31)
@@ -83,11 +82,11 @@ class Thread(Schema):
 class CountBody(Body):
     """It takes Outrider's own fields too, such as `seed` and `speculation`."""
 
-    INERT = frozenset(
+    IGNORED = frozenset(
         {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "billing_policy"}
         | {"fallbacks", "fallback_credit_token", "server_timeout_minutes", "anthropic_version", "anthropic_beta"}
     )
-    UNSUPPORTED: ClassVar[Refusals] = ONE_PLAIN_CHOICE | {
+    UNSUPPORTED: ClassVar[UnsupportedFields] = CHAT_ONLY_FIELDS | {
         "container": Unsupported(NO_TOOLS),
         "mcp_servers": Unsupported(NO_TOOLS, ([],)),
         "resumption": Unsupported(_NO_STATE, ({"type": "disabled"},)),
@@ -124,7 +123,7 @@ class CountBody(Body):
 
     @property
     def warnings(self) -> list[str]:
-        warnings = left_out(tool.type for tool in self._tools if isinstance(tool, AnthropicBuiltInTool))
+        warnings = omitted_tool_warnings(tool.type for tool in self._tools if isinstance(tool, AnthropicBuiltInTool))
         if not self.context_management.asks_for_nothing:
             warnings.append("context_management: has no effect; the conversation is served as it was sent")
         if self.output_config.task_budget:
@@ -171,7 +170,7 @@ class CountBody(Body):
         efforts = [self.output_config.effort, *(turn.output_config.effort for turn in self.messages)]
         fields = {
             "reasoning_effort": next(filter(None, reversed(efforts)), None),
-            "chat_template_kwargs": thinking(True) | self.chat_template_kwargs,
+            "chat_template_kwargs": thinking_settings(True) | self.chat_template_kwargs,
         }
         budget = self.thinking.budget_tokens
         return fields if budget is None else fields | {"thinking_token_budget": budget}

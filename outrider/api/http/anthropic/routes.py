@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 
 from outrider.api.engine import EngineSlot
 from outrider.api.http.anthropic.reply import MessagesReply
-from outrider.api.http.anthropic.request import OWN_NAMES, CountBody, MessagesBody
+from outrider.api.http.anthropic.request import CLIENT_FIELD_NAMES, CountBody, MessagesBody
 from outrider.api.http.exchange import ParsedRequest, generate
-from outrider.api.http.openai.replies import Json
-from outrider.api.http.receiving import received
+from outrider.api.http.receiving import parsed_body
+from outrider.api.schema.base import Json
 
 
 def messages_routes(slot: EngineSlot) -> APIRouter:
@@ -22,7 +22,7 @@ def messages_routes(slot: EngineSlot) -> APIRouter:
             body = MessagesBody.parse(fields)
             chat = body.as_chat()
             return ParsedRequest(
-                [chat], chat, partial(MessagesReply, body, slot.get().model), body.max_tokens, OWN_NAMES
+                [chat], chat, partial(MessagesReply, body, slot.get().model), body.max_tokens, CLIENT_FIELD_NAMES
             )
 
         return await generate(http, slot.get(), parse)
@@ -37,7 +37,7 @@ def messages_routes(slot: EngineSlot) -> APIRouter:
             count = {"input_tokens": len(engine.model.tokenize(body.as_chat()))}
             return count | {"warnings": body.warnings} if body.warnings else count
 
-        async with received(http, engine, answer) as (reply, _):
+        async with parsed_body(http, engine, answer) as (reply, _):
             return reply
 
     return routes

@@ -5,17 +5,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from outrider.api.schema.base import Refusals, Schema, Unsupported
+from outrider.api.schema.base import Schema, Unsupported, UnsupportedFields
 from outrider.api.schema.options import RequestOptions
 from outrider.api.schema.prompts import NO_TOOLS, ONLY_TEXT, Chat, RawPrompt, is_prompt
 
 MAX_PROMPTS = 512
-BOOKKEEPING = frozenset(
+IGNORED_OPENAI_FIELDS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}  # every prefix is cached
 )
 NO_MODERATION = Unsupported("the server has no moderation model")
-ONE_PLAIN_CHOICE: Refusals = {
+CHAT_ONLY_FIELDS: UnsupportedFields = {
     name: Unsupported("this protocol has no place for it in its reply; use /v1/chat/completions", neutral)
     for name, neutral in {"n": (1,), "logprobs": (False,), "top_logprobs": (0,), "prompt_logprobs": ()}.items()
 }
@@ -27,20 +27,20 @@ def verbosity_warnings(verbosity: Verbosity, param: str) -> list[str]:
     return [] if verbosity == "medium" else [f"{param}: has no effect; ask for a length in the prompt"]
 
 
-def left_out(tool_types: Iterable[str]) -> list[str]:
+def omitted_tool_warnings(tool_types: Iterable[str]) -> list[str]:
     """The warnings for tools that are built into another provider's servers or models."""
     reason = f"{NO_TOOLS}, and the model knows only those that the request describes"
     return [f"tools: {kind!r:.100} was left out: {reason}" for kind in dict.fromkeys(tool_types)]
 
 
 class StreamOptions(Schema):
-    INERT = frozenset({"include_obfuscation", "continuous_usage_stats"})
+    IGNORED = frozenset({"include_obfuscation", "continuous_usage_stats"})
 
     include_usage: bool = False
 
 
 class Body(RequestOptions):
-    INERT = BOOKKEEPING
+    IGNORED = IGNORED_OPENAI_FIELDS
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -53,8 +53,8 @@ class Body(RequestOptions):
 
 
 class ChatBody(Chat, Body):
-    INERT = BOOKKEEPING
-    UNSUPPORTED: ClassVar[Refusals] = Chat.UNSUPPORTED | {
+    IGNORED = IGNORED_OPENAI_FIELDS
+    UNSUPPORTED: ClassVar[UnsupportedFields] = Chat.UNSUPPORTED | {
         "modalities": Unsupported(ONLY_TEXT, (["text"],)),
         "audio": Unsupported(ONLY_TEXT),
         "moderation": NO_MODERATION,
@@ -98,7 +98,7 @@ def _prompts(prompt: object) -> object:
 
 
 class CompletionBody(Body):
-    UNSUPPORTED: ClassVar[Refusals] = {
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {
         "best_of": Unsupported("use n with logprobs, and choose by cumulative_logprob", (1,)),
         "suffix": Unsupported("write the model's own fill-in-the-middle tokens in the prompt", ("",)),
     }
@@ -125,21 +125,21 @@ class SpeculationSwitch(Schema):
     enabled: bool
 
 
-class Named(Schema):
+class WithModelName(Schema):
     model: str | None = None
 
 
-class TokenizeText(RawPrompt, Named):
+class TokenizeText(RawPrompt, WithModelName):
     return_token_strs: bool = False
 
 
-class TokenizeChat(Chat, Named):
-    UNSUPPORTED: ClassVar[Refusals] = Chat.UNSUPPORTED | {
+class TokenizeChat(Chat, WithModelName):
+    UNSUPPORTED: ClassVar[UnsupportedFields] = Chat.UNSUPPORTED | {
         "add_special_tokens": Unsupported("the chat template writes those that the model needs", (False,))
     }
 
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Named):
+class DetokenizeBody(WithModelName):
     tokens: list[int] = Field(fail_fast=True)

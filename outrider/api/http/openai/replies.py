@@ -5,16 +5,14 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
 from outrider.api.generation import Generation, Logprob, Update
 from outrider.api.http.json_writer import LazyList
 from outrider.api.http.openai.bodies import Body, ChatBody, CompletionBody
+from outrider.api.schema.base import Json
 from outrider.api.served_model import ServedModel
 from outrider.errors import UnavailableError
 from outrider.results import Chunk, ToolCall, Totals
-
-Json = dict[str, Any]
 
 _BATCH = 256  # small items that are written at once
 _LOGPROBS_BATCH = 4  # each may have a hundred alternatives
@@ -124,7 +122,7 @@ class Reply:
                 "rejected_prediction_tokens": totals.usage.rejected_prediction_tokens,
             },
         }
-        return ({"usage": usage} if with_usage else {}) | measurements(totals)
+        return ({"usage": usage} if with_usage else {}) | statistics_fields(totals)
 
 
 class ChatReply(Reply):
@@ -182,7 +180,7 @@ class CompletionReply(Reply):
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it starts
 
 
-def measurements(totals: Totals) -> Json:
+def statistics_fields(totals: Totals) -> Json:
     return {"speculation": asdict(totals.speculation), "timings": asdict(totals.timings)}
 
 

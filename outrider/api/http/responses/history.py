@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from outrider.api.body_size import TOO_LARGE
 from outrider.api.http.errors import NOT_FOUND
 from outrider.api.http.json_writer import json_pieces
-from outrider.api.http.openai.replies import Json
 from outrider.api.http.responses.items import Item, output_item
 from outrider.api.http.responses.request import ResponsesBody
-from outrider.api.http.responses.store import ResponseStore, Stored
+from outrider.api.http.responses.store import ResponseStore, StoredResponse
 from outrider.api.listening import MAX_REQUEST_BYTES
+from outrider.api.schema.base import Json
 from outrider.api.schema.prompts import MAX_MESSAGES
 from outrider.errors import InvalidRequestError
 
@@ -53,9 +53,9 @@ class ResponseHistory:
 
     def keep(self, items: Sequence[Item], response: Json) -> None:
         output = [*map(output_item, response["output"])]
-        self.store.put(self.owner, response["id"], Stored("".join(json_pieces(response)), items, output))
+        self.store.put(self.owner, response["id"], StoredResponse("".join(json_pieces(response)), items, output))
 
-    def get(self, response_id: str, param: str = "response_id", code: str = NOT_FOUND) -> Stored:
+    def get(self, response_id: str, param: str = "response_id", code: str = NOT_FOUND) -> StoredResponse:
         if not (stored := self.store.get(self.owner, response_id)):
             raise _absent(param, response_id, code)
         return stored

@@ -6,9 +6,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from outrider.api.http.openai.replies import Json
 from outrider.api.http.responses.tools import flat_name
-from outrider.api.schema.base import Echoed, FieldError, JsonObject, Refusals, Unsupported, one_of
+from outrider.api.schema.base import FieldError, Json, JsonObject, LenientSchema, Unsupported, UnsupportedFields, one_of
 from outrider.api.schema.prompts import MAX_TOOLS, NAMES_FOR_CONTENT, Content
 
 _TEXT_FIELDS = {
@@ -43,7 +42,7 @@ class Item(NamedTuple):
         return item | {name: value for name, value in names.items() if value} | {_TEXT_FIELDS[self.type]: self.text}
 
 
-class InputItem(Echoed):
+class InputItem(LenientSchema):
     type: str = "message"
     id: str = ""
 
@@ -59,7 +58,7 @@ class Reference(InputItem):
 
 
 class MessageItem(InputItem):
-    UNSUPPORTED: ClassVar[Refusals] = {"tool_calls": Unsupported("use items of type function_call", ([],))}
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {"tool_calls": Unsupported("use items of type function_call", ([],))}
     EQUIVALENTS = NAMES_FOR_CONTENT
 
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -1,7 +1,8 @@
 """The framing of the Responses API's events. Its keys and errors are those of chat."""
 
-from outrider.api.http.openai.replies import Json
-from outrider.api.http.protocol import OpenAIProtocol, named_head
+from outrider.api.http.openai.protocol import OpenAIProtocol
+from outrider.api.http.protocol import named_head
+from outrider.api.schema.base import Json
 from outrider.errors import RequestError
 
 

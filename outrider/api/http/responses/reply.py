@@ -11,8 +11,9 @@ from typing import Any
 from outrider.api.generation import Generation
 from outrider.api.http.errors import message_of
 from outrider.api.http.json_writer import Encoded
-from outrider.api.http.openai.replies import Json, measurements, timeout_field, warnings_field
+from outrider.api.http.openai.replies import statistics_fields, timeout_field, warnings_field
 from outrider.api.http.responses.request import ResponsesBody, Translation
+from outrider.api.schema.base import Json
 from outrider.api.served_model import ServedModel
 from outrider.errors import RequestError
 from outrider.results import Chunk, ToolCall, Totals
@@ -146,7 +147,7 @@ class ResponsesReply:
         status, usage = "incomplete" if cut_short else "completed", totals.usage
         yield from self._close(status)
         self._response |= timeout_field(chunk)
-        self._response |= measurements(totals) | {
+        self._response |= statistics_fields(totals) | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "usage": {

@@ -6,32 +6,31 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from outrider.api.body_size import EmbeddedJson
-from outrider.api.http.exchange import renaming
+from outrider.api.http.exchange import renamed_error_fields
 from outrider.api.http.openai.bodies import (
-    BOOKKEEPING,
+    CHAT_ONLY_FIELDS,
+    IGNORED_OPENAI_FIELDS,
     NO_MODERATION,
-    ONE_PLAIN_CHOICE,
     Body,
     TranslatedChat,
     Verbosity,
     verbosity_warnings,
 )
-from outrider.api.http.openai.replies import Json
 from outrider.api.http.responses.items import AnyItem, Item, chat_messages
 from outrider.api.http.responses.tools import Toolset
 from outrider.api.http.responses.truncation import truncated
-from outrider.api.schema.base import FieldError, JsonObject, Refusals, Schema, Unsupported, one_error
+from outrider.api.schema.base import FieldError, Json, JsonObject, Schema, Unsupported, UnsupportedFields, one_error
 from outrider.api.schema.prompts import MAX_MESSAGES, MAX_TOOLS, Content, Effort
 from outrider.api.served_model import ServedModel
 
-OWN_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
+CLIENT_FIELD_NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
 
 _NO_BACKGROUND = "a response lasts only as long as its connection; use stream"
 
 
 class ReasoningOptions(Schema):
-    INERT = frozenset({"summary", "generate_summary"})  # the reasoning is returned whole
-    UNSUPPORTED: ClassVar[Refusals] = {
+    IGNORED = frozenset({"summary", "generate_summary"})  # the reasoning is returned whole
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {
         "mode": Unsupported("only OpenAI's models have modes; use effort", ("standard",)),
         "experimental": Unsupported("only OpenAI's models have these features", ({},)),
     }
@@ -46,7 +45,7 @@ class TextOptions(Schema):
 
 
 class CacheOptions(Schema):
-    INERT = frozenset({"mode", "ttl", "comparison_response_id"})
+    IGNORED = frozenset({"mode", "ttl", "comparison_response_id"})
 
     prewarm: bool = False
 
@@ -56,11 +55,11 @@ def _text_as_message(value: object) -> object:
 
 
 class ResponsesBody(Body):
-    INERT = BOOKKEEPING - {"store", "metadata", "prompt_cache_options"} | {
+    IGNORED = IGNORED_OPENAI_FIELDS - {"store", "metadata", "prompt_cache_options"} | {
         *("client_metadata", "access_programs", "storage_routing"),
         *("image", "max_tool_calls"),  # which are about images and built-in tools
     }
-    UNSUPPORTED: ClassVar[Refusals] = ONE_PLAIN_CHOICE | {
+    UNSUPPORTED: ClassVar[UnsupportedFields] = CHAT_ONLY_FIELDS | {
         "conversation": Unsupported("the server has no Conversations API; use previous_response_id"),
         "background": Unsupported(_NO_BACKGROUND, (False,)),
         "background_options": Unsupported(_NO_BACKGROUND, ({},)),
@@ -152,7 +151,7 @@ def translate(body: ResponsesBody, items: Sequence[Item], model: ServedModel) ->
     }
     if body.text.format.get("type") != "text":
         fields["response_format"] = _response_format(body.text.format)
-    with renaming(OWN_NAMES):
+    with renamed_error_fields(CLIENT_FIELD_NAMES):
         whole = TranslatedChat.of(body, fields)
         chat = truncated(whole, model) if body.truncation == "auto" else whole
     if dropped := len(whole.messages) - len(chat.messages):

@@ -10,16 +10,15 @@ from pydantic import Field, Strict
 
 from outrider.api.engine import EngineSlot
 from outrider.api.http.errors import NOT_FOUND
-from outrider.api.http.exchange import ParsedRequest, json_response, renaming, respond, start
+from outrider.api.http.exchange import ParsedRequest, json_response, renamed_error_fields, respond, start
 from outrider.api.http.json_writer import LazyList
-from outrider.api.http.openai.replies import Json
-from outrider.api.http.receiving import received
+from outrider.api.http.receiving import parsed_body
 from outrider.api.http.responses.history import ResponseHistory, characters
 from outrider.api.http.responses.items import Item
 from outrider.api.http.responses.reply import ResponsesReply
-from outrider.api.http.responses.request import OWN_NAMES, ResponsesBody, Translation, translate
+from outrider.api.http.responses.request import CLIENT_FIELD_NAMES, ResponsesBody, Translation, translate
 from outrider.api.http.responses.store import ResponseStore
-from outrider.api.schema.base import Refusals, Schema, Unsupported
+from outrider.api.schema.base import Json, Schema, Unsupported, UnsupportedFields
 from outrider.errors import InvalidRequestError
 
 _ITEM_BYTES = 512  # that an item takes as a chat message, besides its text
@@ -28,8 +27,8 @@ _ITEM_BYTES = 512  # that an item takes as a chat message, besides its text
 class _Lookup(Schema):
     """The query of a call about a stored response."""
 
-    INERT = frozenset({"include", "include[]", "include_obfuscation", "starting_after"})
-    UNSUPPORTED: ClassVar[Refusals] = {"stream": Unsupported("a response's events are not kept", ("false",))}
+    IGNORED = frozenset({"include", "include[]", "include_obfuscation", "starting_after"})
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {"stream": Unsupported("a response's events are not kept", ("false",))}
 
     cache_salt: str | None = None
 
@@ -64,9 +63,9 @@ def responses_routes(slot: EngineSlot) -> APIRouter:
             return _Request(body, history, items), characters(items) + _ITEM_BYTES * len(items)
 
         engine = slot.get()
-        async with received(http, engine, parse, queues) as ((request, conversation_size), body_size):
+        async with parsed_body(http, engine, parse, queues) as ((request, conversation_size), body_size):
             size = max(body_size, conversation_size)
-            with engine.background.holding() as hold:
+            with engine.background.track_memory() as hold:
                 hold(size - body_size)
                 translation = await engine.background.run(size, translate, request.body, request.items, engine.model)
                 yield request, translation, size
@@ -77,7 +76,7 @@ def responses_routes(slot: EngineSlot) -> APIRouter:
         async with translated(http, queues=True) as ((body, history, items), translation, size):
             keep = partial(history.keep, items) if body.store else None
             make_writer = partial(ResponsesReply, body, translation, engine.model, keep)
-            job = ParsedRequest([translation.chat], translation.chat, make_writer, own_names=OWN_NAMES)
+            job = ParsedRequest([translation.chat], translation.chat, make_writer, own_names=CLIENT_FIELD_NAMES)
             generations, writer = await start(http, engine, job, size)
         return await respond(http, generations, writer, body.stream)
 
@@ -85,7 +84,7 @@ def responses_routes(slot: EngineSlot) -> APIRouter:
     async def count_tokens(http: Request) -> Json:
         engine = slot.get()
         async with translated(http, queues=False) as (_, translation, size):
-            with renaming(OWN_NAMES):
+            with renamed_error_fields(CLIENT_FIELD_NAMES):
                 tokens = await engine.background.run(size, engine.model.tokenize, translation.chat)
         count = {"object": "response.input_tokens", "input_tokens": len(tokens)}
         return count | {"warnings": translation.warnings} if translation.warnings else count

@@ -18,7 +18,7 @@ _ITEM_BYTES = 600  # and what an item takes besides its text
 _POINTER_BYTES = 8
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     response: str  # as JSON
     input: Sequence[Item]  # the whole conversation, so that it outlives the responses that it goes on from
     output: Sequence[Item]
@@ -34,15 +34,15 @@ class ResponseStore:
         self.bytes = 0
         self._max_responses, self._max_bytes = max_responses, max_bytes
         # `put` enforces the limits, because responses share items and so have no size of their own.
-        self._responses: LRUCache[tuple[bytes, str], Stored] = LRUCache(maxsize=math.inf)
+        self._responses: LRUCache[tuple[bytes, str], StoredResponse] = LRUCache(maxsize=math.inf)
         self._outputs: dict[tuple[bytes, str], tuple[str, Item]] = {}  # by the item's id; with its response's id
         self._shared: dict[Item, Item] = {}
         self._references: Counter[Item] = Counter()
         self._lock = threading.Lock()
 
-    def put(self, owner: bytes, response_id: str, stored: Stored) -> None:
+    def put(self, owner: bytes, response_id: str, stored: StoredResponse) -> None:
         with self._lock:
-            stored = Stored(
+            stored = StoredResponse(
                 stored.response, tuple(map(self._hold, stored.input)), tuple(map(self._hold, stored.output))
             )
             self._responses[owner, response_id] = stored
@@ -52,7 +52,7 @@ class ResponseStore:
                 (evicted_owner, _), evicted = self._responses.popitem()
                 self._release(evicted_owner, evicted)
 
-    def get(self, owner: bytes, response_id: str) -> Stored | None:
+    def get(self, owner: bytes, response_id: str) -> StoredResponse | None:
         with self._lock:
             return self._responses.get((owner, response_id))
 
@@ -78,7 +78,7 @@ class ResponseStore:
         self._references[item] += 1
         return self._shared[item]
 
-    def _release(self, owner: bytes, stored: Stored) -> None:
+    def _release(self, owner: bytes, stored: StoredResponse) -> None:
         self.bytes -= _own_bytes(stored)
         for item in stored.output:
             del self._outputs[owner, item.id]
@@ -89,7 +89,7 @@ class ResponseStore:
                 self.bytes -= _item_bytes(item)
 
 
-def _own_bytes(stored: Stored) -> int:
+def _own_bytes(stored: StoredResponse) -> int:
     return len(stored.response) + _POINTER_BYTES * len(stored.input) + _ENTRY_BYTES * (2 + len(stored.output))
 
 

@@ -5,9 +5,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from outrider.api.http.openai.bodies import left_out
-from outrider.api.http.openai.replies import Json
-from outrider.api.schema.base import Echoed, FieldError, JsonObject, Schema, one_of
+from outrider.api.http.openai.bodies import omitted_tool_warnings
+from outrider.api.schema.base import FieldError, Json, JsonObject, LenientSchema, Schema, one_of
 from outrider.api.schema.prompts import MAX_TOOLS, ToolName
 from outrider.errors import InvalidRequestError, hint, nearest
 
@@ -17,7 +16,7 @@ def flat_name(namespace: str, name: str) -> str:
 
 
 class _Callable(Schema):
-    INERT = frozenset({"async", "allowed_callers", "defer_loading", "output_schema"})
+    IGNORED = frozenset({"async", "allowed_callers", "defer_loading", "output_schema"})
 
     name: ToolName
     description: str | None = None
@@ -76,7 +75,7 @@ class Namespace(Schema):
     tools: list[Annotated[_Callable, one_of(_member_kind)]] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class OpenAIBuiltInTool(Echoed):
+class OpenAIBuiltInTool(LenientSchema):
     """One that OpenAI's servers run, or that only OpenAI's models know how to call."""
 
     type: str
@@ -97,7 +96,7 @@ class _Declared(Schema):
     tools: list[Annotated[Schema, one_of(_kind)]] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class Origin(NamedTuple):
+class ToolOrigin(NamedTuple):
     """What the client calls a function."""
 
     namespace: str
@@ -108,9 +107,9 @@ class Origin(NamedTuple):
 class Toolset:
     def __init__(self, declared: Sequence[Json]) -> None:
         self.functions: list[Json] = []  # as chat's tools
-        self.origins: dict[str, Origin] = {}  # by the name that the model sees
+        self.origins: dict[str, ToolOrigin] = {}  # by the name that the model sees
         tools = _Declared.parse({"tools": list(declared)}).tools
-        self.warnings = left_out(tool.type for tool in tools if isinstance(tool, OpenAIBuiltInTool))
+        self.warnings = omitted_tool_warnings(tool.type for tool in tools if isinstance(tool, OpenAIBuiltInTool))
         for tool in tools:
             if isinstance(tool, _Callable):
                 self._add(tool)
@@ -142,7 +141,7 @@ class Toolset:
         if note:
             function["description"] = "\n\n".join(filter(None, [tool.description, note]))
         self.functions.append({"type": "function", "function": function | {"name": name}})
-        self.origins[name] = Origin(namespace, tool.name, isinstance(tool, CustomTool))
+        self.origins[name] = ToolOrigin(namespace, tool.name, isinstance(tool, CustomTool))
         if isinstance(tool, CustomTool) and tool.format.syntax == "lark":
             self.warnings.append(f"tools: the grammar of {name} is shown to the model, but not enforced")
 

@@ -13,7 +13,7 @@ from outrider.api.chat.formats.hermes import HERMES
 from outrider.api.chat.formats.llama3 import LLAMA3
 from outrider.api.chat.formats.qwen_xml import QWEN_XML
 from outrider.api.chat.formats.registry import TOOL_FORMATS
-from outrider.api.constraints import Answer, answer_of
+from outrider.api.constraints import AnswerSpec, answer_spec
 from outrider.api.schema.options import RequestOptions
 from outrider.api.schema.prompts import Chat, Function
 from outrider.cluster.requests.output_text import OutputText
@@ -84,7 +84,7 @@ class Reading:
     def __init__(self, style, kind, functions=FUNCTIONS, parallel=True, value=None):
         source = tool_grammar(style, functions, kind, parallel, None if value is None else SchemaRule(value))
         self.language = byte_grammars().compile(source)
-        self._parser = lambda: Answer(source, "", kind, functions).parser(style, self.language.compiled)
+        self._parser = lambda: AnswerSpec(source, "", kind, functions).parser(style, self.language.compiled)
 
     def __call__(self, text):
         return parsed(self._parser, text, random.Random(0)) if self.language.allows(text) else None
@@ -101,7 +101,7 @@ def test_what_a_template_renders_is_allowed_and_read_back(name):
     keys = tuple(VALUES)[:6] if name == "qwen3_coder_v2" else tuple(VALUES)
     for choice in ("auto", "required"):
         fields = {"messages": [user("?")], "tool_choice": choice, "chat_template_kwargs": {"enable_thinking": True}}
-        answer = answer_of(Chat.parse(fields | {"tools": tools}), RequestOptions(), style)
+        answer = answer_spec(Chat.parse(fields | {"tools": tools}), RequestOptions(), style)
         [request] = model.requests([Chat.parse(fields | {"tools": shown})], RequestOptions(), answer, None)
         language = grammars.compile(answer.grammar)
         for _ in range(6):
