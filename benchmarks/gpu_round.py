@@ -17,7 +17,8 @@ from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import Span
 from outrider.kernels.steps import StepLimits
-from outrider.models.config import ModelConfig
+from outrider.kernels.weights import WeightFormat
+from outrider.models.architectures import native_config
 from outrider.models.transformer import Transformer
 from outrider.pages import pages_for
 
@@ -35,8 +36,10 @@ def time_outrider(
 ) -> Iterator[float]:
     most, each, vocab = max(rounds)[0], pages_for(context + 9), bench.config.vocab_size
     kernels = CheckedKernels(TritonKernels(bench.device, deterministic), vocab, StepLimits(most, 9) if graphs else None)
-    config = ModelConfig.from_transformers(bench.config)
-    model = Transformer(config, RandomWeights(bench), kernels, pages=most * each, max_len=context + 9, int8=int8)
+    config = native_config(bench.config)
+    groups = [group._replace(size=most * each) for group in config.cache_groups()]
+    format = WeightFormat.INT8 if int8 else WeightFormat.DENSE
+    model = Transformer(config, RandomWeights(bench), kernels, groups=groups, max_len=context + 9, format=format)
     if kernels.warnings:
         raise RuntimeError("\n".join(kernels.warnings))
     tables = [range(request * each, (request + 1) * each) for request in range(most)]

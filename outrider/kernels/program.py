@@ -1,9 +1,11 @@
 """A model's layers as a list of instructions over named values, which Python or a back end can interpret."""
 
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
+
+from outrider.kernels.layout import Layout
 
 T = TypeVar("T")
 
@@ -28,6 +30,10 @@ class Instruction(NamedTuple, Generic[T]):
 
 
 Operation = Callable[..., Tensor]
+
+
+def first_values(x: Tensor, layouts: Sequence[Layout]) -> dict[str, Any]:
+    return {INPUT: x, **{layout_name(group): layout for group, layout in enumerate(layouts)}}
 
 
 def run(instructions: Iterable[Instruction[Operation]], values: MutableMapping[str, Any]) -> None:

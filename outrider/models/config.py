@@ -1,87 +1,90 @@
-"""The options of the one native model definition, how each architecture sets them, and what stands in elsewhere."""
+"""What a model is made of: a native one's blocks, or the few sizes of one that `transformers` runs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from outrider.models.rotary import ROPE_TYPES
+from torch import Tensor
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-"""By `model_type`."""
+from outrider.kernels.operations import Columns, LinearSpec
+from outrider.kernels.program import HIDDEN, INPUT, Instruction
+from outrider.kernels.weights import Split
+from outrider.models.blocks.base import Block, Instructions
+from outrider.models.blocks.loader import Loader, RmsNorm, Tensors
+from outrider.models.cache_groups import cache_groups
+from outrider.models.outline import OutlineLoader
+from outrider.pages import CacheGroup, Window
 
 _UNLIMITED_POSITIONS = 32768  # what a model that names no limit is served with
 
-
-@dataclass(frozen=True)
-class LayerConfig:
-    rotary: bool
-    window: int | None
+# A language model alone, as part of a multimodal one in its two namings, and saved without its output head.
+_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "")
+_HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 
 
-@dataclass(frozen=True)
+class Embedding(NamedTuple):
+    name: str
+    width: int
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: tuple[LayerConfig, ...]
-    norm_eps: float
-    rope: Mapping[str, Any]
+    layers: tuple[tuple[Block, ...], ...]  # each block in turn adds to the residual stream
+    final_norm: RmsNorm
     max_positions: int
     tied_embeddings: bool
-    qk_norm: bool
     first_token: int  # one that sequences tend to start with
-    biases: tuple[str, ...] = ()  # the projections that have one
+    embedding_scale: float = 1.0
+    layer_embeddings: Embedding | None = None  # a second table, which blocks read from the pass's input
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     mtp_layers: int = 0  # stored after the model's own, and not used
-
-    @classmethod
-    def from_transformers(cls, config: Any) -> "ModelConfig":
-        """Translate a `transformers` config for which `is_native` holds."""
-        rope = dict(config.rope_parameters)
-        count = config.num_hidden_layers
-        every_layer = "sliding_attention" if config.model_type == "mistral" else "full_attention"
-        kinds = getattr(config, "layer_types", None) or [every_layer] * count
-        rotary = config.no_rope_layers if config.model_type == "smollm3" else [True] * count  # 1 means with rope
-        max_positions = config.max_position_embeddings
-        if rope["rope_type"] == "yarn":
-            rope["factor"] = rope.get("factor") or max_positions / rope["original_max_position_embeddings"]
-            max_positions = max(max_positions, int(rope["factor"] * rope["original_max_position_embeddings"]))
-        return cls(
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            layers=tuple(
-                LayerConfig(bool(rotary[i]), config.sliding_window if kinds[i] == "sliding_attention" else None)
-                for i in range(count)
-            ),
-            norm_eps=config.rms_norm_eps,
-            rope=rope,
-            max_positions=max_positions,
-            tied_embeddings=config.tie_word_embeddings,
-            qk_norm=config.model_type == "qwen3",
-            first_token=(config.bos_token_id or 0) % config.vocab_size,
-            biases=_biases(config),
-            mtp_layers=_mtp_layers(config),
-        )
 
     @property
     def layer_count(self) -> int:
         return len(self.layers)
 
     @property
-    def matrix_weights(self) -> int:
-        """How many weights the matrix products have, the output head included."""
-        per_layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size
-        return (len(self.layers) * per_layer + self.vocab_size) * self.hidden_size
+    def embeddings(self) -> list[Embedding]:
+        """A pass's input has a token's row of each, side by side."""
+        tokens = Embedding("embed_tokens", self.hidden_size, self.embedding_scale)
+        return [tokens, self.layer_embeddings] if self.layer_embeddings else [tokens]
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return len(self.layers) * self.kv_heads * self.head_dim * 2 * 2  # a key and a value, in 16 bits
+    def read_embedding(self, embedding: Embedding, load: Loader) -> Tensor:
+        """Ranks split the vocabulary."""
+        return load.part.width(load.tensor(f"{embedding.name}.weight", self.vocab_size, embedding.width))
+
+    def read_layers(self, load: Loader) -> Iterator[Instructions]:
+        """One at a time, so that no more than a layer's tensors need be in memory."""
+        for index, blocks in enumerate(self.layers):
+            instructions: Instructions = []
+            if index == 0:
+                instructions.append(Instruction(Columns(0, self.hidden_size), (INPUT,), HIDDEN))
+            for block in blocks:
+                instructions += block.instructions(load.within(f"layers.{index}"), HIDDEN, residual=HIDDEN)
+            yield instructions
+
+    def read_head(self, load: Loader) -> LinearSpec:
+        """The final norm and the output head. A stored head is used even if the embeddings are said to be tied."""
+        usual = load.stored_name("embed_tokens.weight") if self.tied_embeddings else _HEAD_NAMES[0]
+        name = next((name for name in _HEAD_NAMES if name in load.tensors), usual)
+        head = replace(load, model_prefix="").projection(
+            name.removesuffix(".weight"), self.vocab_size, self.hidden_size
+        )
+        return load.linear([head.outputs(load.part.width)], Split.OUTPUTS, norm=self.final_norm, scale=self.logit_scale)
+
+    def cache_groups(self, window: Window | None = None, ranks: int = 1, max_nodes: int = 1) -> list[CacheGroup]:
+        """Without their sizes. `window` is `--attention-window`, and `max_nodes` counts a tree's root."""
+        layers = self.read_layers(OutlineLoader.of(self.hidden_size, ranks=ranks))
+        return cache_groups([spec for layer in layers for spec, _, _ in layer], window, max_nodes)
+
+
+def model_prefix(tensors: Tensors) -> str:
+    """What the names of the language model's tensors start with."""
+    return next((prefix for prefix in _MODEL_PREFIXES if f"{prefix}embed_tokens.weight" in tensors), _MODEL_PREFIXES[0])
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,12 @@ class GenericConfig:
     max_positions: int
     kv_bytes_per_token: int  # an upper estimate
     options: str  # all the rest, to tell versions apart
+    reason: str  # why it does not run natively
     tied_embeddings: bool = False
     mtp_layers: int = 0
 
     @classmethod
-    def from_transformers(cls, whole: Any) -> "GenericConfig":
+    def from_transformers(cls, whole: Any, reason: str) -> "GenericConfig":
         config = whole.get_text_config(decoder=True)
         is_uniform = not getattr(config, "is_heterogeneous", False)  # in Gemma 4, layers differ in their heads
         layers = [config if is_uniform else config.per_layer_config[i] for i in range(config.num_hidden_layers)]
@@ -113,8 +117,9 @@ class GenericConfig:
             max_positions=positions if positions > 0 else _UNLIMITED_POSITIONS,
             kv_bytes_per_token=sum(_kv_width(layer) for layer in layers) * 2 * 4,
             options=whole.to_json_string(),
+            reason=reason,
             tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
-            mtp_layers=_mtp_layers(config),
+            mtp_layers=mtp_layer_count(config),
         )
 
 
@@ -125,24 +130,5 @@ def _kv_width(layer: Any) -> int:
     return int((getattr(layer, "num_key_value_heads", None) or heads) * width)
 
 
-def _biases(config: Any) -> tuple[str, ...]:
-    biases: tuple[str, ...] = ()
-    if config.model_type == "qwen2":
-        biases += ("q_proj", "k_proj", "v_proj")
-    if config.model_type in ("llama", "qwen3", "smollm3") and config.attention_bias:
-        biases += ("q_proj", "k_proj", "v_proj", "o_proj")
-    if config.model_type in ("llama", "smollm3") and config.mlp_bias:
-        biases += ("gate_proj", "up_proj", "down_proj")
-    return biases
-
-
-def _mtp_layers(config: Any) -> int:
+def mtp_layer_count(config: Any) -> int:
     return getattr(config, "num_nextn_predict_layers", None) or getattr(config, "num_mtp_layers", None) or 0
-
-
-def is_native(config: Any) -> bool:
-    """Whether the native definition covers a `transformers` config, with no option silently ignored."""
-    if config.model_type not in ARCHITECTURES or config.hidden_act != "silu":
-        return False
-    rope = config.rope_parameters
-    return bool(rope.get("partial_rotary_factor", 1) == 1 and rope["rope_type"] in ROPE_TYPES)

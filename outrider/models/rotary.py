@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ ROPE_TYPES: Mapping[str, Callable[[Tensor, Rope], Tensor]] = {
     "default": lambda frequencies, _: torch.zeros_like(frequencies),
     "dynamic": lambda frequencies, _: torch.zeros_like(frequencies),  # scales only past the context that is served
     "linear": lambda frequencies, _: torch.ones_like(frequencies),
+    "proportional": lambda frequencies, _: torch.ones_like(frequencies),
     "llama3": _llama3,
     "yarn": _yarn,
 }
@@ -47,10 +49,30 @@ def _amplitude(rope: Rope) -> float:
     return float(rope.get("attention_factor") or derived)
 
 
-def rotary_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
-    """[positions, 2 (cosines, sines), head_dim / 2]. A table gives a position the same bits in any batch."""
+def rotary_table(rope: Rope, head_dim: int, positions: int, pairs: int | None = None) -> Tensor:
+    """[positions, 2 (cosines, sines), pairs]. A table gives a position the same bits in any batch."""
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
     slowed = ROPE_TYPES[rope["rope_type"]](frequencies, rope)
     frequencies = torch.lerp(frequencies, frequencies / rope.get("factor", 1), slowed)
-    angles = torch.outer(torch.arange(positions).double(), frequencies.double())
+    angles = torch.outer(torch.arange(positions).double(), frequencies[:pairs].double())
     return torch.stack([angles.cos().float(), angles.sin().float()], dim=1) * _amplitude(rope)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """One kind of layer's rotary positions. With a `partial_rotary_factor`, part of each head is not rotated."""
+
+    rope: Rope
+    head_dim: int
+
+    @property
+    def pairs(self) -> int:
+        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1)) // 2
+
+    @property
+    def pair_distance(self) -> int:
+        """The proportional type drops the slowest pairs of a whole head. Others rotate the head's first dimensions."""
+        return self.head_dim // 2 if self.rope["rope_type"] == "proportional" else self.pairs
+
+    def table(self, positions: int) -> Tensor:
+        return rotary_table(self.rope, 2 * self.pair_distance, positions, self.pairs)

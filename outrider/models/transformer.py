@@ -1,47 +1,35 @@
-"""The native model: a decoder-only transformer whose options cover every supported architecture."""
+"""The native model: an embedding, layers that are lists of instructions, and an output head."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import cast
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import Kernels, StepSpec
-from outrider.kernels.layout import Layout, RowLayout, Span
-from outrider.kernels.operations import AttentionSpec
-from outrider.kernels.program import Instruction
+from outrider.kernels.interface import Kernels, Mover, StepSpec
+from outrider.kernels.layout import Layout, Span
+from outrider.kernels.operations import DeltaNet, ExpertsSpec
+from outrider.kernels.program import HIDDEN, Instruction, Operation, first_values, layout_name, run
+from outrider.kernels.reference.linear import copy_norm, rms_norm
 from outrider.kernels.transfer import upload
-from outrider.models.config import ModelConfig
+from outrider.kernels.weights import WeightFormat
+from outrider.models.blocks.base import Instructions
+from outrider.models.blocks.loader import Loader, Tensors
+from outrider.models.building import OperationBuilder
+from outrider.models.cache_groups import assign_group
+from outrider.models.calibration import Calibration
+from outrider.models.config import ModelConfig, model_prefix
 from outrider.models.interface import Abilities, Output
-from outrider.models.layers import Builder, Layer, Tensors
-from outrider.models.rotary import rotary_table
-from outrider.pages import CacheGroup, Window
-
-EMBEDDING = "model.embed_tokens.weight"
-
-
-def _layer(config: ModelConfig, build: Builder, at: str, x: Tensor, attention: AttentionSpec) -> tuple[Layer, Tensor]:
-    """Layers are built in order, and a sequence's first token, `x`, is passed through each as it is made.
-
-    That token's activations are a hundred times the others': an early layer writes them and a late one takes them
-    away again. Rounding to int8 would leave a large remainder, so each matrix is made exact for that one input.
-    """
-    if config.qk_norm:
-        attention = build.with_qk_norm(attention, f"{at}.self_attn")
-    qkv = build.qkv(x, f"{at}.self_attn", attention, f"{at}.input_layernorm")
-    attend = build.kernels.attention(attention)
-    attended = attend(qkv(x), RowLayout.of([Span([0], 0, 1)], build.kernels.device))
-    output = build.linear(attended, {f"{at}.self_attn.o_proj": config.hidden_size})
-    x = output(attended, residual=x)
-    gate_up = build.gate_up(x, at, config.intermediate_size)
-    gated = gate_up(x)
-    down = build.linear(gated, {f"{at}.mlp.down_proj": config.hidden_size})
-    return Layer(qkv, attend, output, gate_up, down), down(gated, residual=x)
+from outrider.models.parallel.slicing import RankSlice
+from outrider.models.weight_counts import count_weights
+from outrider.pages import CacheGroup
 
 
 class Transformer:
-    """Owns its weights and its pool of KV pages. Which pages a sequence uses is the caller's business."""
+    """Owns its weights, KV pages and recurrent states. Which of those a sequence uses is the caller's business."""
+
+    _part = RankSlice()
 
     def __init__(
         self,
@@ -49,77 +37,112 @@ class Transformer:
         weights: Tensors,
         kernels: Kernels,
         *,
-        pages: int,
+        groups: Sequence[CacheGroup],
         max_len: int,
-        int8: bool = False,
-        window: Window | None = None,
+        format: WeightFormat = WeightFormat.DENSE,
         taps: Collection[int] = (),
         warnings: Sequence[str] = (),
     ) -> None:
-        """`taps` are the layers whose hidden states will usually be asked for."""
-        self.config, self.kernels, self.pages, self.max_len = config, kernels, pages, max_len
+        """`groups` are the config's, with their sizes. `taps` are the hidden states that will usually be read."""
+        self.config, self.kernels, self.groups, self.max_len = config, kernels, groups, max_len
         self.progress = 0
-        self._warnings = warnings
-        self._embedding = weights.read(EMBEDDING, config.vocab_size, config.hidden_size).to(kernels.device, copy=True)
-        self._dtype = kernels.activation_dtype(self._embedding.dtype)
-        rotary = rotary_table(config.rope, config.head_dim, max_len).to(kernels.device)
-        shape = AttentionSpec(config.heads, config.kv_heads, config.head_dim, pages, self._embedding.dtype)
+        self._warnings, device = warnings, kernels.device
+        load = Loader(weights, config.hidden_size, format, part=self._part, max_len=max_len, device=device)
+        load = replace(load, model_prefix=model_prefix(weights))
+        self._embeddings = [config.read_embedding(table, load).to(device, copy=True) for table in config.embeddings]
+        load = replace(load, dtype=self._embeddings[0].dtype)
+        self._dtype = kernels.activation_dtype(load.dtype)
+        self._experts = count_weights(config, kernels, load.dtype, format).experts
+        self._experts_read = torch.zeros((), dtype=torch.int32, device=device)
 
-        builder, x = Builder(weights, kernels, int8, config.norm_eps), self._embed([config.first_token])
-        self.layers: list[Layer] = []
-        for index, options in enumerate(config.layers):
-            attention = replace(shape, rotary=rotary if options.rotary else None, window=options.window)
-            if window and (options.window or max_len) > window.recent:
-                attention = replace(attention, window=window.size, sinks=window.sinks)
-            layer, x = _layer(config, builder, f"model.layers.{index}", x, attention)
-            self.layers.append(layer)
-        head = "model.embed_tokens" if config.tied_embeddings and "lm_head.weight" not in weights else "lm_head"
-        self._head = builder.linear(x, {head: config.vocab_size}, "model.norm")
-        self._final_norm = builder.rms_norm("model.norm", config.hidden_size)
-        self._move = kernels.mover([layer.attention for layer in self.layers])
-        step = StepSpec(
-            self._compute,
-            config.hidden_size,
-            self._dtype,
-            [CacheGroup("full", pages)],
-            max_len,
-            taps,
-            layers=[[Instruction(operation, (), "") for operation in layer] for layer in self.layers],
-        )
+        builder = OperationBuilder(kernels)
+        calibration = None if format is WeightFormat.DENSE else Calibration(self._embed([config.first_token]), groups)
+        self.layers = [
+            self._build_layer(instructions, index, builder, calibration)
+            for index, instructions in enumerate(config.read_layers(load))
+        ]
+        head = config.read_head(load)
+        self._head = kernels.linear(calibration.calibrated_head(head) if calibration else head)
+        self._final_norm = copy_norm(head.norm, device)
+        self.caches = [builder.caches[layout_name(index)] for index in range(len(groups))]
+        self._movers: list[Mover] = [
+            partial(_copy_states, layers) if group.kind == "recurrent" else kernels.mover(layers)
+            for group, layers in zip(groups, self.caches, strict=True)
+        ]
+        width = sum(table.width for table in config.embeddings)
+        step = StepSpec(self._compute, width, self._dtype, groups, max_len, taps, self._agree, self.layers)
         self._step = kernels.step(step)
 
     def abilities(self) -> Abilities:
-        return Abilities(self.pages, self.max_len, warnings=self._warnings)
+        pages = self.groups[0].size
+        return Abilities(pages, self.max_len, warnings=self._warnings, groups=self.groups, experts=self._experts)
 
     @torch.inference_mode()
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
     ) -> Output:
-        """Compute a row for each token, laid out as `spans` says, and store its KV."""
+        """Compute a row for each token, laid out as `spans` says, and cache it."""
         last = len(self.layers)
+        if self._experts:
+            self._experts_read.zero_()
         states = self._step(self._embed(tokens), spans, taps)
-        self.progress += 1  # a graph counts none, nor does a native pass
+        self.progress += 1  # a graph counts no layers, nor does a native pass
         logits = self._logits(states[last][self._indices(logit_rows)])
-        return Output(logits, {i: self._final_norm(states[i]) if i == last else states[i] for i in set(taps)})
+        if cap := self.config.logit_cap:
+            logits = torch.tanh(logits / cap) * cap
+        tapped = {i: rms_norm(states[i], self._final_norm) if i == last else states[i] for i in set(taps)}
+        return Output(logits, tapped, self._experts_read.clone() if self._experts else None)
 
     def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         if sources:
-            self._move(self._indices(sources), self._indices(destinations))
+            self._movers[group](self._indices(sources), self._indices(destinations))
+
+    def _build_layer(
+        self, instructions: Instructions, layer: int, builder: OperationBuilder, calibration: Calibration | None
+    ) -> list[Instruction[Operation]]:
+        built = []
+        for described in self._across_ranks(instructions):
+            instruction = assign_group(described, self.groups)
+            if isinstance(spec := instruction.operation, ExpertsSpec):
+                instruction = instruction._replace(operation=replace(spec, counter=self._experts_read))
+            built.append(builder.build(calibration.calibrated(instruction) if calibration else instruction, layer))
+            if calibration:
+                calibration.advance(built[-1])
+        return built
 
     def _compute(self, x: Tensor, layouts: Sequence[Layout], taps: Collection[int]) -> dict[int, Tensor]:
-        states = {}
-        for index, layer in enumerate(self.layers):
-            if index in taps:
-                states[index] = x
-            x = layer(x, x, cast(RowLayout, layouts[0]))
+        values = first_values(x, layouts)
+        states = {0: x[:, : self.config.hidden_size]} if 0 in taps else {}
+        for done, layer in enumerate(self.layers, 1):
+            run(layer, values)
             self.progress += 1
-        return states | {len(self.layers): x}
+            if done in taps or done == len(self.layers):
+                states[done] = values[HIDDEN]
+        return states
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return upload(values, self.kernels.device)
+
+    # Tensor parallelism overrides the rest.
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._embedding[self._indices(tokens)].to(self._dtype)
+        indices, parts = self._indices(tokens), []
+        for table, embedding in zip(self._embeddings, self.config.embeddings, strict=True):
+            rows = table[indices].to(self._dtype)
+            parts.append(rows if embedding.scale == 1 else rows * embedding.scale)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def _logits(self, x: Tensor) -> Tensor:
         return self._head(x)
 
-    def _indices(self, values: Sequence[int]) -> Tensor:
-        return upload(values, self.kernels.device)
+    def _across_ranks(self, instructions: Instructions) -> Iterable[Instruction[object]]:
+        return instructions
+
+    def _agree(self, holds: bool) -> bool:
+        return holds
+
+
+def _copy_states(layers: Sequence[DeltaNet], sources: Tensor, destinations: Tensor) -> None:
+    for layer in layers:
+        for pool in layer.pools:
+            pool[destinations] = pool[sources]

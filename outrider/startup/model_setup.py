@@ -16,12 +16,12 @@ from outrider.api.served_model import ServedModel
 from outrider.config import EngineConfig, Role
 from outrider.errors import InvalidRequestError, StartupError
 from outrider.kernels.steps import StepLimits
+from outrider.kernels.weights import WeightFormat
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.heads import Head
 from outrider.models.loading.checkpoint import Checkpoint
 from outrider.models.loading.hub import Source, explained
 from outrider.models.loading.settings import ignored_generation_settings
-from outrider.models.parallel.sharding import shard_config
 from outrider.startup.draft_method import DraftMethod, DraftWeights
 from outrider.text.vocabulary import Vocabulary
 from outrider.version import __version__
@@ -93,8 +93,11 @@ class ModelSetup:
             window=config.window,
             max_len=max_len,
             flags=config,
-            int8=quantization == "int8",
-            int8_on_cpu=role == "draft" and not config.draft_quantization and _is_smaller(own, self.target),
+            format=WeightFormat(quantization),
+            cpu_format=WeightFormat.INT8
+            if role == "draft" and not config.draft_quantization and _is_smaller(own, self.target)
+            else None,
+            max_nodes=1 + config.most_tree_rows,
             threads=config.threads,
             drafters=self.drafters if role == "draft" else (),
             ranks=config.tensor_parallel_size if role == "target" else 1,
@@ -153,7 +156,9 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: DraftWeight
     if config.draft_ahead and not (isinstance(draft, Checkpoint) and isinstance(draft.config, ModelConfig)):
         raise StartupError("--draft-ahead needs a native draft model as --draft")
     if isinstance(target.config, ModelConfig):
-        shard_config(target.config, config.tensor_parallel_size)
+        target.config.cache_groups(
+            ranks=config.tensor_parallel_size
+        )  # which raises if the ranks do not divide its heads
     for model, flag in ((target, "quantization"), (draft, "draft_quantization")):
         native_only = {
             f"--{flag.replace('_', '-')} int8": getattr(config, flag) == "int8",
@@ -166,7 +171,9 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: DraftWeight
         }
         for feature, is_set in native_only.items():
             if is_set and isinstance(model, Checkpoint) and isinstance(model.config, GenericConfig):
-                raise StartupError(f"{feature} needs a native model, and {model.name} runs on transformers")
+                raise StartupError(
+                    f"{feature} needs a native model, and {model.name} runs on transformers: {model.config.reason}"
+                )
 
 
 def _chat_template(file_or_text: str) -> str:

@@ -14,16 +14,17 @@ from outrider.kernels.steps import StepLimits
 from outrider.kernels.weights import WeightFormat
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.heads import Head, HeadConfig
+from outrider.models.heads.builder import HeadBuilder
 from outrider.models.heads.files import HeadTensors
 from outrider.models.interface import Model
-from outrider.models.layers import Builder
 from outrider.models.loading.hub import Source
 from outrider.models.loading.inventory import check_tensors, tensor_warnings
 from outrider.models.loading.weights import Weights
 from outrider.models.parallel.ranks import Ranks
-from outrider.models.parallel.sharding import Shard, shard_config
-from outrider.models.transformer import EMBEDDING, Transformer
-from outrider.pages import Window
+from outrider.models.parallel.sharding import Shard
+from outrider.models.transformer import Transformer
+from outrider.models.weight_counts import count_weights
+from outrider.pages import PAGE_SIZE, Window
 from outrider.text.vocabulary import Vocabulary
 from outrider.workers.draft import DraftWorker
 from outrider.workers.drafters.interface import Drafter, DrafterContext
@@ -48,8 +49,9 @@ class WorkerConfig:
     max_len: int
     flags: EngineConfig
     window: Window | None = None
-    int8: bool = False
-    int8_on_cpu: bool = False  # whatever `int8` says
+    format: WeightFormat = WeightFormat.DENSE
+    cpu_format: WeightFormat | None = None  # on a CPU, in place of `format`
+    max_nodes: int = 1  # of a tree, counting its root
     threads: int | None = None
     drafters: tuple[type[Drafter], ...] = ()  # of a draft worker, in order
     ranks: int = 1
@@ -65,26 +67,26 @@ class WorkerConfig:
     @property
     def kv_bytes_per_token(self) -> int:
         """On each rank, as are the weights."""
-        if isinstance(self.source, LanguageModel) and isinstance(self.source.config, ModelConfig):
-            return shard_config(self.source.config, self.ranks).kv_bytes_per_token
-        return self.source.config.kv_bytes_per_token if isinstance(self.source, LanguageModel | Head) else 0
+        if self.source is None:
+            return 0
+        if isinstance(self.source.config, ModelConfig):
+            groups = self.source.config.cache_groups(self.window, self.ranks)
+            return sum(group.unit_bytes for group in groups if group.kind != "recurrent") // PAGE_SIZE
+        return self.source.config.kv_bytes_per_token
 
     def weight_bytes(self, kernels: Kernels) -> int:
         match self.source:
             case LanguageModel(folder, ModelConfig() as config):
-                matrices, dtype = shard_config(config, self.ranks).matrix_weights, Weights(folder).dtype(EMBEDDING)
+                return count_weights(config, kernels, Weights(folder).main_dtype, self.format, self.ranks).total_bytes
             case LanguageModel(folder):
                 weights = Weights(folder)
                 return weights.count * kernels.activation_dtype(weights.main_dtype).itemsize
             case Head() as head:
                 matrices, dtype = sum(map(math.prod, head.config.shapes().values())), head.tensors().dtype
+                embedding = head.config.vocab_size * head.config.hidden_size * dtype.itemsize
+                return int(matrices * kernels.bytes_per_weight(dtype, self.format) + embedding)
             case _:
                 return 0
-        embedding = self.source.config.vocab_size * self.source.config.hidden_size * dtype.itemsize // self.ranks
-        return (
-            int(matrices * kernels.bytes_per_weight(dtype, WeightFormat.INT8 if self.int8 else WeightFormat.DENSE))
-            + embedding
-        )
 
 
 def build_worker(
@@ -98,8 +100,8 @@ def build_worker(
         model = load_model(config, kernels, pages, on_progress, ranks)
         return TargetWorker(Leader(model, ranks) if ranks else model, config.vocabulary)
 
-    def builder(tensors: HeadTensors, norm_eps: float) -> Builder:
-        return Builder(tensors, kernels, config.int8, norm_eps)
+    def builder(tensors: HeadTensors) -> HeadBuilder:
+        return HeadBuilder(tensors, kernels, config.format)
 
     context = DrafterContext(
         flags=config.flags,
@@ -137,8 +139,12 @@ def load_model(
             trusted=config.source.trusted,
             warnings=warnings,
         )
-    options: dict[str, Any] = {name: getattr(config, name) for name in ("max_len", "int8", "window", "taps")}
-    options |= {"pages": pages, "warnings": warnings}
+    options: dict[str, Any] = {name: getattr(config, name) for name in ("max_len", "format", "taps")}
+    groups = shape.cache_groups(config.window, config.ranks, config.max_nodes)
+    options |= {
+        "groups": [group._replace(size=4 if group.kind == "recurrent" else pages) for group in groups],
+        "warnings": warnings,
+    }
     model = (
         Shard(shape, weights, kernels, ranks, **options) if ranks else Transformer(shape, weights, kernels, **options)
     )

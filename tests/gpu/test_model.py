@@ -19,6 +19,7 @@ from outrider.kernels.interface import StepSpec
 from outrider.kernels.layout import Span
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket, StaticStep, StepLimits
+from outrider.kernels.weights import WeightFormat
 from outrider.pages import CacheGroup
 from tests.support.gpu import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
 from tests.support.gpu_model import LIMITS, TOKENS, load
@@ -70,8 +71,8 @@ def test_static_steps_give_the_eager_results_at_every_draft_length(small):
         used.add(bucket)
         ours, theirs = (m.forward(TOKENS[index:][:rows], spans, range(rows), [1]) for m in (static, eager))
         torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
-    for ours, theirs in zip(static.layers, eager.layers, strict=True):  # padding has written nowhere
-        torch.testing.assert_close(ours.attention.keys[:2], theirs.attention.keys[:2], atol=2e-3, rtol=0)
+    for ours, theirs in zip(static.caches[0], eager.caches[0], strict=True):  # padding has written nowhere
+        torch.testing.assert_close(ours.keys[:2], theirs.keys[:2], atol=2e-3, rtol=0)
     assert len(used) > 6
 
 
@@ -158,7 +159,7 @@ def test_the_check_of_graphs_notices_one_that_ignores_its_buffers(small, monkeyp
 @needs_gpu
 def test_triton_and_graphs_are_chosen_on_cuda_and_a_step_never_waits(small):
     kernels = select_kernels(DEVICE, 1, VOCAB, graphs=LIMITS)
-    model = load(small, kernels, int8=True)
+    model = load(small, kernels, format=WeightFormat.INT8)
     assert (kernels.name, kernels.warnings) == ("triton+graphs", [])
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -28,7 +28,7 @@ from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
 from outrider.workers.runtime.service import WorkerServer
-from tests.support.tiny import EOS, VOCAB
+from tests.support.tiny import EOS, VOCAB, cache_groups, weight_format
 
 open_checkpoint = functools.cache(Checkpoint.open)
 
@@ -41,9 +41,9 @@ def load(name, kernels=None, pages=64, int8=False):
         config,
         Weights(checkpoint.folder),
         kernels or CpuKernels(2),
-        pages=pages,
+        groups=cache_groups(config, pages),
         max_len=config.max_positions,
-        int8=int8,
+        format=weight_format(int8),
     )
 
 

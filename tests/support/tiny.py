@@ -35,6 +35,20 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
+def cache_groups(config, pages, ranks=1, window=None):
+    """Every group with as many pages, or states."""
+    return [group._replace(size=pages) for group in config.cache_groups(window, ranks, max_nodes=48)]
+
+
+def _mean_of(name, model_type):
+    if model_type.startswith("qwen3_5") and name.endswith("A_log"):
+        return -3  # so that the recurrent state remembers for tens of tokens
+    if model_type.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+        return 0.5  # its scores are not scaled down
+    stores_offset = model_type.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+    return 1 if ("norm" in name and not stores_offset) or name.endswith(("scale", "scalar")) else 0
+
+
 def save_model(folder, model_type="llama", *, dtype=torch.float32, noise=0.0, shard="1GB", branch_scale=1, **options):
     """The same arguments give the same model. With `noise`, it agrees with that one only part of the time.
 
@@ -54,10 +68,11 @@ def save_model(folder, model_type="llama", *, dtype=torch.float32, noise=0.0, sh
         "eos_token_id": EOS,
     }
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | options))
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     with torch.no_grad():
-        for index, (name, weight) in enumerate(model.named_parameters()):
+        for index, (name, weight) in enumerate([*model.named_parameters(), *scalars]):
             seeded = torch.Generator().manual_seed(index)
-            weight.normal_(1 if "norm" in name else 0, 0.15, generator=seeded)
+            weight.normal_(_mean_of(name, model_type), 0.15, generator=seeded)
             weight *= branch_scale if "o_proj" in name or "down_proj" in name else 1
             weight += noise * torch.randn(weight.shape, generator=seeded)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

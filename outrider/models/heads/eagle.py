@@ -1,25 +1,32 @@
 """EAGLE-3: one decoder layer over the target's features, in SafeAILab's, SpecForge's and speculators' layouts."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from outrider.errors import StartupError
 from outrider.kernels.interface import StepSpec
-from outrider.kernels.layout import Layout, RowLayout, Span
-from outrider.kernels.operations import AttentionSpec
+from outrider.kernels.layout import Layout, Span
+from outrider.kernels.program import HIDDEN, first_values, run
 from outrider.kernels.transfer import upload
+from outrider.models.blocks.attention import SelfAttention
+from outrider.models.blocks.base import Instructions
+from outrider.models.blocks.loader import Loader, RmsNorm
+from outrider.models.blocks.mlp import Mlp
+from outrider.models.building import OperationBuilder
+from outrider.models.cache_groups import assign_group
+from outrider.models.heads.builder import HeadBuilder
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
-from outrider.models.layers import Builder, Layer
 from outrider.models.loading.hub import Source
-from outrider.models.rotary import ROPE_TYPES, rotary_table
-from outrider.pages import CacheGroup
+from outrider.models.rotary import ROPE_TYPES, Rotary, rotary_table
+from outrider.pages import CacheGroup, Window
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
+_RESIDUAL = "residual"
 _INERT = (
     *("bias", "attention_bias", "mlp_bias"),  # a projection has a bias if there is a tensor for it
     *("tie_word_embeddings", "max_position_embeddings", "max_window_layers", "target_model_type"),
@@ -216,7 +223,13 @@ def _rope(options: Options) -> dict[str, Any]:
 
 class EagleHead:
     def __init__(
-        self, config: EagleConfig, tensors: HeadTensors, target: Target, build: Builder, pages: int, max_entries: int
+        self,
+        config: EagleConfig,
+        tensors: HeadTensors,
+        target: Target,
+        build: HeadBuilder,
+        pages: int,
+        max_entries: int,
     ) -> None:
         self.config, self.pages, self.max_entries = config, pages, max_entries
         self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
@@ -227,30 +240,26 @@ class EagleHead:
         ids = config.target_ids(tensors)
         self.columns = torch.full((config.vocab_size,), -1).index_copy(0, ids, torch.arange(len(ids))).to(self._device)
 
-        self._feature_norms = [build.rms_norm("input_norm", features)] if config.norm_before_fc else []
+        def norm(name: str, width: int) -> Callable[[Tensor], Tensor]:
+            return build.rms_norm(RmsNorm(name, config.norm_eps), width)
+
+        self._feature_norms = [norm("input_norm", features)] if config.norm_before_fc else []
         self._layer_norms = [
-            build.rms_norm(f"fc_norm.{i}", config.target_size) for i in range(len(config.layers)) if config.fc_norm
+            norm(f"fc_norm.{i}", config.target_size) for i in range(len(config.layers)) if config.fc_norm
         ]
-        self._fc = build.linear(features, {"fc": hidden})
-        self._token_norm = build.rms_norm("midlayer.input_layernorm", hidden)
-        self._hidden_norm = build.rms_norm("midlayer.hidden_norm", hidden)
-        rotary = rotary_table(config.rope, config.head_dim, max_entries).to(self._device)
-        attention = AttentionSpec(
-            config.heads, config.kv_heads, config.head_dim, pages, tensors.dtype, rotary, config.window
-        )
-        attention = build.with_qk_norm(attention, _ATTENTION) if config.qk_norm else attention
-        self._layer = Layer(
-            build.qkv(2 * hidden, _ATTENTION, attention),
-            build.kernels.attention(attention),
-            build.linear(config.heads * config.head_dim, {f"{_ATTENTION}.o_proj": hidden}),
-            build.gate_up(hidden, "midlayer", config.intermediate_size),
-            build.linear(config.intermediate_size, {f"{_MLP}.down_proj": hidden}),
-        )
-        self._last_norm = build.rms_norm("norm", hidden)
-        self._head = build.linear(hidden, {"lm_head": config.draft_vocab_size}, None if config.norm_output else "norm")
-        self._step = build.kernels.step(
-            StepSpec(self._compute, 2 * hidden, self._dtype, [CacheGroup("full", pages)], max_entries)
-        )
+        self._fc = build.linear("fc", hidden, features)
+        self._token_norm = norm("midlayer.input_layernorm", hidden)
+        self._hidden_norm = norm("midlayer.hidden_norm", hidden)
+        load = Loader(tensors, hidden, build.format, tensors.dtype, max_len=max_entries, device=self._device)
+        groups = [
+            CacheGroup("windowed", pages, Window(config.window, 0)) if config.window else CacheGroup("full", pages)
+        ]
+        builder = OperationBuilder(build.kernels)
+        self._layer = [builder.build(assign_group(each, groups), 0) for each in _layer(config, load.within("midlayer"))]
+        self._last_norm = norm("norm", hidden)
+        head_norm = None if config.norm_output else RmsNorm("norm", config.norm_eps)
+        self._head = build.linear("lm_head", config.draft_vocab_size, hidden, head_norm)
+        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self._dtype, groups, max_entries))
 
     def fuse(self, features: Tensor) -> Tensor:
         """[rows, layers * the target's hidden size] to [rows, hidden]."""
@@ -277,5 +286,24 @@ class EagleHead:
         embedded, features = x.chunk(2, 1)
         normed = self._hidden_norm(features)
         residual = normed if self.config.norm_before_residual else features.contiguous()
-        output = self._layer(torch.cat([self._token_norm(embedded), normed], 1), residual, cast(RowLayout, layouts[0]))
-        return {0: self._last_norm(output) if self.config.norm_output else output}
+        values = first_values(x, layouts)
+        values |= {HIDDEN: torch.cat([self._token_norm(embedded), normed], 1), _RESIDUAL: residual}
+        run(self._layer, values)
+        return {0: self._last_norm(values[HIDDEN]) if self.config.norm_output else values[HIDDEN]}
+
+
+def _layer(config: EagleConfig, load: Loader) -> Instructions:
+    """A Llama layer whose attention reads the token and the features side by side, each already normed."""
+    attention = SelfAttention(
+        norm=None,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        rotary=Rotary(config.rope, config.head_dim),
+        window=config.window,
+        q_norm=RmsNorm("self_attn.q_norm", config.norm_eps) if config.qk_norm else None,
+        k_norm=RmsNorm("self_attn.k_norm", config.norm_eps) if config.qk_norm else None,
+        input_size=2 * config.hidden_size,
+    )
+    mlp = Mlp(norm=RmsNorm("post_attention_layernorm", config.norm_eps), width=config.intermediate_size)
+    return [*attention.instructions(load, HIDDEN, _RESIDUAL), *mlp.instructions(load, HIDDEN, HIDDEN)]

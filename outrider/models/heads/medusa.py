@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.kernels.operations import Linear, LinearSpec
-from outrider.kernels.weights import Weight, WeightFormat
+from outrider.kernels.weights import Weight
+from outrider.models.heads.builder import HeadBuilder
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
-from outrider.models.layers import Builder
 from outrider.models.loading.hub import Source
 
 
@@ -68,8 +68,8 @@ class MedusaConfig:
 class ResidualStack:
     """Residual SiLU blocks `{at}.{i}.linear`, and then `output`."""
 
-    def __init__(self, build: Builder, at: str, blocks: int, width: int, output: Linear) -> None:
-        self._blocks = [build.linear(width, {f"{at}.{block}.linear": width}) for block in range(blocks)]
+    def __init__(self, build: HeadBuilder, at: str, blocks: int, width: int, output: Linear) -> None:
+        self._blocks = [build.linear(f"{at}.{block}.linear", width, width) for block in range(blocks)]
         self._output = output
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -79,24 +79,17 @@ class ResidualStack:
 
 
 class MedusaHeads:
-    def __init__(self, config: MedusaConfig, tensors: HeadTensors, target: Target, build: Builder) -> None:
+    def __init__(self, config: MedusaConfig, tensors: HeadTensors, target: Target, build: HeadBuilder) -> None:
         self.config = config
         self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
         outputs: Sequence[Linear]
         if config.shares_output:
             outputs = [
-                build.kernels.linear(
-                    LinearSpec(
-                        Weight(
-                            target.output_matrix().to(tensors.dtype),
-                            WeightFormat.INT8 if build.int8 else WeightFormat.DENSE,
-                        )
-                    )
-                )
+                build.kernels.linear(LinearSpec(Weight(target.output_matrix().to(tensors.dtype), build.format)))
             ] * config.heads
         else:
             names = [f"{head}.{config.blocks}" for head in range(config.heads)]
-            outputs = [build.linear(config.hidden_size, {name: config.vocab_size}) for name in names]
+            outputs = [build.linear(name, config.vocab_size, config.hidden_size) for name in names]
         self._heads = [
             ResidualStack(build, str(head), config.blocks, config.hidden_size, output)
             for head, output in enumerate(outputs)

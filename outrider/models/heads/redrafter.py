@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from outrider.models.heads.builder import HeadBuilder
 from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
 from outrider.models.heads.medusa import ResidualStack
-from outrider.models.layers import Builder
 from outrider.models.loading.hub import Source
 
 
@@ -64,14 +64,14 @@ class RedrafterConfig:
 
 
 class RedrafterHead:
-    def __init__(self, config: RedrafterConfig, tensors: HeadTensors, target: Target, build: Builder) -> None:
+    def __init__(self, config: RedrafterConfig, tensors: HeadTensors, target: Target, build: HeadBuilder) -> None:
         self.config = config
         hidden, width, device = config.hidden_size, config.exit_dim, build.kernels.device
         self.first_state = torch.zeros(hidden, dtype=build.kernels.activation_dtype(tensors.dtype), device=device)
         self._embedding = target.embedding().to(device, copy=True)
-        self._rnn = [build.linear(hidden, {name: hidden}) for name in ("rnn_w", "rnn_u") if config.rnn]
-        self._project = build.linear(2 * hidden, {"input_proj": width}) if width != 2 * hidden else None
-        output = build.linear(width, {f"lm_head.{config.blocks}": config.vocab_size})
+        self._rnn = [build.linear(name, hidden, hidden) for name in ("rnn_w", "rnn_u") if config.rnn]
+        self._project = build.linear("input_proj", width, 2 * hidden) if width != 2 * hidden else None
+        output = build.linear(f"lm_head.{config.blocks}", config.vocab_size, width)
         self._stack = ResidualStack(build, "lm_head", config.blocks, width, output)
 
     def advance(self, states: Tensor, tokens: Sequence[int]) -> Tensor:

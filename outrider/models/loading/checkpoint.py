@@ -14,7 +14,9 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from outrider.errors import StartupError
-from outrider.models.config import GenericConfig, ModelConfig, is_native
+from outrider.models.architectures import native_config
+from outrider.models.architectures.options import NotNativeError
+from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.loading.hub import Source, explained
 from outrider.models.loading.inventory import check_names, check_tensors
 from outrider.models.loading.settings import check_options, check_quantization, unknown_options
@@ -121,13 +123,17 @@ def _read_config(source: Source, described: Mapping[str, Any]) -> tuple[Any, Mod
     if config.is_encoder_decoder or is_encoder:
         raise StartupError(unsupported)
     if runs_own_code:
-        return config, GenericConfig.from_transformers(config)
+        return config, GenericConfig.from_transformers(config, "it has code of its own")
     check_options(described, config)
     if has_code:
         log.warning("%s runs as a plain %s model; its own code needs --trust-remote-code", source.name, model_type)
     if unknown := ", ".join(unknown_options(described, config)):
         log.warning("the config.json of %s sets options that a %s model lacks: %s", source.name, model_type, unknown)
-    return config, (ModelConfig if is_native(config) else GenericConfig).from_transformers(config)
+    try:
+        return config, native_config(config)
+    except NotNativeError as reason:
+        log.warning("%s runs on transformers, one request at a time: %s", source.name, reason)
+        return config, GenericConfig.from_transformers(config, str(reason))
 
 
 def _check_weight_files(source: Source) -> None:

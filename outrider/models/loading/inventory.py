@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from outrider.errors import StartupError
-from outrider.models.config import GenericConfig, ModelConfig
+from outrider.models.config import GenericConfig, ModelConfig, model_prefix
 from outrider.models.loading.weights import Weights
+from outrider.models.outline import OutlineLoader
 
 _LORA = re.compile(r"\.lora_(embedding_)?[ab](\.|$)", re.IGNORECASE)
 _QUANTIZATION = re.compile(
@@ -49,12 +50,14 @@ def check_tensors(weights: Weights, config: ModelConfig | GenericConfig) -> None
                 weights.dtype(name)
         _check_experts(names)
         return
-    shapes = _native_shapes(config)
-    if config.tied_embeddings and "lm_head.weight" not in weights:
-        del shapes["lm_head.weight"]
-    for name, shape in shapes.items():
+    load = OutlineLoader.of(config.hidden_size, names=weights.names, model_prefix=model_prefix(weights))
+    for embedding in config.embeddings:
+        config.read_embedding(embedding, load)
+    list(config.read_layers(load))
+    config.read_head(load)
+    for name, shape in load.tensors.shapes.items():
         weights.check(name, *shape)
-    check_unused(weights.names - shapes.keys(), weights, config)
+    check_unused(weights.names - load.tensors.shapes.keys() - load.skipped, weights, config)
 
 
 def check_unused(names: Iterable[str], weights: Weights, config: ModelConfig | GenericConfig) -> None:
@@ -100,28 +103,3 @@ def _check_experts(names: Collection[str]) -> None:
         for expert in range(counts[layer]):
             if f"{layer}.{expert}.{tensor}" not in present:
                 raise StartupError(f"the checkpoint has no tensor {layer}.{expert}.{tensor}, as other experts have")
-
-
-def _native_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    matrices = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    layer: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in matrices.items()}
-    layer |= {f"{name}.bias": shape[:1] for name, shape in matrices.items() if name.split(".")[1] in config.biases}
-    layer |= {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    if config.qk_norm:
-        layer |= {"self_attn.q_norm.weight": (config.head_dim,), "self_attn.k_norm.weight": (config.head_dim,)}
-    return {
-        "model.embed_tokens.weight": (config.vocab_size, hidden),
-        **{f"model.layers.{i}.{name}": shape for i in range(config.layer_count) for name, shape in layer.items()},
-        "model.norm.weight": (hidden,),
-        "lm_head.weight": (config.vocab_size, hidden),
-    }

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from outrider.errors import StartupError
-from outrider.models.config import ARCHITECTURES
 from outrider.models.loading.weights import INDEX_FILE, SINGLE_FILE
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -62,11 +61,6 @@ def check_options(described: Mapping[str, Any], whole: Any) -> None:
             "its config.json has both rope_scaling and rope_parameters, and transformers would drop the latter's "
             "rope_theta: put all the settings in rope_parameters"
         )
-    if config.model_type in ARCHITECTURES:
-        if rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "proportional":
-            raise StartupError(f"partial_rotary_factor is not implemented for a {config.model_type} model")
-        if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-            raise StartupError(f"the layer type {min(kinds)} is not implemented for a {config.model_type} model")
 
 
 def unknown_options(described: Mapping[str, Any], whole: Any) -> list[str]:
@@ -78,8 +72,7 @@ def unknown_options(described: Mapping[str, Any], whole: Any) -> list[str]:
     known |= {field.name for field in dataclasses.fields(config)}
     with contextlib.suppress(ValueError, TypeError):  # a few classes have no defaults
         known |= vars(type(config)()).keys()  # some are derived from the others
-    if config.model_type not in ARCHITECTURES:  # other classes translate older keys, and then do not keep them
-        known |= stated.keys() - vars(config).keys() - _NEUTRAL_GENERATION.keys()
+    known |= stated.keys() - vars(config).keys() - _NEUTRAL_GENERATION.keys()  # older keys, translated and not kept
     known |= {name.removeprefix("_") for name in vars(config) if name.startswith("_")}  # read, and kept privately
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         known.add("sliding_window")

@@ -1,102 +1,35 @@
-"""Tensor parallelism, applied from outside: each rank builds a narrower model from its own slices of the weights.
+"""Tensor parallelism: each rank builds a narrower model from its own slices of the weights.
 
-Heads, the MLP's width and the vocabulary are split. The two matrices of a layer that add to the residual stream then
-give partial sums, which the ranks add up.
+Blocks split their heads and their inner widths, and the embedding and the output head split the vocabulary. A matrix
+that is split by its inputs gives partial sums. The ranks add those up at once, whatever the model does with them next.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from outrider.errors import StartupError
-from outrider.kernels.interface import Step, StepSpec
-from outrider.kernels.operations import Linear
+from outrider.kernels.interface import Kernels
+from outrider.kernels.operations import ExpertsSpec, LinearSpec
+from outrider.kernels.program import Instruction
+from outrider.kernels.weights import Split
+from outrider.models.blocks.base import Instructions
+from outrider.models.blocks.loader import Tensors
 from outrider.models.config import ModelConfig
 from outrider.models.interface import Abilities
-from outrider.models.loading.weights import Weights
 from outrider.models.parallel.ranks import Ranks
+from outrider.models.parallel.slicing import RankSlice
 from outrider.models.transformer import Transformer
-
-_BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head")
-_BY_INPUTS = ("o_proj", "down_proj")
-
-
-def shard_config(config: ModelConfig, size: int) -> ModelConfig:
-    """Where there are fewer KV heads than ranks, several ranks hold the same one."""
-    counts = {"attention heads": config.heads, "KV heads": config.kv_heads}
-    for name, count in counts.items():
-        if count % size and (name != "KV heads" or size % count):
-            raise StartupError(f"--tensor-parallel-size {size} does not divide the model's {count} {name}")
-    return replace(
-        config,
-        heads=config.heads // size,
-        kv_heads=max(1, config.kv_heads // size),
-        intermediate_size=-(-config.intermediate_size // size),
-        vocab_size=-(-config.vocab_size // size),
-    )
-
-
-class _ShardWeights:
-    """Reads only this rank's slice of a tensor, padded with zeros where a width does not divide."""
-
-    def __init__(self, weights: Weights, config: ModelConfig, ranks: Ranks) -> None:
-        self._weights, self._rank = weights, ranks.rank
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        inner, vocab = config.intermediate_size, config.vocab_size
-        widths = (queries, keys, keys, inner, inner, vocab, vocab, queries, inner)
-        self._widths = dict(zip(_BY_OUTPUTS + _BY_INPUTS, widths, strict=True))
-        self._copies = max(1, ranks.size // config.kv_heads)
-
-    def __contains__(self, name: str) -> bool:
-        is_summed_bias = name.endswith(tuple(f"{matrix}.bias" for matrix in _BY_INPUTS))
-        return name in self._weights and not (is_summed_bias and self._rank)
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        matrix = name.split(".")[-2]
-        axis = int(matrix in _BY_INPUTS)
-        if matrix not in self._widths or axis == len(shape):
-            return self._weights.read(name, *shape)
-        width, whole = shape[axis], list(shape)
-        whole[axis] = self._widths[matrix]
-        start = min(width * (self._rank // self._copies if matrix in ("k_proj", "v_proj") else self._rank), whole[axis])
-        part = self._weights.read(
-            name, *whole, part=(*[slice(None)] * axis, slice(start, min(start + width, whole[axis])))
-        )
-        return functional.pad(part, [0, 0] * (len(shape) - 1 - axis) + [0, width - part.shape[axis]])
-
-
-class _ShardKernels:
-    def __init__(self, kernels: Any, ranks: Ranks) -> None:
-        self._kernels, self._ranks = kernels, ranks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernels, name)
-
-    def linear(self, spec: Any) -> Linear:
-        local, ranks = self._kernels.linear(spec), self._ranks
-
-        def linear(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out: Tensor = local(x, None if ranks.rank else residual)
-            return out if residual is None else ranks.sum(out)
-
-        return linear
-
-    def step(self, spec: StepSpec) -> Step:
-        step: Step = self._kernels.step(replace(spec, agree=self._ranks.agree))
-        return step
 
 
 class Shard(Transformer):
     """All ranks must make the same calls in the same order, from construction on."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Any, ranks: Ranks, **options: Any) -> None:
-        self._ranks = ranks
-        sliced, summing = _ShardWeights(weights, config, ranks), _ShardKernels(kernels, ranks)
-        super().__init__(shard_config(config, ranks.size), sliced, summing, **options)
+    def __init__(self, config: ModelConfig, weights: Tensors, kernels: Kernels, ranks: Ranks, **options: Any) -> None:
+        self._ranks, self._part = ranks, RankSlice(ranks.rank, ranks.size)
+        super().__init__(config, weights, kernels, **options)
         self._reports = ranks.exchange([kernels.name, *kernels.warnings])
 
     def abilities(self) -> Abilities:
@@ -107,10 +40,31 @@ class Shard(Transformer):
         return own._replace(runs_on=runs_on, warnings=[*own.warnings, *warnings], rank_pids=self._ranks.pids)
 
     def _embed(self, tokens: Sequence[int]) -> Tensor:
-        width = self.config.vocab_size
+        width = len(self._embeddings[0])
         is_ours = self._indices([token // width == self._ranks.rank for token in tokens])
         return self._ranks.sum(super()._embed([token % width for token in tokens]) * is_ours[:, None])
 
     def _logits(self, x: Tensor) -> Tensor:
         part = super()._logits(x)
         return torch.cat(self._ranks.gather(part), dim=1) if len(x) else part.repeat(1, self._ranks.size)
+
+    def _across_ranks(self, instructions: Instructions) -> Iterator[Instruction[object]]:
+        for instruction in instructions:
+            if addend := _without_bias_and_residual(instruction):
+                yield instruction if self._ranks.rank == 0 else addend
+                yield Instruction(self._ranks.sum, (instruction.output,), instruction.output)
+            else:
+                yield instruction
+
+    def _agree(self, holds: bool) -> bool:
+        return self._ranks.agree(holds)
+
+
+def _without_bias_and_residual(instruction: Instruction[object]) -> Instruction[object] | None:
+    """If it gives a partial sum: what every rank but the first runs, since those two must be added only once."""
+    spec, inputs, output = instruction
+    if isinstance(spec, LinearSpec) and spec.weight.split is Split.INPUTS:
+        return Instruction(replace(spec, bias=None), inputs[:1], output)
+    if isinstance(spec, ExpertsSpec) and spec.down[0].weight.split is Split.INPUTS:
+        return Instruction(replace(spec, down=[replace(down, bias=None) for down in spec.down]), inputs[:3], output)
+    return None

@@ -55,7 +55,7 @@ class EagleDrafter(HeadDrafter):
         if window := context.flags.window:
             max_entries = min(max_entries, window.size)
         tensors = head.tensors()
-        builder = context.builder(tensors, head.config.norm_eps)
+        builder = context.builder(tensors)
         return cls(EagleHead(head.config, tensors, head.target, builder, context.pages, max_entries), context.pipeline)
 
     def describe(self, reply: ResetReply) -> None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from outrider.config import EngineConfig
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.models.heads import Head, HeadConfig
+from outrider.models.heads.builder import HeadBuilder
 from outrider.models.heads.files import HeadTensors
 from outrider.models.interface import Model
-from outrider.models.layers import Builder
 from outrider.wire import bands
 from outrider.wire.worker_pb2 import Proposal, ProposeTask, ResetReply, Tree
 from outrider.workers.sequences import CachedSequence
@@ -114,7 +114,7 @@ class DrafterContext:
     pages: int  # of KV cache
     max_len: int  # of a sequence
     head: Head[HeadConfig] | None  # if `--draft` names one
-    builder: Callable[[HeadTensors, float], Builder]  # makes a head's layers, from its tensors and its norms' epsilon
+    builder: Callable[[HeadTensors], HeadBuilder]  # makes a head's layers from its tensors
     load_model: Callable[[], Model]  # if `--draft` names one
 
 

@@ -38,7 +38,7 @@ class MedusaDrafter(LastStateDrafter):
     @classmethod
     def load(cls, head: Head[MedusaConfig], context: DrafterContext) -> "MedusaDrafter":
         tensors = head.tensors()
-        heads = MedusaHeads(head.config, tensors, head.target, context.builder(tensors, 0))
+        heads = MedusaHeads(head.config, tensors, head.target, context.builder(tensors))
         return cls(heads, context.pipeline, context.flags.choices)
 
     def choose(self, draft: Draft, best: Mapping[Node, float], computed: Sequence[Node], count: int) -> list[Node]:

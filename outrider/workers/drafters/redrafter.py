@@ -27,7 +27,7 @@ class RedrafterDrafter(LastStateDrafter):
     @classmethod
     def load(cls, head: Head[RedrafterConfig], context: DrafterContext) -> "RedrafterDrafter":
         tensors = head.tensors()
-        return cls(RedrafterHead(head.config, tensors, head.target, context.builder(tensors, 0)), context.pipeline)
+        return cls(RedrafterHead(head.config, tensors, head.target, context.builder(tensors)), context.pipeline)
 
     def catch_up(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
         for draft in drafts:

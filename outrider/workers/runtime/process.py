@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class WorkerProcess:
     def __init__(self, config: WorkerConfig, gpu: bool, processes_on_host: int) -> None:
         """`processes_on_host` counts those of this role, this one included. They divide the host's cores."""
-        self._config = replace(config, int8=True) if config.int8_on_cpu and not gpu else config
+        self._config = replace(config, format=config.cpu_format) if config.cpu_format and not gpu else config
         self._progress = 0.0
         self._device = torch.device("cuda", 0) if gpu else torch.device("cpu")  # Ray hides the other GPUs
         self._threads = config.threads or max(1, usable_cores() // processes_on_host)

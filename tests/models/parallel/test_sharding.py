@@ -15,10 +15,9 @@ from outrider.models.parallel.sharding import Shard
 from outrider.models.transformer import Transformer
 from outrider.workers.group import Leader, follow
 from tests.support.local import open_checkpoint, random_tokens
-from tests.support.tiny import VOCAB, save_model
+from tests.support.tiny import VOCAB, cache_groups, save_model
 
 TOKENS = random_tokens(30)
-OPTIONS = {"pages": 8, "max_len": 64}
 MODELS = {  # a width that the ranks do not divide, biases, tied and normed variants
     "llama": {"attention_bias": True, "mlp_bias": True, "intermediate_size": 101, "vocab_size": VOCAB + 1},
     "qwen3": {"tie_word_embeddings": True, "head_dim": 24, "shard": "40KB"},
@@ -50,9 +49,9 @@ def rank_main(rank, size, folders, scratch):
     if rank == 1:
         kernels.warnings.append("it fell back")
     for index, (folder, config) in enumerate(folders):
-        shard = Shard(config, Weights(folder), kernels, ranks, **OPTIONS)
-        assert shard.layers[0].attention.keys.numel() * min(size, 2) == 8 * 16 * 2 * config.head_dim
-        assert len(shard._embedding) == -(-config.vocab_size // size)
+        shard = Shard(config, Weights(folder), kernels, ranks, groups=cache_groups(config, 8, size), max_len=64)
+        assert shard.caches[0][0].keys.numel() * min(size, 2) >= 8 * 16 * 2 * 16
+        assert len(shard._embeddings[0]) == -(-config.vocab_size // size)
         if rank == 0:
             assert shard.abilities()[3:5] == (kernels.name, ["rank 1: it fell back"])
             torch.save(exercise(Leader(shard, ranks)), f"{scratch}/{index}.pt")
@@ -71,6 +70,12 @@ def test_ranks_give_one_ranks_logits(tmp_path, size):
     context.set_forkserver_preload([__name__])  # so that the imports are paid for once
     torch.multiprocessing.start_processes(rank_main, (size, folders, tmp_path), size, start_method="forkserver")
     for index, (folder, config) in enumerate(folders):
-        whole = Transformer(config, Weights(folder), select_kernels(torch.device("cpu"), 1, VOCAB), **OPTIONS)
+        whole = Transformer(
+            config,
+            Weights(folder),
+            select_kernels(torch.device("cpu"), 1, VOCAB),
+            groups=cache_groups(config, 8),
+            max_len=64,
+        )
         torch.testing.assert_close(torch.load(tmp_path / f"{index}.pt"), exercise(whole), atol=5e-3, rtol=0)
     assert not (tmp_path / "meeting").exists()

@@ -1,0 +1,54 @@
+"""A `transformers` config that notes which options an architecture reads, so that none is silently ignored."""
+
+import dataclasses
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+_WITHOUT_EFFECT = {
+    # They matter only in training, or to how `transformers` returns its results.
+    *("initializer_range", "attention_dropout", "router_aux_loss_coef", "router_jitter_noise", "pretraining_tp"),
+    *("use_cache", "output_router_logits", "pad_token_id", "eos_token_id"),
+    # The config has already turned these into `layer_types`, `sliding_window` and `no_rope_layers`.
+    *("use_sliding_window", "max_window_layers", "no_rope_layer_interval"),
+    # Text is causal, unless this says "all", which is refused for any back end.
+    "use_bidirectional_attention",
+}
+
+
+class NotNativeError(Exception):
+    """The model has to run on `transformers`. The message says why."""
+
+
+class ModelOptions:
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self._read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self._read.add(self._config.attribute_map.get(name, name))
+        return getattr(self._config, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """For an option that not every config of the family has, or that may be None."""
+        value = getattr(self, name, None)
+        return default if value is None else value
+
+    def of_layer(self, index: int, name: str) -> Any:
+        """For an option that differs between layers."""
+        self._read.add(name)
+        return getattr(self._config.per_layer_config[index], name)
+
+    def ignore(self, *names: str) -> None:
+        """For options that the architecture's own definition does not use either, as this model is set up."""
+        self._read.update(names)
+
+    def check_all_read(self) -> None:
+        """An option that nothing has read must be at its default."""
+        kind = type(self._config)
+        common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+        for field in dataclasses.fields(kind):
+            if kind.attribute_map.get(field.name, field.name) not in self._read | common | _WITHOUT_EFFECT:
+                value = getattr(self._config, field.name)
+                if value != field.default:
+                    raise NotNativeError(f"the native definition does not implement {field.name} = {value!r}")
