@@ -4,15 +4,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from outrider.models.architectures import llama, mistral, qwen
+from outrider.models.architectures import gemma3, gemma4, gpt_oss, granite, llama, mistral, qwen, qwen3_5
 from outrider.models.architectures.options import ModelOptions, NotNativeError
 from outrider.models.config import ModelConfig
 
 ARCHITECTURES: dict[str, Callable[[ModelOptions], ModelConfig]] = {
+    "gemma3_text": gemma3.gemma3,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
     "smollm3": llama.smollm3,
 }
 """By `model_type`. A multimodal checkpoint of the type NAME is served by NAME_text, without its encoders."""
