@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def random_tree(rng, nodes):
 
 
 def random_qkv(spec, rows):
-    return torch.randn(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    return torch.randn(rows, spec.inputs)
 
 
 def attend(attention, qkv, *spans):
@@ -69,6 +70,55 @@ def test_a_node_has_the_same_bits_as_the_end_of_its_own_chain(cpu, shape, window
         for depth, ancestor in enumerate(j for j in range(41) if mask >> j & 1):
             alone = attend(attention, qkv[None, context + ancestor], Span(pages, context + depth, 1))
         assert torch.equal(alone[0], together[context + node])
+
+
+def with_options(name):
+    if name == "partial rotary":
+        return replace(make_spec(4, 2, 24), rotary=make_spec(4, 2, 6).rotary, rotary_distance=3)
+    if name == "wide heads":
+        return replace(make_spec(2, 1, 512), rotary=make_spec(2, 1, 128).rotary, v_norm=Norm(torch.rand(512), 1e-6))
+    return replace(make_spec(6, 2, 16, window=7), scale=0.6, sink_logits=torch.tensor([-200.0, -1, 0, 2, 5, 200]))
+
+
+@pytest.mark.parametrize("options", ["partial rotary", "wide heads", "sink logits"])
+def test_options_match_the_reference_also_in_a_layer_that_shares_the_cache(cpu, options):
+    spec, tree = with_options(options), random_tree(random.Random(0), 8)
+    sharing, span = replace(spec, kv_layer=0), Span([7, 3], 0, 20, tree.masks)
+    qkv, queries = random_qkv(spec, span.rows), random_qkv(sharing, span.rows)
+
+    def both_layers(kernels, rows, span):
+        owner = poisoned(kernels, spec)
+        first = attend(owner, qkv[rows], span)
+        return torch.cat([first, attend(kernels.attention(sharing, owner), queries[rows], span)], dim=1)
+
+    ours = both_layers(cpu, slice(None), span)
+    torch.testing.assert_close(ours, both_layers(ReferenceKernels(CPU), slice(None), span), atol=3e-3, rtol=0)
+    chain = [*range(20), *(20 + node for node in range(9) if tree.masks[-1] >> node & 1)]
+    assert torch.equal(both_layers(cpu, chain, Span([0, 1], 0, len(chain))), ours[chain])
+
+
+def test_a_mover_takes_layers_of_different_shapes_and_moves_a_shared_cache_once(cpu):
+    specs = [replace(make_spec(*shape), rotary=None) for shape in SHAPES]
+    layers, inputs = [poisoned(cpu, spec) for spec in specs], [random_qkv(spec, 4) for spec in specs]
+    for layer, qkv in zip(layers, inputs, strict=True):
+        attend(layer, qkv[:3], Span([0], 0, 3))
+    sharing = cpu.attention(replace(specs[0], kv_layer=0), layers[0])
+    cpu.mover([*layers, sharing])(torch.tensor([1, 2]), torch.tensor([0, 1]))
+    for layer, qkv in zip(layers, inputs, strict=True):
+        assert torch.equal(attend(layer, qkv[3:], Span([0], 2, 1)), attend(layer, qkv[1:], Span([1], 0, 3))[2:])
+
+
+def test_wrong_specs_never_reach_c(cpu):
+    spec = make_spec(4, 2, 16)
+    for wrong, message in [
+        (replace(spec, kv_heads=3), "cannot share"),
+        (replace(spec, rotary_distance=9), "do not fit"),
+        (replace(spec, scale=0.0), "must be positive"),
+        (replace(spec, sink_logits=torch.zeros(2)), "shape"),
+        (replace(spec, kv_layer=0, pages=41), "has no cache of the shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cpu.attention(wrong, cpu.attention(spec))
 
 
 def test_a_pool_above_two_to_the_31_elements(cpu):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from outrider.kernels.operations import SILU, LinearSpec, Norm
+from outrider.kernels.operations import GELU_TANH, SILU, Gating, LinearSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.weights import Weight, quantize
 from tests.support.tiny import weight_format
@@ -35,6 +35,13 @@ def test_matches_the_reference(cpu, dtype, int8, fused):
             torch.testing.assert_close(cpu.linear(matrix)(x, residual), expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize("gating", [None, GELU_TANH, Gating(slope=1.702, limit=1.0, offset=1.0)])
+def test_gatings_and_a_scale_match_the_reference(cpu, gating):
+    matrix = replace(spec(37, 101, torch.float32, int8=False, fused=True), gating=gating, scale=0.22)
+    x, residual = torch.randn(7, 101), torch.randn(7, matrix.outputs)
+    torch.testing.assert_close(cpu.linear(matrix)(x, residual), REFERENCE.linear(matrix)(x, residual))
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype, int8):
@@ -48,11 +55,8 @@ def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype, int8):
 def test_int8_is_exact_for_the_input_that_it_is_told_of(kernels):
     rounded = spec(64, 256, torch.float32, int8=True, fused=True)
     x = torch.stack([rounded.exact_for, torch.randn(256)])
-    errors = (
-        (kernels.linear(rounded)(x) - REFERENCE.linear(replace(rounded, weight=Weight(rounded.weight.values)))(x))
-        .abs()
-        .amax(1)
-    )
+    exact = REFERENCE.linear(replace(rounded, weight=Weight(rounded.weight.values)))
+    errors = (kernels.linear(rounded)(x) - exact(x)).abs().amax(1)
     assert errors[0] < errors[1] / 30
 
 

@@ -13,7 +13,8 @@ _Static_assert(PAGE == PANEL, "a page of keys is read as a panel");
 #define PAGES_AHEAD 4 /* pages are scattered and small, so each has to be asked for long before it is read */
 
 INLINE float *head_of(const attention_args *a, int row, int head) {
-    return a->qkv + ((size_t)row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+    size_t heads = a->shares_cache ? a->heads : a->heads + 2 * a->kv_heads;
+    return a->qkv + (row * heads + head) * a->head_dim;
 }
 
 /* What is stored is always finite, so that zero times it is zero. */
@@ -22,12 +23,12 @@ INLINE uint16_t to_stored(float x) { return to_half(x < HALF_MAX ? (x > -HALF_MA
 static void norm_and_rotate(const attention_args *a, float *restrict head, const float *norm, int position) {
     if (norm) rms_norm(head, head, norm, a->head_dim, a->eps);
     if (!a->rotary) return;
-    int half = a->head_dim / 2;
-    const float *cosines = a->rotary + (size_t)position * a->head_dim, *sines = cosines + half;
-    for (int i = 0; i < half; i++) {
-        float low = head[i], high = head[i + half];
+    const int pairs = a->pairs, distance = a->pair_distance;
+    const float *cosines = a->rotary + (size_t)position * 2 * pairs, *sines = cosines + pairs;
+    for (int i = 0; i < pairs; i++) {
+        float low = head[i], high = head[i + distance];
         head[i] = low * cosines[i] - high * sines[i];
-        head[i + half] = high * cosines[i] + low * sines[i];
+        head[i + distance] = high * cosines[i] + low * sines[i];
     }
 }
 
@@ -38,6 +39,7 @@ static void rotate_and_store(const void *context, int begin, int end) {
         int kv_head = item / a->layout.rows, row = item % a->layout.rows;
         float *key = head_of(a, row, a->heads + kv_head), *value = key + a->kv_heads * a->head_dim;
         norm_and_rotate(a, key, a->k_norm, a->layout.positions[row]);
+        if (a->v_norm) rms_norm(value, value, a->v_norm, a->head_dim, a->eps);
 
         int page = a->layout.slots[row] / PAGE, offset = a->layout.slots[row] % PAGE;
         uint16_t *keys = key_page(a, kv_head, page) + offset;
@@ -103,14 +105,14 @@ INLINE int entry_end(const attention_args *a, int row) {
 }
 
 /* Turn the scores of entries [begin, end), whole pages that take in all of the tree, into weights.
- * The sinks' scores are the first of them. Returns their sum. */
-static float softmax(const attention_args *a, int row, float *scores, int begin, int end) {
+ * The sinks' scores are the first of them. Returns the denominator of the softmax. */
+static float softmax(const attention_args *a, int row, int head, float *scores, int begin, int end) {
     int context = a->layout.contexts[row], first = first_position(a, row);
     for (int entry = begin + a->sinks; entry < min_int(first, context); entry++) scores[entry] = -INFINITY;
     for (int entry = context, position = context; entry < end; entry++)
         if (!sees_node(a, row, entry - context) || position++ < first) scores[entry] = -INFINITY;
 
-    float most = max_of(scores + begin, end - begin), scale = 1 / sqrtf(a->head_dim);
+    float most = max_of(scores + begin, end - begin), scale = a->scale;
     int whole = context / LANES * LANES;
     vfloat lanes = {0};
     for (int entry = begin; entry < end; entry += LANES) {
@@ -120,7 +122,9 @@ static float softmax(const attention_args *a, int row, float *scores, int begin,
     }
     for (int entry = whole, position = whole; entry < end; entry++)
         if (entry < context || sees_node(a, row, entry - context)) lanes[position++ % LANES] += scores[entry];
-    return sum_lanes(lanes);
+    /* If this overflows, the row's result is 0, which is its limit. */
+    float sink_weight = a->sink_logits ? expf(a->sink_logits[head] - most * scale) : 0;
+    return sum_lanes(lanes) + sink_weight;
 }
 
 /* Both leave room for the sums of a last panel that has no partner, and is taken twice. */
@@ -173,7 +177,7 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
         float *own = scores + i * stride;
         if (a->sinks && first_position(a, rows[i]))
             score_sinks(a, tile->kv_head, table, head_of(a, rows[i], heads[i]), own + first_page * PAGE);
-        totals[i] = softmax(a, rows[i], own, first_page * PAGE, end_page * PAGE);
+        totals[i] = softmax(a, rows[i], heads[i], own, first_page * PAGE, end_page * PAGE);
     }
 
     memset(sums, 0, queries * width * sizeof(float));
@@ -223,7 +227,7 @@ static bool attention(const attention_args *a) {
                 job.tiles[count++] = (query_tile){sequence, kv_head, first, tile_start(t + 1, queries) - first};
             }
         }
-    parallel_for(rotate_and_store, a, a->kv_heads * a->layout.rows, 8);
+    if (!a->shares_cache) parallel_for(rotate_and_store, a, a->kv_heads * a->layout.rows, 8);
     parallel_for(attend_tiles, &job, count, 1);
     free(job.tiles);
     return !failed;

@@ -28,17 +28,12 @@ INLINE vint add_pair_products(vint sum, vint a, vint b) {
     return sum;
 }
 
-#include "vector_math.h"
-
-#include "attention.h"
-#include "draw.h"
-#include "linear.h"
-#include "pack.h"
+#include "kernels.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const instruction_set avx2_ops = {"avx2", pack, linear, attention, draw};
+const instruction_set avx2_ops = INSTRUCTION_SET("avx2");
 
 #endif

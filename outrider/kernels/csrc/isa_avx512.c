@@ -29,17 +29,12 @@ INLINE vint add_pair_products(vint sum, vint a, vint b) {
     return sum;
 }
 
-#include "vector_math.h"
-
-#include "attention.h"
-#include "draw.h"
-#include "linear.h"
-#include "pack.h"
+#include "kernels.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const instruction_set avx512_ops = {"avx512", pack, linear, attention, draw};
+const instruction_set avx512_ops = INSTRUCTION_SET("avx512");
 
 #endif

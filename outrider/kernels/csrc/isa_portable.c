@@ -33,11 +33,6 @@ INLINE vint add_pair_products(vint sum, vint a, vint b) {
     return sum + low_halves(a) * low_halves(b) + (a >> 16) * (b >> 16);
 }
 
-#include "vector_math.h"
+#include "kernels.h"
 
-#include "attention.h"
-#include "draw.h"
-#include "linear.h"
-#include "pack.h"
-
-const instruction_set portable_ops = {"portable", pack, linear, attention, draw};
+const instruction_set portable_ops = INSTRUCTION_SET("portable");

@@ -9,57 +9,84 @@
 #define RUN_BYTES 524288  /* a stream starts cold, so it is cut shorter than this only to occupy every thread */
 #define GRAIN_BYTES 16384 /* less than this is not worth handing to another thread */
 
+/* One matrix and its rows. To *stage* a row is to norm it, perhaps quantise it, and store it as its tile reads it. */
 typedef struct {
     linear_args args;
     int groups, tiles;
-    char *staged;  /* [tile][group][row of the tile][GROUP], float or int16 */
-    float *scales; /* [rows]: the worth of one int16 step */
-    float *along;  /* [rows]: each row's component along the direction */
-    float *normed; /* [tiles][groups * GROUP] of scratch */
+    char *staged;   /* [tile][group][row of the tile][GROUP], float or int16 */
+    float *scales;  /* [rows]: the value of one int16 step */
+    float *along;   /* [rows]: each row's component along the direction */
+    float *scratch; /* rows of groups * GROUP, for the threads that stage */
 } linear_job;
 
 INLINE size_t staged_group_bytes(int format) { return GROUP * (format == INT8 ? 2 : 4); }
+INLINE size_t staged_row_bytes(const linear_job *job) { return job->groups * staged_group_bytes(job->args.format); }
+INLINE float *scratch_row(const linear_job *job, int row) { return job->scratch + (size_t)row * job->groups * GROUP; }
 
-static float stage_int16(char *staged, size_t stride, const float *x, int groups) {
+/* All of the job's memory is one block at `staged`, which is NULL if there was none to be had. */
+static linear_job allocate_linear_job(const linear_args *a, int scratch_rows) {
+    linear_job job = {.args = *a, .groups = ceil_div(a->inputs, GROUP), .tiles = tile_count(a->rows)};
+    size_t staged_bytes = a->rows * staged_row_bytes(&job), scratch_floats = (size_t)scratch_rows * job.groups * GROUP;
+    job.staged = allocate(staged_bytes + (scratch_floats + 2 * a->rows) * sizeof(float));
+    if (!job.staged) return job;
+    job.scratch = (float *)(job.staged + staged_bytes);
+    job.scales = job.scratch + scratch_floats;
+    job.along = job.scales + a->rows;
+    return job;
+}
+
+/* Where a row's first group is staged, and how many bytes lie between the starts of its groups. */
+typedef struct {
+    char *start;
+    size_t stride;
+} staged_row;
+
+INLINE staged_row locate_row(const linear_job *job, int row) {
+    int rows = job->args.rows, tile = tile_of(row, rows), first = tile_start(tile, rows);
+    size_t bytes = staged_group_bytes(job->args.format);
+    return (staged_row){
+        .start = job->staged + first * staged_row_bytes(job) + (row - first) * bytes,
+        .stride = (tile_start(tile + 1, rows) - first) * bytes,
+    };
+}
+
+/* Returns the value of one step. */
+static float stage_int16(staged_row to, const float *x, int groups) {
     float step = fmaxf(max_magnitude(x, groups * GROUP), 0x1p-100f) / 32767, inverse = 1 / step;
     for (int g = 0; g < groups; g++, x += GROUP) {
         int32_t steps[GROUP];
         for (int i = 0; i < GROUP; i += LANES) store(steps + i, (vfloat)round_to_int(load(x + i) * inverse));
-        for (int i = 0; i < GROUP; i++) ((int16_t *)(staged + g * stride))[i] = (int16_t)steps[i];
+        for (int i = 0; i < GROUP; i++) ((int16_t *)(to.start + g * to.stride))[i] = (int16_t)steps[i];
     }
     return step;
 }
 
-static float dot(const float *a, const float *b, int count) {
-    vfloat sum = {0};
-    for (int i = 0; i < count; i += LANES) sum = multiply_add(load(a + i), load(b + i), sum);
-    return sum_lanes(sum);
+/* Stage `x` as one of the job's rows. */
+static void stage_row(const linear_job *job, int row, const float *x, float *scratch) {
+    const linear_args *a = &job->args;
+    int padded = job->groups * GROUP;
+    if (a->norm)
+        rms_norm(scratch, x, a->norm, a->inputs, a->eps);
+    else
+        memcpy(scratch, x, a->inputs * sizeof(float));
+    memset(scratch + a->inputs, 0, (padded - a->inputs) * sizeof(float));
+
+    staged_row to = locate_row(job, row);
+    if (a->format == INT8) {
+        job->scales[row] = stage_int16(to, scratch, job->groups);
+        /* This also carries a NaN, which integers would hide. */
+        job->along[row] = dot(scratch, a->direction, padded);
+    } else {
+        for (int g = 0; g < job->groups; g++)
+            memcpy(to.start + g * to.stride, scratch + g * GROUP, GROUP * sizeof(float));
+    }
 }
 
 static void stage_tiles(const void *context, int begin, int end) {
     const linear_job *job = context;
     const linear_args *a = &job->args;
-    size_t padded = job->groups * GROUP, bytes = staged_group_bytes(a->format);
-    float *x = job->normed + begin * padded;
-    memset(x + a->inputs, 0, (padded - a->inputs) * sizeof(float));
-    for (int tile = begin; tile < end; tile++) {
-        int first = tile_start(tile, a->rows), height = tile_start(tile + 1, a->rows) - first;
-        for (int r = 0; r < height; r++) {
-            const float *row = a->x + (size_t)(first + r) * a->inputs;
-            if (a->norm)
-                rms_norm(x, row, a->norm, a->inputs, a->eps);
-            else
-                memcpy(x, row, a->inputs * sizeof(float));
-            char *staged = job->staged + ((size_t)first * job->groups + r) * bytes;
-            if (a->format == INT8) {
-                job->scales[first + r] = stage_int16(staged, height * bytes, x, job->groups);
-                /* This also carries a NaN, which integers would hide. */
-                job->along[first + r] = dot(x, a->direction, padded);
-            } else {
-                for (int g = 0; g < job->groups; g++) memcpy(staged + g * height * bytes, x + g * GROUP, bytes);
-            }
-        }
-    }
+    for (int row = tile_start(begin, a->rows); row < tile_start(end, a->rows); row++)
+        stage_row(job, row, a->x + (size_t)row * a->inputs, scratch_row(job, begin));
 }
 
 INLINE void load_columns(vfloat w[SPAN], const char *p, int format) {
@@ -146,8 +173,6 @@ static __attribute__((noinline)) void multiply(int rows, int format, const tile_
 
 INLINE int panel_outputs(const linear_args *a) { return a->gated ? PANEL / 2 : PANEL; }
 
-INLINE vfloat silu(vfloat x) { return x / (1.0f + vexp(-x)); }
-
 INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]) {
     const linear_args *a = &job->args;
     for (int v = 0; v < SPAN; v++) {
@@ -156,11 +181,12 @@ INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]
         if (a->bias) y[v] += load(a->bias + panel * PANEL + v * LANES);
     }
 #if SPAN == 1
-    if (a->gated) y[0] = silu(y[0]) * swap_halves(y[0]);
+    if (a->gated) y[0] = apply_gating(&a->gating, y[0], swap_halves(y[0]));
 #else
     if (a->gated)
-        for (int v = 0; v < SPAN / 2; v++) y[v] = silu(y[v]) * y[v + SPAN / 2];
+        for (int v = 0; v < SPAN / 2; v++) y[v] = apply_gating(&a->gating, y[v], y[v + SPAN / 2]);
 #endif
+    for (int v = 0; v < SPAN; v++) y[v] *= a->scale;
 
     int column = panel * panel_outputs(a), width = min_int(panel_outputs(a), a->outputs - column), i = 0;
     size_t at = (size_t)row * a->outputs + column;
@@ -190,7 +216,7 @@ static void multiply_panels(const void *context, int begin, int end) {
             size_t lead = job->tiles == 1 ? PREFETCH_DISTANCE : panel_bytes + tile * panel_bytes / job->tiles;
             tile_pass pass = {
                 .weights = weights,
-                .staged = job->staged + (size_t)first * job->groups * staged_group_bytes(a->format),
+                .staged = job->staged + first * staged_row_bytes(job),
                 .ahead = weights + lead,
                 .apart = partner * panel_bytes,
                 .groups = job->groups,
@@ -204,22 +230,33 @@ static void multiply_panels(const void *context, int begin, int end) {
         }
 }
 
-static bool linear(const linear_args *a) {
-    if (a->rows == 0) return true;
-    linear_job job = {.args = *a, .groups = ceil_div(a->inputs, GROUP), .tiles = tile_count(a->rows)};
-    size_t staged_bytes = (size_t)a->rows * job.groups * staged_group_bytes(a->format);
-    size_t normed_floats = (size_t)job.tiles * job.groups * GROUP;
-    job.staged = allocate(staged_bytes + (normed_floats + 2 * a->rows) * sizeof(float));
-    if (!job.staged) return false;
-    job.normed = (float *)(job.staged + staged_bytes);
-    job.scales = job.normed + normed_floats;
-    job.along = job.scales + a->rows;
+typedef struct {
+    const linear_job *matrices;
+    int items_each;
+} product_job;
 
-    parallel_for(stage_tiles, &job, job.tiles, 1);
-    int items = ceil_div(panel_count(a), ABREAST), item_bytes = ABREAST * job.groups * group_bytes(a->format);
+/* The items of all the matrices are numbered through. */
+static void multiply_matrices(const void *context, int begin, int end) {
+    const product_job *job = context;
+    for (int matrix = begin / job->items_each; matrix * job->items_each < end; matrix++) {
+        int first = matrix * job->items_each;
+        multiply_panels(job->matrices + matrix, max_int(begin - first, 0), min_int(end - first, job->items_each));
+    }
+}
+
+/* Multiply matrices of one shape and format by their staged rows, in one parallel job. */
+static void multiply_staged(const linear_job *matrices, int count) {
+    product_job job = {matrices, ceil_div(panel_count(&matrices->args), ABREAST)};
+    int items = count * job.items_each, item_bytes = ABREAST * matrices->groups * group_bytes(matrices->args.format);
     int run = min_int(RUN_BYTES / item_bytes, ceil_div(items, pool_size()));
-    int grain = max_int(ceil_div(GRAIN_BYTES, item_bytes), run);
-    parallel_for(multiply_panels, &job, items, grain);
+    parallel_for(multiply_matrices, &job, items, max_int(ceil_div(GRAIN_BYTES, item_bytes), run));
+}
+
+static bool linear(const linear_args *a) {
+    linear_job job = allocate_linear_job(a, tile_count(a->rows));
+    if (!job.staged) return false;
+    parallel_for(stage_tiles, &job, job.tiles, 1);
+    multiply_staged(&job, 1);
     free(job.staged);
     return true;
 }

@@ -1,12 +1,13 @@
 /* The Python module. It uses the stable ABI and takes tensors as addresses, so one build serves every
- * Python and torch version. It checks no shapes: cpu.py, its only caller, does. */
+ * Python and torch version. It checks no shapes: kernels/cpu/, its only caller, does. */
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 #include <string.h>
 
-#include "layers.h"
+#include "move.h"
 #include "ops.h"
 #include "pool.h"
+#include "program.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -32,10 +33,6 @@ static int set_at(PyObject *number, void *set) {
 }
 
 #define AT(field) address, &a.field
-#define LAYOUT "(iiiiO&O&O&O&O&O&)"
-#define LAYOUT_FIELDS(l)                                                                                        \
-    &l.rows, &l.sequences, &l.mask_words, &l.table_width, address, &l.positions, address, &l.slots, address, \
-        &l.contexts, address, &l.masks, address, &l.row_starts, address, &l.page_tables
 
 /* Return from a function with the outcome of `call`, which runs without the GIL. */
 #define FINISH(call)                             \
@@ -44,34 +41,106 @@ static int set_at(PyObject *number, void *set) {
     PyEval_RestoreThread(thread);                \
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory()
 
-/* What never changes about a matrix or an attention layer is parsed once, and kept by Python as bytes. */
-static PyObject *py_describe_linear(PyObject *module, PyObject *args) {
-    linear_args a = {0};
-    if (!PyArg_ParseTuple(args, "O&O&O&O&iiipO&f", AT(weights), AT(bias), AT(direction), AT(correction), &a.format,
-                          &a.inputs, &a.outputs, &a.gated, AT(norm), &a.eps))
-        return NULL;
-    return PyBytes_FromStringAndSize((char *)&a, sizeof a);
+/* The fields that Python gives for each kind of operation, by keyword. */
+typedef enum { INT_FIELD, FLOAT_FIELD, GATING_FIELD, ADDRESS_FIELD } field_type;
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    field_type type;
+} field;
+
+#define TYPE_OF(value) _Generic(value, int: INT_FIELD, float: FLOAT_FIELD, gating: GATING_FIELD, default: ADDRESS_FIELD)
+#define FIELD(kind, name) {#name, offsetof(operation, kind.name), TYPE_OF(((operation *)0)->kind.name)}
+
+static const struct {
+    const char *name;
+    field fields[20]; /* up to the first that has no name */
+} kinds[] = {
+#define F(name) FIELD(linear, name)
+    [LINEAR] = {"linear",
+                {F(weights), F(bias), F(direction), F(correction), F(format), F(inputs), F(outputs), F(norm), F(eps),
+                 F(scale), F(gated), F(gating)}},
+#undef F
+#define F(name) FIELD(attention, name)
+    [ATTENTION] = {"attention",
+                   {F(keys), F(values), F(pages), F(heads), F(kv_heads), F(head_dim), F(shares_cache), F(window),
+                    F(sinks), F(rotary), F(pairs), F(pair_distance), F(q_norm), F(k_norm), F(v_norm), F(sink_logits),
+                    F(eps), F(scale)}},
+#undef F
+#define F(name) FIELD(experts, name)
+    [EXPERTS] = {"experts", {F(gate_up), F(down), F(experts), F(top_k), F(renormalize), F(scales), F(counter)}},
+#undef F
+#define F(name) FIELD(delta_net, name)
+    [DELTA_NET] = {"delta_net",
+                   {F(memories), F(recent), F(nodes), F(key_heads), F(value_heads), F(key_dim), F(value_dim), F(taps),
+                    F(max_nodes), F(convolution), F(decay_rates), F(decay_bias), F(norm), F(eps)}},
+#undef F
+    [ADD_NORM] = {"add_norm",
+                  {FIELD(add_norm, width), FIELD(add_norm, norm), FIELD(add_norm, eps), FIELD(add_norm, scale)}},
+    [GATE] = {"gate", {FIELD(gate, width), FIELD(gate, gate_width), FIELD(gate, has_gating), FIELD(gate, gating)}},
+    [COLUMNS] = {"columns", {FIELD(columns, inputs), FIELD(columns, start), FIELD(columns, width)}},
+};
+
+static int parse_field(PyObject *value, field_type type, void *into) {
+    gating *g = into;
+    switch (type) {
+        case INT_FIELD: return PyArg_Parse(value, "i", into);
+        case FLOAT_FIELD: return PyArg_Parse(value, "f", into);
+        case GATING_FIELD: return PyArg_Parse(value, "(ffff)", &g->slope, &g->cubic, &g->limit, &g->offset);
+        default: return address(value, into);
+    }
 }
 
-static PyObject *py_describe_attention(PyObject *module, PyObject *args) {
-    attention_args a = {0};
-    if (!PyArg_ParseTuple(args, "O&O&iiiiiiO&O&O&f", AT(keys), AT(values), &a.pages, &a.heads, &a.kv_heads, &a.head_dim,
-                          &a.window, &a.sinks, AT(rotary), AT(q_norm), AT(k_norm), &a.eps))
-        return NULL;
-    return PyBytes_FromStringAndSize((char *)&a, sizeof a);
+/* What never changes about an operation is parsed once, and Python keeps it as bytes. */
+static PyObject *py_describe(PyObject *module, PyObject *args, PyObject *keywords) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
+    size_t kind = 0, kind_count = sizeof kinds / sizeof *kinds;
+    while (kind < kind_count && strcmp(kinds[kind].name, name) != 0) kind++;
+    if (kind == kind_count) return PyErr_Format(PyExc_ValueError, "no operation is called %s", name);
+
+    operation op;
+    memset(&op, 0, sizeof op);
+    op.kind = kind;
+    Py_ssize_t parsed = 0;
+    for (const field *f = kinds[kind].fields; f->name; f++, parsed++) {
+        PyObject *value = keywords ? PyDict_GetItemString(keywords, f->name) : NULL;
+        if (!value) return PyErr_Format(PyExc_TypeError, "%s needs the field %s", name, f->name);
+        if (!parse_field(value, f->type, (char *)&op + f->offset)) return NULL;
+    }
+    if (parsed != PyDict_Size(keywords)) return PyErr_Format(PyExc_TypeError, "%s was given an unknown field", name);
+    return PyBytes_FromStringAndSize((char *)&op, sizeof op);
 }
 
-static int described(PyObject *bytes, void *into, Py_ssize_t size) {
-    if (PyBytes_Size(bytes) != size) {
-        PyErr_SetString(PyExc_ValueError, "not a description of this kind of operation");
+static int operation_at(PyObject *bytes, void *op) {
+    if (PyBytes_Size(bytes) != sizeof(operation)) {
+        PyErr_SetString(PyExc_ValueError, "not the description of an operation");
         return 0;
     }
-    memcpy(into, PyBytes_AsString(bytes), size);
+    memcpy(op, PyBytes_AsString(bytes), sizeof(operation));
     return 1;
 }
 
-static int linear_at(PyObject *bytes, void *into) { return described(bytes, into, sizeof(linear_args)); }
-static int attention_at(PyObject *bytes, void *into) { return described(bytes, into, sizeof(attention_args)); }
+/* From the `addresses` of a RowLayout or of a StateLayout, which differ in length. None leaves it as it is. */
+static int layout_at(PyObject *addresses, void *layout) {
+    if (addresses == Py_None) return 1;
+    if (PyTuple_Size(addresses) == 10) {
+        row_layout a;
+        if (!PyArg_ParseTuple(addresses, "iiiiO&O&O&O&O&O&", &a.rows, &a.sequences, &a.mask_words, &a.table_width,
+                              AT(positions), AT(slots), AT(contexts), AT(masks), AT(row_starts), AT(page_tables)))
+            return 0;
+        ((batch_layout *)layout)->rows = a;
+    } else {
+        state_layout a;
+        if (!PyArg_ParseTuple(addresses, "iiiiO&O&O&O&O&O&O&O&", &a.rows, &a.sequences, &a.mask_words,
+                              &a.accepted_width, AT(masks), AT(row_starts), AT(slots), AT(is_new), AT(accepted),
+                              AT(accepted_counts), AT(checkpoint_slots), AT(checkpoint_steps)))
+            return 0;
+        ((batch_layout *)layout)->states = a;
+    }
+    return 1;
+}
 
 static PyObject *py_pack(PyObject *module, PyObject *args) {
     const instruction_set *set;
@@ -82,21 +151,33 @@ static PyObject *py_pack(PyObject *module, PyObject *args) {
     FINISH(set->pack(&a));
 }
 
-static PyObject *py_linear(PyObject *module, PyObject *args) {
+static PyObject *py_run_operation(PyObject *module, PyObject *args) {
     const instruction_set *set;
-    linear_args a;
-    if (!PyArg_ParseTuple(args, "O&O&O&iO&O&", set_at, &set, linear_at, &a, AT(x), &a.rows, AT(residual), AT(out)))
+    operation op;
+    int rows;
+    batch_layout layout;
+    operands a = {.layout = &layout};
+    if (!PyArg_ParseTuple(args, "O&O&iO&O&O&O&O&", set_at, &set, operation_at, &op, &rows, AT(x), AT(second),
+                          AT(residual), layout_at, &layout, AT(out)))
         return NULL;
-    FINISH(set->linear(&a));
+    FINISH(run_operation(set, &op, rows, a));
 }
 
-static PyObject *py_attention(PyObject *module, PyObject *args) {
+static PyObject *py_run_program(PyObject *module, PyObject *args) {
     const instruction_set *set;
-    attention_args a;
-    if (!PyArg_ParseTuple(args, "O&O&" LAYOUT "O&O&", set_at, &set, attention_at, &a, LAYOUT_FIELDS(a.layout), AT(qkv),
-                          AT(out)))
+    program a;
+    int rows;
+    PyObject *layout_list;
+    Py_ssize_t buffer_floats;
+    if (!PyArg_ParseTuple(args, "O&iO&O&iO!O&n", set_at, &set, &a.count, AT(operations), AT(instructions), &rows,
+                          &PyList_Type, &layout_list, AT(buffers), &buffer_floats))
         return NULL;
-    FINISH(set->attention(&a));
+    batch_layout layouts[PyList_Size(layout_list) + 1];
+    for (Py_ssize_t i = 0; i < PyList_Size(layout_list); i++)
+        if (!layout_at(PyList_GetItem(layout_list, i), layouts + i)) return NULL;
+    a.layouts = layouts;
+    a.buffer_floats = buffer_floats;
+    FINISH(run_program(set, &a, rows));
 }
 
 static PyObject *py_draw(PyObject *module, PyObject *args) {
@@ -108,20 +189,8 @@ static PyObject *py_draw(PyObject *module, PyObject *args) {
     FINISH(set->draw(&a));
 }
 
-static PyObject *py_layers(PyObject *module, PyObject *args) {
-    const instruction_set *set;
-    const layer *layers;
-    int count;
-    row_layout layout;
-    float *x;
-    if (!PyArg_ParseTuple(args, "O&O&i" LAYOUT "O&", set_at, &set, address, &layers, &count, LAYOUT_FIELDS(layout),
-                          address, &x))
-        return NULL;
-    FINISH(run_layers(set, layers, count, &layout, x));
-}
-
 static PyObject *py_move(PyObject *module, PyObject *args) {
-    const attention_args *layers;
+    const operation *layers;
     const int64_t *sources, *destinations;
     int count, slots;
     if (!PyArg_ParseTuple(args, "O&iO&O&i", address, &layers, &count, address, &sources, address, &destinations,
@@ -146,12 +215,10 @@ static PyObject *py_grow_pool(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"pack", py_pack, METH_VARARGS, NULL},
-    {"linear", py_linear, METH_VARARGS, NULL},
-    {"attention", py_attention, METH_VARARGS, NULL},
+    {"describe", (PyCFunction)(void (*)(void))py_describe, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"run_operation", py_run_operation, METH_VARARGS, NULL},
+    {"run_program", py_run_program, METH_VARARGS, NULL},
     {"draw", py_draw, METH_VARARGS, NULL},
-    {"describe_linear", py_describe_linear, METH_VARARGS, NULL},
-    {"describe_attention", py_describe_attention, METH_VARARGS, NULL},
-    {"layers", py_layers, METH_VARARGS, NULL},
     {"move", py_move, METH_VARARGS, NULL},
     {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
     {"grow_pool", py_grow_pool, METH_VARARGS, NULL},

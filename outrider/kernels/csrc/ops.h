@@ -1,7 +1,10 @@
-/* The operations of the CPU back end and their arguments. reference.py says what each one means.
+/* The operations of the CPU back end and their arguments. kernels/reference/ says what each one means.
  *
- * Every output element is reduced in one fixed order, by one thread, whatever else is in the
- * call. That is what makes a row's result the same bits alone and in any batch. */
+ * Every output element is reduced in one fixed order, by one thread, whatever else is in the call. That is why a row's
+ * result has the same bits alone and in any batch.
+ *
+ * The arguments of a layer's operations have two parts. Python describes the first part once, when it loads the model,
+ * and program.c fills in the part marked "for each call". */
 #pragma once
 
 #include <stdbool.h>
@@ -36,16 +39,23 @@ typedef struct {
     float *correction;      /* INT8 only: [panels * PANEL] zeros, which receive (exact - quantised) * direction */
 } pack_args;
 
+/* The fields of a Gating. */
+typedef struct {
+    float slope, cubic, limit, offset;
+} gating;
+
 typedef struct {
     const char *weights;
-    const float *bias; /* [panels * PANEL], or NULL */
+    const float *bias;                   /* [panels * PANEL], or NULL */
     const float *direction, *correction; /* as in pack_args */
     int format, inputs, outputs;
-    int gated;         /* each panel is 8 gate columns and their 8 up columns */
-    const float *x;    /* [rows, inputs] */
-    int rows;
     const float *norm; /* [inputs], or NULL */
-    float eps;
+    float eps, scale;
+    int gated; /* each panel is 8 gate columns and their 8 up columns */
+    gating gating;
+    /* For each call: */
+    int rows;
+    const float *x;        /* [rows, inputs] */
     const float *residual; /* [rows, outputs], or NULL */
     float *out;            /* [rows, outputs] */
 } linear_args;
@@ -60,10 +70,14 @@ typedef struct {
     uint16_t *keys;   /* float16 [kv_heads, pages, head_dim, PAGE] */
     uint16_t *values; /* float16 [kv_heads, pages, PAGE, head_dim rounded up to PANEL] */
     int pages, heads, kv_heads, head_dim;
-    int window, sinks;            /* a window of 0 is none */
-    const float *rotary;          /* [positions, 2, head_dim / 2], or NULL */
-    const float *q_norm, *k_norm; /* [head_dim], or NULL */
-    float eps;
+    int shares_cache;                      /* another layer stores the keys and values, and `qkv` has only queries */
+    int window, sinks;                     /* a window of 0 is none */
+    const float *rotary;                   /* [positions, 2, pairs], or NULL */
+    int pairs, pair_distance;              /* pair i is dimensions i and i + pair_distance */
+    const float *q_norm, *k_norm, *v_norm; /* [head_dim], or NULL */
+    const float *sink_logits;              /* [heads], or NULL */
+    float eps, scale;
+    /* For each call: */
     row_layout layout;
     float *qkv; /* [rows, heads + 2 * kv_heads, head_dim]; overwritten */
     float *out; /* [rows, heads, head_dim] */
@@ -76,6 +90,85 @@ static inline uint16_t *key_page(const attention_args *a, int kv_head, int page)
 static inline uint16_t *value_page(const attention_args *a, int kv_head, int page) {
     return a->values + ((size_t)kv_head * a->pages + page) * value_width(a) * PAGE;
 }
+
+typedef struct operation operation;
+
+typedef struct {
+    const operation *gate_up, *down; /* [experts] linear operations, which have one shape and format in each list */
+    int experts, top_k, renormalize;
+    const float *scales; /* [experts] */
+    int32_t *counter;    /* grows by the number of experts that a call uses */
+    /* For each call: */
+    int rows;
+    const float *x;        /* [rows, width] */
+    const float *scores;   /* [rows, experts] */
+    const float *residual; /* [rows, width], or NULL */
+    float *out;            /* [rows, width] */
+} experts_args;
+
+/* The fields of a StateLayout. */
+typedef struct {
+    int rows, sequences, mask_words, accepted_width;
+    const int32_t *masks, *row_starts, *slots, *is_new, *accepted, *accepted_counts;
+    const int32_t *checkpoint_slots, *checkpoint_steps;
+} state_layout;
+
+typedef struct {
+    /* A head's memory is stored in blocks of PANEL value columns. Both of its dimensions are rounded up to PANEL. */
+    float *memories; /* [slots, value_heads, blocks, key_dim, PANEL] */
+    float *recent;   /* [slots, taps - 1, channels]: the convolution's latest inputs, the oldest first */
+    float *nodes;    /* [slots, max_nodes, inputs]: the rows of the slot's latest tree */
+    int key_heads, value_heads, key_dim, value_dim, taps, max_nodes;
+    const float *convolution;              /* [taps, channels], the newest input's tap last */
+    const float *decay_rates, *decay_bias; /* [value_heads] */
+    const float *norm;                     /* [value_dim] */
+    float eps;
+    /* For each call: */
+    state_layout layout;
+    const float *x; /* [rows, inputs]: the channels (q, k and v), then z, b and a */
+    float *out;     /* [rows, value_heads, value_dim] */
+} delta_net_args;
+
+typedef struct {
+    int width;
+    const float *norm; /* [width] */
+    float eps, scale;
+    /* For each call: */
+    int rows;
+    const float *x, *residual; /* [rows, width]; the residual may be NULL */
+    float *out;                /* [rows, width] */
+} add_norm_args;
+
+typedef struct {
+    int width, gate_width; /* the gate has the same width, or one column */
+    int has_gating;        /* otherwise the gate goes through a plain sigmoid */
+    gating gating;
+    /* For each call: */
+    int rows;
+    const float *x, *residual; /* [rows, width]; the residual may be NULL */
+    const float *gate;         /* [rows, gate_width] */
+    float *out;                /* [rows, width] */
+} gate_args;
+
+/* A copy of `width` of the input's columns. */
+typedef struct {
+    int inputs, start, width;
+} columns_args;
+
+typedef enum { LINEAR, ATTENTION, EXPERTS, DELTA_NET, ADD_NORM, GATE, COLUMNS } operation_kind;
+
+struct operation {
+    operation_kind kind;
+    union {
+        linear_args linear;
+        attention_args attention;
+        experts_args experts;
+        delta_net_args delta_net;
+        add_norm_args add_norm;
+        gate_args gate;
+        columns_args columns;
+    };
+};
 
 typedef struct {
     float temperature, top_p;
@@ -98,6 +191,10 @@ typedef struct {
     bool (*pack)(const pack_args *);
     bool (*linear)(const linear_args *);
     bool (*attention)(const attention_args *);
+    bool (*experts)(const experts_args *);
+    bool (*delta_net)(const delta_net_args *);
+    bool (*add_norm)(const add_norm_args *);
+    bool (*gate)(const gate_args *);
     bool (*draw)(const draw_args *);
 } instruction_set;
 

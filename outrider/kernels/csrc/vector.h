@@ -22,6 +22,22 @@ typedef float vunaligned __attribute__((vector_size(4 * LANES), aligned(1), may_
 
 INLINE vfloat load(const void *p) { return *(const vunaligned *)p; }
 INLINE void store(void *p, vfloat v) { *(vunaligned *)p = v; }
+
+/* The same for the end of a row, where only `count` elements are left. The missing ones load as zeros. */
+INLINE vfloat load_up_to(const float *p, int count) {
+    if (count >= LANES) return load(p);
+    float lanes[LANES] = {0};
+    for (int i = 0; i < count; i++) lanes[i] = p[i];
+    return load(lanes);
+}
+
+INLINE void store_up_to(float *p, vfloat v, int count) {
+    if (count >= LANES)
+        store(p, v);
+    else
+        for (int i = 0; i < count; i++) p[i] = v[i];
+}
+
 INLINE vfloat splat(float x) { return x - (vfloat){0}; }
 INLINE vfloat to_float(vint v) { return __builtin_convertvector(v, vfloat); }
 INLINE vfloat choose(vint mask, vfloat yes, vfloat no) { return (vfloat)((mask & (vint)yes) | (~mask & (vint)no)); }
@@ -53,3 +69,4 @@ INLINE void *allocate(size_t bytes) { return aligned_alloc(64, (bytes / 64 + 1) 
 /* Rows are cut into tiles of nearly equal height: 13 rows make 4 + 4 + 5, not 6 + 6 + 1. */
 INLINE int tile_count(int rows) { return rows <= TILE ? rows > 0 : ceil_div(rows, SHORT_TILE); }
 INLINE int tile_start(int tile, int rows) { return (int)((int64_t)tile * rows / tile_count(rows)); }
+INLINE int tile_of(int row, int rows) { return (int)(((int64_t)(row + 1) * tile_count(rows) - 1) / rows); }

@@ -56,6 +56,26 @@ INLINE vfloat vlog(vfloat x) {
     return multiply_add(to_float(twos), splat(0.693147181f), series * z);
 }
 
+INLINE vfloat sigmoid(vfloat x) { return 1.0f / (1.0f + vexp(-x)); }
+INLINE vfloat silu(vfloat x) { return x / (1.0f + vexp(-x)); }
+
+/* vmin and vmax return their second argument if it is NaN, so the limits do not hide one. */
+INLINE vfloat apply_gating(const gating *g, vfloat gate, vfloat up) {
+    gate = vmin(splat(g->limit), gate);
+    up = vmax(splat(-g->limit), vmin(splat(g->limit), up));
+    vfloat exponent = -gate * (g->slope + g->cubic * gate * gate);
+    /* A cubic grows so quickly that ordinary gates would give subnormal results, which slow the next product. */
+    if (g->cubic != 0) exponent = vmin(splat(60.0f), exponent);
+    return gate / (1.0f + vexp(exponent)) * (up + g->offset);
+}
+
+/* `count` is a multiple of LANES. */
+static float dot(const float *a, const float *b, int count) {
+    vfloat sum = {0};
+    for (int i = 0; i < count; i += LANES) sum = multiply_add(load(a + i), load(b + i), sum);
+    return sum_lanes(sum);
+}
+
 static void rms_norm(float *out, const float *x, const float *weight, int count, float eps) {
     vfloat squares = {0};
     int i = 0;
