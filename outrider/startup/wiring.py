@@ -76,8 +76,13 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
         chunk = min(chunk, max(1, HIDDEN_STATE_BYTES // 2 // position_bytes))
         if chunk < (config.prefill_chunk or 0):
             log.warning("--prefill-chunk is lowered to %d, to limit the hidden states that go to the head", chunk)
+    width, max_nodes = config.tree_shape
     settings = DraftSettings(
-        *(config.longest_draft, config.schedule, 2 * chunk, *config.tree_shape),
+        max_draft_len=config.longest_draft,
+        schedule=config.schedule,
+        catch_up_chunk=2 * chunk,
+        width=width,
+        max_nodes=max_nodes,
         chains_only=any(worker.cache in (CACHE_KIND_PRIVATE, CACHE_KIND_CHECKPOINTED) for worker in workers),
         ahead=config.draft_ahead if config.has_room_ahead else False,
         scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,

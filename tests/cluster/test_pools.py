@@ -139,15 +139,15 @@ async def test_a_request_that_no_target_has_pages_for_runs_when_one_has(target):
         assert [len(each.token_ids) for each in await asyncio.wait_for(asyncio.gather(*three), 60)] == [60] * 3
 
 
-async def test_orders_that_overlap_do_not_put_off_each_others_deadlines(target):
+async def test_jobs_that_overlap_do_not_put_off_each_others_deadlines(target):
     async with local_engine(target, target, data_parallel_size=3, draft_len_schedule="8:3") as local:
         [drafter], spans = local.engine.coordinator.drafters.members, []
-        real = drafter.place
-        drafter.place = lambda order: real(order) or spans.append((order.time_left, order.patience))
+        real = drafter.submit
+        drafter.submit = lambda job: real(job) or spans.append((job.time_left, job.timeout))
         intercept(local.hosts["draft"], "propose", lambda *_: threading.Event().wait(0.01))
         await asyncio.gather(*(local.complete([5], max_tokens=200, ignore_eos=True) for _ in range(3)))
-    waits, patiences = zip(*spans, strict=True)
-    assert max(waits) <= 2 * max(patiences)
+    waits, timeouts = zip(*spans, strict=True)
+    assert max(waits) <= 2 * max(timeouts)
 
 
 @pytest.mark.parametrize("seed", range(3))

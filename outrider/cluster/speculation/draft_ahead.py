@@ -1,24 +1,36 @@
-"""Proposals that were made while the target verified, for verdicts that it might give. Any may be thrown away."""
+"""Proposals that a drafter made while the target was verifying, one for each verdict that it thought likely.
+
+The next round uses the one whose verdict came, and the others are thrown away.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.speculation.draft_settings import MOST_VERDICTS
-from outrider.cluster.speculation.shared_drafter import Delivery
+from outrider.cluster.speculation.shared_drafter import DraftResult
 from outrider.cluster.trees import depths
 from outrider.wire.worker_pb2 import Proposal
 
-_GROWTH, _CUT, _RECOVERY = 0.25, 0.8, 0.02
+# The budget of verdicts grows by addition and shrinks by multiplication, as a TCP window does.
+_INCREASE = 0.25  # for each request, after a round in which the proposals came in time
+_DECREASE = 0.8  # after a round in which they were late
+_RECOVERY = 0.02  # for each request, in a round for which the budget is too small to draft ahead at all
 _TOLERANCE = 0.25  # of the time that drafting in turn takes, which a round may spend waiting for proposals made ahead
+
+
+class _Prepared(NamedTuple):
+    length: int  # of the sequence, before the verdict
+    by_verdict: Mapping[tuple[int, ...], Proposal]  # by the tokens that the verdict commits
 
 
 class DraftAhead:
     def __init__(self) -> None:
-        self._budget = 6.0  # verdicts that the drafter can prepare for while the target verifies once
-        self._prepared: dict[DecoderState, tuple[int, Mapping[tuple[int, ...], Proposal]]] = {}
+        self._budget = 6.0  # how many verdicts the drafter can prepare for while the target verifies once
+        self._prepared: dict[DecoderState, _Prepared] = {}
 
     def verdicts(self, requests: int) -> int:
-        """How many to prepare for, for each of so many requests."""
+        """How many verdicts to prepare for, for each of so many requests."""
         self._budget = min(self._budget, MOST_VERDICTS * requests)
         if self._budget < requests:
             self._budget += _RECOVERY * requests
@@ -26,20 +38,28 @@ class DraftAhead:
         return int(self._budget / requests)
 
     def learn(self, requests: int, waited: float, in_turn: float) -> None:
-        """A round spares the drafter's turn only if all its requests hit, so a larger one has less to wait for."""
-        if waited <= _TOLERANCE * in_turn / requests:
-            self._budget += _GROWTH * requests
-        else:
-            self._budget *= _CUT if _CUT * self._budget >= requests else 0
+        """A round `waited` so many seconds for proposals, which would have taken `in_turn` if not made ahead.
 
-    def keep(self, delivery: Delivery) -> None:
-        for state, (task, proposal) in delivery.proposals.items():
-            self._prepared[state] = task.sequence.end, {tuple(b.tokens): b.proposal for b in proposal.branches}
+        The round is spared that call only if every request's verdict was foreseen, so a larger batch may wait less.
+        """
+        if waited <= _TOLERANCE * in_turn / requests:
+            self._budget += _INCREASE * requests
+        elif _DECREASE * self._budget >= requests:
+            self._budget *= _DECREASE
+        else:
+            self._budget = 0.0
+
+    def keep(self, result: DraftResult) -> None:
+        for state, (task, proposal) in result.proposals.items():
+            by_verdict = {tuple(branch.tokens): branch.proposal for branch in proposal.branches}
+            self._prepared[state] = _Prepared(task.sequence.end, by_verdict)
 
     def take(self, state: DecoderState, max_len: int) -> Proposal | None:
-        """The proposal for the verdict that was in fact committed, if there is one and it fits."""
-        length, by_verdict = self._prepared.pop(state, (len(state.tokens), {}))
-        proposal = by_verdict.get(tuple(state.tokens[length:]))
+        """The proposal for the verdict that was in fact committed, if there is one and it is not too deep."""
+        prepared = self._prepared.pop(state, None)
+        if prepared is None:
+            return None
+        proposal = prepared.by_verdict.get(tuple(state.tokens[prepared.length :]))
         return proposal if proposal and 0 < max(depths(proposal.tree)) <= max_len else None
 
     def forget(self, state: DecoderState) -> None:

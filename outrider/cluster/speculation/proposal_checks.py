@@ -1,4 +1,4 @@
-"""What a drafter's reply may be. Whatever would crash the target, or hold up the coordinator, must stop here."""
+"""Validating a drafter's reply. A proposal that would crash the target, or hold up the coordinator, must fail here."""
 
 from outrider.cluster.speculation.draft_settings import MOST_VERDICTS, DraftSettings
 from outrider.cluster.trees import depths
@@ -6,9 +6,9 @@ from outrider.shapes import MOST_DRAFT_NODES
 from outrider.wire.bands import PRIORS
 from outrider.wire.worker_pb2 import Proposal, ProposeTask
 
-_NODE_BYTES = 16  # its token, parent and band, and its token again in the verdict that a branch follows
-_PROPOSAL_BYTES = 64
-_REPLY_BYTES = 64 << 10  # also for the reply to a reset
+_NODE_BYTES = 16  # its token, parent and band, and the same token in the verdict that a branch was made for
+_PROPOSAL_BYTES = 64  # besides its nodes
+_REPLY_BYTES = 64 << 10  # besides its proposals; this also has to hold the reply to a reset
 
 
 def largest_reply(sequences: int, tree_rows: int) -> int:
@@ -17,7 +17,7 @@ def largest_reply(sequences: int, tree_rows: int) -> int:
 
 
 def is_sound(proposal: Proposal, task: ProposeTask, settings: DraftSettings, vocab_size: int) -> bool:
-    """Every size is checked before any node is looked at."""
+    """Every size is checked before any node is read, so that a huge proposal takes no time."""
     if not _has_sound_sizes(proposal, task, settings):
         return False
     proposals = [proposal, *(branch.proposal for branch in proposal.branches)]
@@ -48,9 +48,11 @@ def _fits(proposal: Proposal, nodes: int, scratch_nodes: int) -> bool:
 
 
 def _has_sound_nodes(proposal: Proposal, task: ProposeTask, settings: DraftSettings, vocab_size: int) -> bool:
-    tokens, parents, nodes = list(proposal.tree.tokens), list(proposal.tree.parents), len(proposal.bands)
-    if not all(parent == i or (parent < i and not settings.chains_only) for i, parent in enumerate(parents)):
-        return False
+    tokens, parents = list(proposal.tree.tokens), list(proposal.tree.parents)
+    nodes = len(proposal.bands)  # scratch nodes follow these
+    for previous, parent in enumerate(parents):
+        if parent > previous or (settings.chains_only and parent != previous):
+            return False
     depth_of = depths(proposal.tree)
     return (
         max(depth_of[: nodes + 1]) <= task.max_len
@@ -58,5 +60,5 @@ def _has_sound_nodes(proposal: Proposal, task: ProposeTask, settings: DraftSetti
         and max(tokens, default=0) < vocab_size
         and max(proposal.bands, default=0) < len(PRIORS)
         and len(set(zip(parents[:nodes], tokens[:nodes], strict=True))) == nodes  # no two siblings are the same
-        and not any(0 < parent <= nodes for parent in parents[nodes:])  # scratch nodes hang from none that is trimmed
+        and not any(0 < parent <= nodes for parent in parents[nodes:])  # no scratch node depends on a guess
     )

@@ -11,7 +11,7 @@ from outrider.cluster.requests.request import Request
 from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.cluster.scheduling.scheduler import Work
 from outrider.cluster.speculation import shared_drafter
-from outrider.cluster.speculation.draft_length import AdaptiveLength
+from outrider.cluster.speculation.draft_length import DraftLengthController
 from outrider.cluster.speculation.draft_pool import DraftPool
 from outrider.cluster.speculation.draft_settings import DraftSettings
 from outrider.cluster.speculation.drafting import Drafting
@@ -68,8 +68,8 @@ class World:
         for _ in range(rounds):
             plan = [Work(state, len(state.tokens) - 1, len(state.tokens), True, True) for state in self.states]
             trees = await self.drafting.propose(plan, len(plan))
-            for order in drafter.orders:
-                await order.done.wait()  # as on shared cores, catching up takes time from the target
+            for job in drafter.jobs:
+                await job.done.wait()  # as on shared cores, catching up takes time from the target
             rows = len(plan) + sum(len(tree.tokens) for tree in trees.values())
             seconds = self.spend(verify_seconds(rows))
             for work, tree in trees.items():
@@ -128,11 +128,11 @@ def test_a_malformed_schedule_is_refused(text):
 
 @pytest.mark.parametrize(("max_tokens", "worth_it"), [(3, False), (500, True)])
 def test_the_drafter_catches_up_only_if_enough_is_left(max_tokens, worth_it):
-    adaptive = AdaptiveLength()
+    controller = DraftLengthController()
     for rows in range(1, 10):
-        adaptive.verify_cost.observe(rows, verify_seconds(rows))
-    adaptive.step_cost.observe(1, 0.006)
-    adaptive.catch_up_cost.observe(500, 0.5)
+        controller.verify_cost.observe(rows, verify_seconds(rows))
+    controller.step_cost.observe(1, 0.006)
+    controller.catch_up_cost.observe(500, 0.5)
     request = Request(prompt=(1,) * 500, max_tokens=max_tokens, settings=SequenceSettings())
     [state] = SequenceGroup(request, Vocabulary([], frozenset(), frozenset()), iter([1]), Metrics("m")).members
-    assert bool(adaptive.worth_catching_up({state: 500}, {state: 2}, rows=1)) == worth_it
+    assert bool(controller.worth_catching_up({state: 500}, {state: 2}, rows=1)) == worth_it

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from outrider.cluster.speculation.draft_length import AdaptiveLength, DraftPlan
+from outrider.cluster.speculation.draft_length import DraftLengthController, DraftPlan
 from outrider.cluster.speculation.probes import Probes
 from outrider.startup import wiring
 from tests.support import heads
@@ -48,7 +48,7 @@ async def test_the_switch_stops_them_and_the_head_comes_back(models):
 
 
 async def test_an_adaptive_length_of_zero_stops_them_until_a_probe_is_due(models, monkeypatch):
-    monkeypatch.setattr(AdaptiveLength, "plan", lambda *_: DraftPlan())
+    monkeypatch.setattr(DraftLengthController, "plan", lambda *_: DraftPlan())
     monkeypatch.setattr(Probes, "earn", lambda *_: None)
     async with local_engine(*models) as local:
         [replica], [drafter] = local.engine.coordinator.replicas, local.engine.coordinator.drafters.members
@@ -69,14 +69,14 @@ async def test_an_adaptive_length_of_zero_stops_them_until_a_probe_is_due(models
 
 @pytest.mark.parametrize(("rows", "likely"), [(1, True), (64, False)])
 def test_a_prompt_is_skipped_for_the_load_and_not_for_a_poor_record(rows, likely):
-    adaptive, state = AdaptiveLength(), object()
-    adaptive.acceptance = lambda _: 0.01
-    adaptive.verify_cost.observe(512, 5.12)
-    assert adaptive.likely_to_draft({state: 4}, rows, {state}) == {state}  # only a prefill has been measured
+    controller, state = DraftLengthController(), object()
+    controller.acceptance.of = lambda _: 0.01
+    controller.verify_cost.observe(512, 5.12)
+    assert controller.likely_to_draft({state: 4}, rows, {state}) == {state}  # only a prefill has been measured
     for size in (1, 4, 16, 64, 128):
-        adaptive.verify_cost.observe(size, max(0.1, 0.01 * size))
-    adaptive.step_cost.observe(1, 0.02)
-    assert bool(adaptive.likely_to_draft({state: 4}, rows, {state})) == likely
+        controller.verify_cost.observe(size, max(0.1, 0.01 * size))
+    controller.step_cost.observe(1, 0.02)
+    assert bool(controller.likely_to_draft({state: 4}, rows, {state})) == likely
 
 
 async def test_they_are_bounded_for_each_request_and_each_call(models, monkeypatch):
