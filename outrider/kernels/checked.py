@@ -1,9 +1,10 @@
-"""A GPU back end on probation: each operation is tried against the reference, on this very device, as it is built.
+"""A GPU back end that checks each operation against the reference, on its own device, as it builds it.
 
-That also compiles every kernel before the first request.
+An operation that fails is replaced by the reference's. The checks also compile the kernels before the first request.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 
 import torch
@@ -12,14 +13,29 @@ from torch import Tensor
 from outrider.errors import StartupError, first_line
 from outrider.kernels import trials
 from outrider.kernels.interface import DrawRule, Draws, Guesses, Kernels, Mover, RowEdit, Step, StepSpec
-from outrider.kernels.layout import Span
-from outrider.kernels.operations import Attention, AttentionSpec, Linear, LinearSpec
+from outrider.kernels.operations import (
+    AddNorm,
+    AddNormSpec,
+    Attention,
+    AttentionSpec,
+    DeltaNet,
+    DeltaNetSpec,
+    Experts,
+    ExpertsSpec,
+    Gate,
+    GateSpec,
+    Linear,
+    LinearSpec,
+)
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.steps import Bucket, CaptureContext, StaticStep, StepLimits
 
 # Before this, a capture that fails leaves torch's allocators believing that it is still under way, and a later
 # allocation can crash the process (https://github.com/pytorch/pytorch/pull/180395).
 _SURVIVES_FAILED_CAPTURE = "2.13"  # torch.__version__ compares as a version
+
+# The reference's versions of these read spans or tensors on the host, which a graph would not do again.
+_NOT_CAPTURABLE = frozenset({"attention", "experts", "delta net"})
 
 
 class CheckedKernels(ReferenceKernels):
@@ -31,34 +47,41 @@ class CheckedKernels(ReferenceKernels):
         self._tried: set[Hashable] = set()
         self._failed: list[str] = []
         self._graphs = False
-        # Enough to reach attention's tiles for prefill, unless an interpreter would take all day over them.
+        # A GPU's trials are long enough to use the tiles for prefill. The interpreter is too slow for that.
         self._context = 600 if fast.device.type == "cuda" else 6
         self._try("logits", vocab, partial(trials.try_process, fast, vocab))
         self._try("draw", vocab, partial(trials.try_draw, fast, vocab))
         self._try("accept", None, partial(trials.try_accept, fast))
 
     def linear(self, spec: LinearSpec) -> Linear:
-        values = spec.weight.values
-        key = (values.shape, values.dtype, spec.weight.format, spec.bias is None, spec.norm is None, spec.gating)
-        return self._try("linear", key, partial(trials.try_linear, self._fast, spec, (1, 5, 40))).linear(spec)
+        return self._try("linear", _key(spec), partial(trials.try_linear, self._fast, spec, (1, 5, 40))).linear(spec)
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
-        key = (
-            spec.heads,
-            spec.kv_heads,
-            spec.head_dim,
-            spec.window,
-            spec.sinks,
-            spec.rotary is None,
-            spec.q_norm is None,
-        )
-        self._try("move", (spec.kv_heads, spec.head_dim), partial(trials.try_mover, self._fast, spec))
-        return self._try("attention", key, partial(trials.try_attention, self._fast, spec, self._context)).attention(
-            spec
-        )
+        key = _key(replace(spec, pages=0, kv_layer=None if spec.kv_layer is None else 0))
+        trial = partial(trials.try_attention, self._fast, spec, self._context)
+        return self._try("attention", key, trial).attention(spec, shared)
+
+    def experts(self, spec: ExpertsSpec) -> Experts:
+        key = (_key(replace(spec, gate_up=(), down=())), _key(spec.gate_up[0]), _key(spec.down[0]))
+        row_counts = [1, 5]
+        if self.device.type == "cuda":  # with 40 rows for each expert, it reaches the tiles for prefill
+            row_counts.append(40 * len(spec.down) // spec.top_k)
+        return self._try("experts", key, partial(trials.try_experts, self._fast, spec, row_counts)).experts(spec)
+
+    def delta_net(self, spec: DeltaNetSpec) -> DeltaNet:
+        trial = partial(trials.try_delta_net, self._fast, spec, min(self._context, 40))
+        return self._try("delta net", _key(spec), trial).delta_net(spec)
+
+    def add_norm(self, spec: AddNormSpec) -> AddNorm:
+        key = (_key(spec.norm), spec.scale == 1)  # each layer may have a scale of its own
+        return self._try("norm", key, partial(trials.try_add_norm, self._fast, spec)).add_norm(spec)
+
+    def gate(self, spec: GateSpec) -> Gate:
+        return self._try("gate", _key(spec), partial(trials.try_gate, self._fast, spec)).gate(spec)
 
     def mover(self, layers: Sequence[Attention]) -> Mover:
-        return self._for("move").mover(layers)
+        shapes = tuple(sorted({(layer.keys.shape[1], layer.keys.shape[2]) for layer in layers}))
+        return self._try("move", shapes, partial(trials.try_mover, self._fast, shapes)).mover(layers)
 
     def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
         return self._for("logits").process(logits, edits, vocab, columns)
@@ -71,8 +94,7 @@ class CheckedKernels(ReferenceKernels):
 
     @torch.inference_mode()
     def step(self, spec: StepSpec) -> Step:
-        """The reference's attention reads spans on the host, which a graph would not do again."""
-        if not self._limits or not spec.agree("attention" not in self._failed):
+        if not self._limits or not spec.agree(_NOT_CAPTURABLE.isdisjoint(self._failed)):
             return spec.eagerly
         step = StaticStep(spec, self._limits, self.device)
         if self.device.type == "cuda":
@@ -82,24 +104,15 @@ class CheckedKernels(ReferenceKernels):
         return spec.eagerly if "graphs" in self._failed else step
 
     def _capture(self, spec: StepSpec, bucket: Bucket, context: CaptureContext) -> bool:
-        """Captured empty and replayed with real spans, so that any value that was baked in shows."""
-
-        def replays_truly() -> None:
-            spans = [Span([spec.groups[0].size - 1], 0, 0, [1, 3][: len(bucket.x)])]
-            if len(bucket.x) > 2 and min(spec.groups[0].size, len(bucket.layout.page_tables)) > 1:
-                spans.append(Span([0], 0, 0, [1]))
-            rows = sum(span.rows for span in spans)
-            bucket.fill(trials.random_tensor((rows, spec.width), self.device, spec.dtype), spans)
-            replayed = {tap: output[:rows].clone() for tap, output in bucket.run().items()}
-            for tap, output in bucket.compute().items():
-                trials.compare(replayed[tap], output[:rows])
-
-        bucket.compute()
-        stages: list[Callable[[], None]] = [partial(_capture_or_stop, bucket, context), replays_truly]
+        bucket.compute()  # which compiles whatever is left to compile
+        stages: list[Callable[[], None]] = [
+            partial(_capture_or_stop, bucket, context),
+            partial(trials.try_replay, bucket, spec),
+        ]
         for stage, trial in enumerate(stages):
             self._try("graphs", (id(bucket), stage), trial)
             if not spec.agree("graphs" not in self._failed):  # ranks that went different ways would wait for ever
-                self._fail("graphs", "another rank's did")
+                self._fail("graphs", "it failed on another rank")
                 return False
         return True
 
@@ -125,8 +138,18 @@ class CheckedKernels(ReferenceKernels):
             self._rename()
 
     def _rename(self) -> None:
-        on_torch = ", ".join(kernel for kernel in self._failed if kernel != "graphs")
-        self.name = self._fast.name + "+graphs" * self._graphs + f" (reference: {on_torch})" * bool(on_torch)
+        self.name = f"{self._fast.name}+graphs" if self._graphs else self._fast.name
+        if on_torch := [kernel for kernel in self._failed if kernel != "graphs"]:
+            self.name += f" (reference: {', '.join(on_torch)})"
+
+
+def _key(spec: object) -> Hashable:
+    """All of a spec but the values in its tensors. Operations with the same key need only one trial."""
+    if isinstance(spec, Tensor):
+        return spec.shape, spec.dtype
+    if is_dataclass(spec):
+        return tuple(_key(getattr(spec, field.name)) for field in fields(spec))
+    return spec
 
 
 def _capture_or_stop(bucket: Bucket, context: CaptureContext) -> None:

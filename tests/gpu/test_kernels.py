@@ -13,11 +13,11 @@ from outrider.kernels import trials
 from outrider.kernels.gpu import TritonKernels, attention, logits
 from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import RowLayout, Span
-from outrider.kernels.operations import SILU, AttentionSpec, LinearSpec, Norm
+from outrider.kernels.operations import GELU_TANH, SILU, AddNormSpec, AttentionSpec, GateSpec, Gating, LinearSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.weights import Weight
 from outrider.models.rotary import rotary_table
-from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu
+from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu, slow_without_gpu
 from tests.support.tiny import weight_format
 
 CPU = torch.device("cpu")
@@ -51,11 +51,42 @@ def test_linear(dtype, int8, deterministic, fused):
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_deterministic_row_has_the_same_bits_in_any_batch(dtype, int8, ordered_products):
-    linear = AtPrecision(dtype, deterministic=True).linear(linear_spec(40, 4100 if HAS_GPU else 200, dtype, int8, True))
-    x = torch.randn(70, linear._inputs).to(DEVICE, dtype)
+    inputs = 4100 if HAS_GPU else 200
+    linear = AtPrecision(dtype, deterministic=True).linear(linear_spec(40, inputs, dtype, int8, True))
+    x = torch.randn(70, inputs).to(DEVICE, dtype)
     together = linear(x)
     for start, end in [(0, 1), (33, 34), (69, 70), (3, 20)]:
         assert torch.equal(linear(x[start:end].clone()), together[start:end])
+
+
+@pytest.mark.parametrize("gating", [None, GELU_TANH, Gating(1.702, limit=1, offset=1)], ids=["none", "gelu", "clamped"])
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_linear_scales_after_its_gating_and_before_its_residual(dtype, deterministic, gating):
+    biased = replace(linear_spec(10, 24, dtype, int8=False, fused=bool(gating)), gating=gating, scale=0.22)
+    x, residual = torch.randn(3, 24).to(dtype), torch.randn(3, 10).to(dtype)
+    for spec in (biased, replace(biased, bias=None)):
+        ours, reference = AtPrecision(dtype, deterministic).linear(spec), REFERENCE.linear(spec)
+        assert_near(ours(x.to(DEVICE)), reference(x.float()))
+        assert_near(ours(x.to(DEVICE), residual.to(DEVICE)), reference(x.float(), residual.float()))
+
+
+@pytest.mark.parametrize("width", [1, 37, 4100])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_norms_and_gates_match_the_reference_and_are_row_invariant(dtype, width):
+    x, gate, residual = (2 * torch.randn(3, 3, width)).to(dtype)
+    cases = [
+        ("add_norm", AddNormSpec(Norm(torch.randn(width), 1e-6), 0.7), [x]),
+        ("gate", GateSpec(width, width), [x, gate]),
+        ("gate", GateSpec(width, 1), [x, gate[:, :1]]),
+        ("gate", GateSpec(width, width, GELU_TANH), [x, gate]),
+    ]
+    for name, spec, given in cases:
+        ours, reference = getattr(TRITON, name)(spec), getattr(REFERENCE, name)(spec)
+        for inputs in (given, [*given, residual]):
+            together = ours(*(tensor.to(DEVICE) for tensor in inputs))
+            assert_near(together, reference(*(tensor.float() for tensor in inputs)))
+        assert torch.equal(ours(*(tensor[2:].to(DEVICE) for tensor in inputs)), together[2:])
 
 
 def attention_spec(heads, kv_heads, head_dim, window=None, sinks=0, pages=64):
@@ -64,8 +95,12 @@ def attention_spec(heads, kv_heads, head_dim, window=None, sinks=0, pages=64):
     return AttentionSpec(heads, kv_heads, head_dim, pages, torch.float32, rotary, window, sinks, *norms)
 
 
+def on_device(spec):
+    return replace(spec, rotary=None if spec.rotary is None else spec.rotary.to(DEVICE))
+
+
 def poisoned(kernels, spec):
-    built = kernels.attention(replace(spec, rotary=None if spec.rotary is None else spec.rotary.to(DEVICE)))
+    built = kernels.attention(on_device(spec))
     built.keys.fill_(torch.nan)
     built.values.fill_(torch.nan)
     return built
@@ -76,7 +111,7 @@ def random_masks(rng, nodes):
 
 
 def random_qkv(spec, rows, dtype=torch.float32):
-    return torch.randn(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim).to(dtype)
+    return torch.randn(rows, spec.inputs).to(dtype)
 
 
 def attend(layer, qkv, *spans):
@@ -103,6 +138,54 @@ def test_attention_on_ragged_trees_with_nan_in_unused_slots(shape, dtype, monkey
     for spans in (prefill, verify, grown):
         qkv = random_qkv(spec, sum(span.rows for span in spans), dtype)
         assert_near(attend(ours, qkv, *spans), attend(reference, qkv.float(), *spans))
+
+
+def attention_with_options(name):
+    def norms(size):
+        return {name: Norm(1 + torch.randn(size) / 4, 1e-6) for name in ("q_norm", "k_norm", "v_norm")}
+
+    def rotary(pairs):
+        return rotary_table({"rope_type": "default", "rope_theta": 100}, 2 * pairs, 64)
+
+    head_dim, options = {
+        "qwen3.5": (24, {"rotary": rotary(3), "rotary_distance": 3, "k_norm": norms(24)["k_norm"]}),
+        "gemma4": (512, {"rotary": rotary(64), "scale": 0.1, **norms(512)}),
+        "gpt-oss": (16, {"rotary": rotary(8), "window": 5, "sink_logits": torch.tensor([3.0, -1.0, 0.0, 1.0])}),
+    }[name]
+    heads, kv_heads = (4, 2) if name == "gpt-oss" else (2, 1)
+    return AttentionSpec(heads, kv_heads, head_dim, 2, torch.float32, **options)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "gpt-oss"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_with_the_options_of_a_family(dtype, name):
+    spec = attention_with_options(name)
+    ours, reference = poisoned(AtPrecision(dtype), spec), REFERENCE.attention(spec)
+    ours._enough_programs = 8  # several parts, of which only one may count the sink logits
+    qkv, span = random_qkv(spec, 7, dtype), Span([1], 0, 4, [1, 3, 5])
+    assert_near(attend(ours, qkv, span), attend(reference, qkv.float(), span))
+
+
+def test_attention_reads_a_shared_cache_and_stores_nothing_in_it():
+    spec = attention_with_options("qwen3.5")
+    sharing, span = replace(spec, kv_layer=0), Span([1], 0, 2, [1, 3, 5])
+    qkv, queries = random_qkv(spec, 5), random_qkv(sharing, 5)
+    owner, reference = poisoned(TRITON, spec), REFERENCE.attention(spec)
+    for layer in (owner, reference):
+        attend(layer, qkv, span)
+    stored = torch.stack([owner.keys, owner.values])
+    actual = attend(TRITON.attention(on_device(sharing), owner), queries, span)
+    assert_near(actual, attend(REFERENCE.attention(sharing, reference), queries, span))
+    torch.testing.assert_close(torch.stack([owner.keys, owner.values]), stored, rtol=0, atol=0, equal_nan=True)
+
+
+@slow_without_gpu
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "gpt-oss"])
+def test_attention_with_the_options_of_a_family_is_row_invariant(name, ordered_products):
+    spec = attention_with_options(name)
+    layer, qkv = poisoned(AtPrecision(torch.float32, deterministic=True), spec), random_qkv(spec, 7)
+    together = attend(layer, qkv, Span([1], 0, 4, [1, 3, 5]))
+    assert torch.equal(attend(layer, qkv[6:], Span([1], 5, 1)), together[6:])
 
 
 def test_a_long_context_is_split_and_evicted_pages_are_not_read():
@@ -143,9 +226,8 @@ def test_a_pool_above_two_to_the_31_elements():
     assert torch.equal(layer.keys[2**24 + 1], layer.keys[(2**20 + 7) * 16])
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 16), (2, 2, 20)])
-def test_a_move_reads_every_source_before_it_writes(shape):
-    trials.try_mover(TRITON, attention_spec(*shape))
+def test_a_move_over_layers_of_different_shapes_reads_every_source_before_it_writes():
+    trials.try_mover(TRITON, [(1, 16), (2, 20), (1, 16)])
 
 
 @pytest.mark.parametrize("vocab", [1, 13, 1031])

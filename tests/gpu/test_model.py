@@ -83,7 +83,7 @@ def test_every_round_within_the_limits_has_a_bucket(small):
         for length in range(9):
             spans = [Span([0], 0, 0, [1] * (length + 1))] * requests
             bucket = static.bucket_for(spans, ())
-            assert requests <= len(bucket.layout.page_tables) < 2 * requests
+            assert requests <= bucket.requests < 2 * requests
             assert requests * (length + 1) <= len(bucket.x) <= 2 * requests * (length + 1)
 
 

@@ -4,11 +4,13 @@ The real operations are called on tensors that have no data, and launches only c
 specialisations are exactly those that a GPU would get.
 """
 
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,16 +20,24 @@ from triton.runtime.jit import JITFunction
 
 from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.interface import DrawRule, Guesses, RowEdit
-from outrider.kernels.layout import RowLayout, Span
-from outrider.kernels.operations import SILU, AttentionSpec, LinearSpec, Norm
-from outrider.kernels.weights import Weight
-from tests.support.tiny import weight_format
+from outrider.kernels.layout import RowLayout, Span, StateLayout
+from outrider.kernels.operations import (
+    GELU_TANH,
+    SILU,
+    AddNormSpec,
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    GateSpec,
+    Gating,
+    LinearSpec,
+    Norm,
+)
+from outrider.kernels.weights import Weight, WeightFormat
+from outrider.pages import CacheGroup
 
 META = torch.device("meta")
-MODELS = {  # hidden, intermediate, heads, KV heads, head_dim, vocab, whether queries and keys are normed
-    "Llama-3.1-8B": (4096, 14336, 32, 8, 128, 128256, False),
-    "Qwen3-32B": (5120, 25600, 64, 8, 128, 151936, True),
-}
+BUILT_EXPERTS = {}
 
 
 class AbsentGpu:
@@ -41,32 +51,140 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def exercise(model, rows):
-    hidden, inner, heads, kv_heads, head_dim, vocab, qk_norm = MODELS[model]
-    norm, head_norm = Norm(torch.ones(hidden), 1e-6), Norm(torch.ones(head_dim), 1e-6) if qk_norm else None
-    width, rotary = (heads + 2 * kv_heads) * head_dim, empty(8192, 2, head_dim // 2, dtype=torch.float32)
-    for deterministic in (False, True):
-        kernels = TritonKernels(META, deterministic)
-        for int8 in (False, True):
-            for outputs, inputs in [(width, hidden), (2 * inner, hidden), (vocab, hidden)]:
-                spec = LinearSpec(
-                    Weight(empty(outputs, inputs), weight_format(int8)),
-                    norm=norm,
-                    gating=SILU if outputs == 2 * inner else None,
-                )
-                kernels.linear(spec)(empty(rows, inputs))
-            for inputs in (heads * head_dim, inner):
-                kernels.linear(LinearSpec(Weight(empty(hidden, inputs), weight_format(int8))))(
-                    empty(rows, inputs), empty(rows, hidden)
-                )
-        for window in [(None, 0), (4096, 4)]:
-            spec = AttentionSpec(heads, kv_heads, head_dim, 512, torch.bfloat16, rotary, *window, head_norm, head_norm)
-            layer = kernels.attention(spec)
-            layer(empty(rows, width), RowLayout.of([Span(range(512), 100, rows - 3, [1, 3, 5])], META))
-    kernels.mover([layer])(empty(2, dtype=torch.int64), empty(2, dtype=torch.int64))
-    for columns in (None, empty(vocab, dtype=torch.int64)):
-        scores = kernels.process(empty(1, vocab), [RowEdit(allowed=np.ones(vocab, bool))], vocab, columns)
-    kernels.accept(kernels.draw(scores, [DrawRule()]).tokens[:, 0], [Guesses(0, [1], [0])], 1)
+def norm(width):
+    return Norm(torch.ones(width), 1e-6)
+
+
+class Pass:
+    """Each method builds an operation at a real shape, in each weight format, and calls it once."""
+
+    def __init__(self, rows, deterministic):
+        self.rows, self.kernels = rows, TritonKernels(META, deterministic)
+        self.spans = [Span(range(512), 100, rows - 3, [1, 3, 5])]
+
+    def linear(self, outputs, inputs, **options):
+        for format in WeightFormat:
+            spec = LinearSpec(Weight(empty(outputs, inputs), format), **options)
+            residual = None if spec.norm else empty(self.rows, outputs)
+            self.kernels.linear(spec)(empty(self.rows, inputs), residual)
+
+    def mlp(self, hidden, inner, gating=SILU):
+        self.linear(2 * inner, hidden, norm=norm(hidden), gating=gating)
+        self.linear(hidden, inner)
+
+    def attention(self, heads, kv_heads, head_dim, pairs=None, norms=(), shared=None, **options):
+        rotary = empty(8192, 2, pairs or head_dim // 2, dtype=torch.float32)
+        options |= {f"{name}_norm": norm(head_dim) for name in norms}
+        spec = AttentionSpec(heads, kv_heads, head_dim, 512, torch.bfloat16, rotary, **options)
+        layer = self.kernels.attention(spec, shared)
+        layer(empty(self.rows, spec.inputs), RowLayout.of(self.spans, META))
+        return layer
+
+    def experts(self, count, top_k, hidden, inner, gating=SILU, biased=False):
+        for format in WeightFormat:
+            biases = [empty(outputs) if biased else None for outputs in (2 * inner, hidden)]
+            gate_up = LinearSpec(Weight(empty(2 * inner, hidden), format), biases[0], norm(hidden), gating)
+            down = LinearSpec(Weight(empty(hidden, inner), format), biases[1])
+            spec = ExpertsSpec(
+                [gate_up] * count, [down] * count, top_k, True, empty(count), empty(1, dtype=torch.int32)
+            )
+            if (
+                count,
+                hidden,
+                format,
+            ) not in BUILT_EXPERTS:  # quantising hundreds of experts is slow, even with no data
+                BUILT_EXPERTS[count, hidden, format] = self.kernels.experts(spec)
+            experts, x = BUILT_EXPERTS[count, hidden, format], empty(self.rows, hidden)
+            experts._deterministic = self.kernels._deterministic
+            experts(x, empty(self.rows, count), RowLayout.of(self.spans, META), x)
+
+    def delta_net(self, value_heads, max_nodes):
+        convolution, rates = empty((2 * 16 + value_heads) * 128, 4), empty(value_heads)
+        spec = DeltaNetSpec(16, value_heads, 128, 128, convolution, rates, rates, norm(128), 64, max_nodes)
+        layout = StateLayout.of(self.spans, META, CacheGroup("recurrent", 64, max_nodes=max_nodes))
+        self.kernels.delta_net(spec)(empty(self.rows, spec.inputs), layout)
+
+    def gate(self, width, gate_width, gating=None):
+        x = empty(self.rows, width)
+        self.kernels.gate(GateSpec(width, gate_width, gating))(x, empty(self.rows, gate_width), x)
+
+    def add_norm(self, width):
+        self.kernels.add_norm(AddNormSpec(norm(width), 0.5))(empty(self.rows, width), empty(self.rows, width))
+
+    def move(self, *layers):
+        self.kernels.mover(layers)(empty(2, dtype=torch.int64), empty(2, dtype=torch.int64))
+
+    def sample(self, vocab):
+        for columns in (None, empty(vocab, dtype=torch.int64)):
+            scores = self.kernels.process(empty(1, vocab), [RowEdit(allowed=np.ones(vocab, bool))], vocab, columns)
+        self.kernels.accept(self.kernels.draw(scores, [DrawRule()]).tokens[:, 0], [Guesses(0, [1], [0])], 1)
+
+
+def dense(run, hidden, inner, heads, vocab, norms=()):
+    run.linear((heads + 16) * 128, hidden, norm=norm(hidden))
+    run.attention(heads, 8, 128, norms=norms, window=4096, sinks=4)
+    run.move(run.attention(heads, 8, 128, norms=norms))
+    run.linear(hidden, heads * 128)
+    run.mlp(hidden, inner)
+    run.linear(vocab, hidden, norm=norm(hidden))
+    run.sample(vocab)
+
+
+def granite_moe(run):
+    run.attention(16, 8, 64, scale=1 / 64)
+    run.linear(1024, 1024, scale=0.22)
+    run.experts(32, 8, 1024, 512)
+
+
+def qwen3_moe(run):
+    run.attention(32, 4, 128, norms="qk")
+    run.linear(128, 2048, norm=norm(2048))
+    run.experts(128, 8, 2048, 768)
+
+
+def gpt_oss(run):
+    run.linear(80 * 64, 2880, bias=empty(80 * 64), norm=norm(2880))
+    run.attention(64, 8, 64, window=128, sink_logits=empty(64))
+    run.experts(32, 4, 2880, 2880, Gating(1.702, limit=7, offset=1), biased=True)
+
+
+def qwen3_5_moe(run):
+    run.delta_net(32, max_nodes=33)
+    run.move(run.attention(16, 2, 256, pairs=32, norms="qk", rotary_distance=32))
+    run.gate(16 * 256, 16 * 256)
+    run.experts(256, 8, 2048, 512)
+    run.linear(2048, 512)
+    run.gate(2048, 1)
+    run.sample(248320)
+
+
+def qwen3_5(run):
+    run.delta_net(16, max_nodes=1)
+    run.delta_net(48, max_nodes=257)
+    run.linear(2 * (16 + 48) * 128 + 2 * 48, 5120, norm=norm(5120))
+    run.attention(24, 4, 256, pairs=32, norms="qk", rotary_distance=32)
+
+
+def gemma4(run):
+    windowed = run.attention(32, 16, 256, norms="qkv", scale=1.0, window=1024)
+    full = run.attention(32, 4, 512, pairs=64, norms="qkv", scale=1.0)
+    run.attention(32, 4, 512, pairs=64, norms="q", scale=1.0, kv_layer=0, shared=full)
+    run.move(windowed, full)
+    run.mlp(5376, 21504, GELU_TANH)
+    run.add_norm(5376)
+    run.gate(256, 256, GELU_TANH)
+
+
+MODELS = {
+    "Llama-3.1-8B": partial(dense, hidden=4096, inner=14336, heads=32, vocab=128256),
+    "Qwen3-32B": partial(dense, hidden=5120, inner=25600, heads=64, vocab=151936, norms="qk"),
+    "granite-3.1-1b-a400m": granite_moe,
+    "Qwen3-30B-A3B": qwen3_moe,
+    "gpt-oss-20b": gpt_oss,
+    "Qwen3.5-35B-A3B": qwen3_5_moe,
+    "Qwen3.5-dense": qwen3_5,
+    "Gemma-4-31B": gemma4,
+}
 
 
 def resources(compiled):
@@ -78,7 +196,8 @@ def resources(compiled):
     return {"registers": used["REG"], "spilled": used["STACK"] + used["LOCAL"], "shared": compiled.metadata.shared}
 
 
-def main(capability, model):
+def main(capability, *models):
+    """With no model named, it compiles for all."""
     triton.runtime.driver.set_active(AbsentGpu(int(capability)))
     run, seen = JITFunction.run, set()
 
@@ -86,11 +205,15 @@ def main(capability, model):
         compiled = run(kernel, *arguments, warmup=True, **options)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
-            print(json.dumps({"kernel": kernel.__name__, "phase": phase} | resources(compiled)), flush=True)
+            print(
+                json.dumps({"kernel": kernel.__name__, "model": model, "phase": phase} | resources(compiled)),
+                flush=True,
+            )
 
     JITFunction.run = compile_only
     for phase, rows in [("decode", 5), ("decode", 200), ("prefill", 2048)]:  # noqa: B007
-        exercise(model, rows)
+        for model, deterministic in itertools.product(models or MODELS, (False, True)):
+            MODELS[model](Pass(rows, deterministic))
 
 
 if __name__ == "__main__":

@@ -7,15 +7,34 @@ from torch import Tensor
 
 from outrider.kernels.gpu import logits as logits_kernels
 from outrider.kernels.gpu.attention import TritonAttention
+from outrider.kernels.gpu.delta_net import TritonDeltaNet
+from outrider.kernels.gpu.experts import TritonExperts
 from outrider.kernels.gpu.linear import TritonLinear
+from outrider.kernels.gpu.rowwise import TritonAddNorm, TritonGate
 from outrider.kernels.gpu.slots import TritonMover
 from outrider.kernels.interface import DrawRule, Draws, Guesses, Mover, RowEdit
-from outrider.kernels.operations import Attention, AttentionSpec, Linear, LinearSpec
+from outrider.kernels.operations import (
+    AddNorm,
+    AddNormSpec,
+    Attention,
+    AttentionSpec,
+    DeltaNet,
+    DeltaNetSpec,
+    Experts,
+    ExpertsSpec,
+    Gate,
+    GateSpec,
+    Linear,
+    LinearSpec,
+)
 from outrider.kernels.reference import ReferenceKernels
 
 
 class TritonKernels(ReferenceKernels):
-    """It stores KV as the reference does, so that any one operation can fall back to that."""
+    """No operation reads more of a layout than its tensors and their shapes, so a CUDA graph can replay them all.
+
+    It stores KV as the reference does, so that any one operation can fall back to that.
+    """
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         super().__init__(device)
@@ -26,7 +45,20 @@ class TritonKernels(ReferenceKernels):
         return TritonLinear(spec, self.device, self.activation_dtype(spec.weight.values.dtype), self._deterministic)
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
-        return TritonAttention(spec, self.device, self.activation_dtype(spec.dtype), self._deterministic)
+        return TritonAttention(spec, self.device, self.activation_dtype(spec.dtype), self._deterministic, shared)
+
+    def experts(self, spec: ExpertsSpec) -> Experts:
+        dtype = self.activation_dtype(spec.down[0].weight.values.dtype)
+        return TritonExperts(spec, self.device, dtype, self._deterministic)
+
+    def delta_net(self, spec: DeltaNetSpec) -> DeltaNet:
+        return TritonDeltaNet(spec, self.device, self.activation_dtype(spec.convolution.dtype))
+
+    def add_norm(self, spec: AddNormSpec) -> AddNorm:
+        return TritonAddNorm(spec, self.device)
+
+    def gate(self, spec: GateSpec) -> Gate:
+        return TritonGate(spec)
 
     def mover(self, layers: Sequence[Attention]) -> Mover:
         return TritonMover(layers)

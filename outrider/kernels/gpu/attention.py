@@ -1,11 +1,11 @@
 """Paged attention over trees.
 
-Keys are taken in blocks of logical positions, never of cache entries, so a sibling cannot shift an ancestor into
-another lane. The rows of a tile share the blocks in which the two coincide, as they do all along a chain. A row on
-another branch visits its last block or two alone, through a table of its ancestors. A block that a row does not see
-changes none of its bits.
+Keys are taken in blocks of positions, not of cache entries, so a node's ancestors are summed in the same order whatever
+siblings lie between them. The rows of a tile share the blocks in which positions and entries coincide, as they do all
+along a chain. A row on another branch visits its last block or two alone, through a table of its ancestors. A block
+that a row does not see changes none of its bits.
 
-A long context is dealt out among several programs, a block to each in turn. With the tile shape and the number of
+A long context is split among several programs, which take its blocks in turn. With the tile shape and the number of
 those parts fixed, attention is row-invariant.
 """
 
@@ -18,12 +18,13 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.layout import RowLayout
-from outrider.kernels.operations import AttentionSpec
+from outrider.kernels.operations import Attention, AttentionSpec
 from outrider.kernels.reference.attention import ReferenceAttention
 from outrider.pages import PAGE_SIZE
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _FAR = tl.constexpr(2**30)  # beyond any position
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_PARTS = 16
 _INVARIANT_PARTS = 8
 _FEW_ROWS = 512
@@ -31,40 +32,67 @@ _FEW_ROWS = 512
 
 class _Tile(NamedTuple):
     queries: int  # pairs of a row and a head
+    keys: int
     num_warps: int
+    num_stages: int = 2
 
 
-_NARROW, _WIDE = _Tile(16, num_warps=4), _Tile(128, num_warps=8)
+_NARROW = _Tile(16, 64, num_warps=4)
+_WIDE = _Tile(128, 64, num_warps=8)  # for prefill, which has programs enough without splitting the context
+_LARGE_HEADS = _Tile(16, 32, num_warps=4)
+_HUGE_HEADS = _Tile(16, 16, num_warps=8)
+
+
+class _Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    inputs: int
+    pairs: int
+    pair_distance: int
+    window: int
+    sinks: int
+    log2_scale: float  # of the scores, for a softmax in base 2
 
 
 @triton.jit
-def _rotated(
+def _load_heads(
     heads: tl.tensor,
     norm: tl.tensor,
     rotary: tl.tensor,
     position: tl.tensor,
     eps: tl.tensor,
-    DIM: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Load, norm and rotate the heads at a column of addresses. Lanes beyond DIM repeat the first ones."""
-    lanes = tl.arange(0, BLOCK_DIM)[None, :]
-    dims, across = lanes % DIM, (lanes + DIM // 2) % DIM
-    x, partner = tl.load(heads + dims).to(tl.float32), tl.load(heads + across).to(tl.float32)
+    """Load, norm and rotate the heads at a column of addresses."""
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = dims < SHAPE.head_dim
+    x = tl.load(heads + dims, inside, 0).to(tl.float32)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(tl.where(lanes < DIM, x * x, 0), 1, keep_dims=True) / DIM + eps)
-        x, partner = x * scale * tl.load(norm + dims), partner * scale * tl.load(norm + across)
+        inverse_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SHAPE.head_dim + eps)
+        x = x * inverse_rms * tl.load(norm + dims, inside, 0)
     if rotary is not None:
-        angles = rotary + position.to(tl.int64) * DIM + dims % (DIM // 2)
-        x = x * tl.load(angles) + tl.where(dims < DIM // 2, -partner, partner) * tl.load(angles + DIM // 2)
+        is_low = dims < SHAPE.pair_distance
+        pairs = tl.where(is_low, dims, dims - SHAPE.pair_distance)
+        partners, is_paired = tl.where(is_low, dims + SHAPE.pair_distance, pairs), pairs < SHAPE.pairs
+        partner = tl.load(heads + partners, is_paired, 0).to(tl.float32)
+        if norm is not None:
+            partner = partner * inverse_rms * tl.load(norm + partners, is_paired, 0)
+        cosines = rotary + position.to(tl.int64) * 2 * SHAPE.pairs + pairs
+        cosine, sine = tl.load(cosines, is_paired, 1), tl.load(cosines + SHAPE.pairs, is_paired, 0)
+        x = x * cosine + tl.where(is_low, -partner, partner) * sine
     return x
 
 
 @triton.jit
 def _list_ancestors(
-    mask: tl.tensor, words: tl.tensor, context: tl.tensor, ancestors: tl.tensor, straight: tl.tensor
+    mask: tl.tensor, words: tl.tensor, context: tl.tensor, ancestors: tl.tensor, branch_start: tl.tensor
 ) -> None:
-    """A row's entries from `context` on, by position; and up to where its entries are its positions."""
+    """List a row's entries from `context` on, in order of position.
+
+    `branch_start` gets the first position that is not stored in the entry of the same number.
+    """
     bits = tl.arange(0, 32)
     found = 0
     in_place = 0
@@ -74,7 +102,7 @@ def _list_ancestors(
         tl.store(ancestors + ranks, context + 32 * word + bits, sees == 1)
         in_place += tl.sum(sees * (ranks == 32 * word + bits))
         found += tl.sum(sees)
-    tl.store(straight, context + in_place)
+    tl.store(branch_start, context + in_place)
 
 
 @triton.jit(do_not_specialize=["words"])
@@ -82,6 +110,7 @@ def _rotate_and_store(
     qkv: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    v_norm: tl.tensor,
     rotary: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -92,39 +121,40 @@ def _rotate_and_store(
     keys: tl.tensor,
     values: tl.tensor,
     ancestors: tl.tensor,
-    straights: tl.tensor,
+    branch_starts: tl.tensor,
     words: tl.tensor,
     eps: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    WINDOW: tl.constexpr,
+    SHAPE: tl.constexpr,
     LARGEST: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """One KV head of one row, with its queries. A row that only pads the batch has the slot -1."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    """One KV head of one row, with its queries. A padding row has the slot -1, and a shared cache has no `keys`."""
+    DIM: tl.constexpr = SHAPE.head_dim
+    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     members, dims = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     position, slot = tl.load(positions + row), tl.load(slots + row).to(tl.int64)
-    qkv += row * (HEADS + 2 * KV_HEADS) * DIM
+    qkv += row * SHAPE.inputs
 
     heads = kv_head * GROUP + members % GROUP
-    places, inside = (row * HEADS + heads) * DIM + dims, (members < GROUP) & (dims < DIM)
-    tl.store(queries + places, _rotated(qkv + heads * DIM, q_norm, rotary, position, eps, DIM, BLOCK_DIM), inside)
+    places, inside = (row * SHAPE.heads + heads) * DIM + dims, (members < GROUP) & (dims < DIM)
+    q = _load_heads(qkv + heads * DIM, q_norm, rotary, position, eps, SHAPE, BLOCK_DIM)
+    tl.store(queries + places, q, inside)
     if sink_queries is not None:  # as if the row stood at the end of the first window
-        near = tl.minimum(position, WINDOW - 1)
-        tl.store(sink_queries + places, _rotated(qkv + heads * DIM, q_norm, rotary, near, eps, DIM, BLOCK_DIM), inside)
-    if slot >= 0:
-        key, stored = qkv + (HEADS + kv_head) * DIM, (slot * KV_HEADS + kv_head) * DIM + dims
-        k = _rotated(key, k_norm, rotary, position, eps, DIM, BLOCK_DIM)
-        v = tl.load(key + KV_HEADS * DIM + dims, dims < DIM, 0).to(tl.float32)
-        tl.store(keys + stored, tl.clamp(k, -LARGEST, LARGEST), dims < DIM)
-        tl.store(values + stored, tl.clamp(v, -LARGEST, LARGEST), dims < DIM)
+        q = _load_heads(
+            qkv + heads * DIM, q_norm, rotary, tl.minimum(position, SHAPE.window - 1), eps, SHAPE, BLOCK_DIM
+        )
+        tl.store(sink_queries + places, q, inside)
+    if keys is not None:
+        key, stored = qkv + (SHAPE.heads + kv_head) * DIM, (slot * SHAPE.kv_heads + kv_head) * DIM + dims
+        k = _load_heads(key, k_norm, rotary, position, eps, SHAPE, BLOCK_DIM)
+        v = _load_heads(key + SHAPE.kv_heads * DIM, v_norm, None, position, eps, SHAPE, BLOCK_DIM)
+        tl.store(keys + stored, tl.clamp(k, -LARGEST, LARGEST), (dims < DIM) & (slot >= 0))
+        tl.store(values + stored, tl.clamp(v, -LARGEST, LARGEST), (dims < DIM) & (slot >= 0))
     if kv_head == 0:
         context = tl.load(contexts + row)
-        _list_ancestors(masks + row * words, words, context, ancestors + row * 32 * words, straights + row)
+        _list_ancestors(masks + row * words, words, context, ancestors + row * 32 * words, branch_starts + row)
 
 
 @triton.jit
@@ -135,12 +165,11 @@ def _sweep(
     highs: tl.tensor,
     tile: tl.tensor,
     cache: tl.tensor,
-    SLOT_STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    SCALE: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tensor:
     """Fold each query's positions [low, high) into its running softmax: the shared blocks, then each row's own."""
+    DIM: tl.constexpr = SHAPE.head_dim
     peak, total, sums = state
     rows, first_row, row_count, forks, part, parts = tile
     keys, values, table, contexts, ancestors, words = cache
@@ -159,10 +188,11 @@ def _sweep(
             moved = tl.load(ancestors + owner * 32 * words + places - context, present & (places >= context), 0)
             entries = tl.where(places >= context, moved, places)
             slots = tl.load(table + entries // _PAGE, present, 0).to(tl.int64) * _PAGE + entries % _PAGE
-            offsets, inside = slots[:, None] * SLOT_STRIDE + dims[None, :], present[:, None] & (dims < DIM)[None, :]
+            offsets = slots[:, None] * SHAPE.kv_heads * DIM + dims[None, :]
+            inside = present[:, None] & (dims < DIM)[None, :]
             k = tl.load(keys + offsets, inside, 0).to(q.dtype)
             visible = (places[None, :] >= starts[:, None]) & (places[None, :] < ends[:, None])
-            scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE, -math.inf)
+            scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * SHAPE.log2_scale, -math.inf)
             higher = tl.maximum(peak, tl.max(scores, 1))
             level = tl.where(higher == -math.inf, 0, higher)
             weights, fade = tl.exp2(scores - level[:, None]), tl.exp2(peak - level)
@@ -188,12 +218,13 @@ def _sequence_of(tile: tl.tensor, row_starts: tl.tensor, sequences: tl.tensor, T
 def _attend(
     queries: tl.tensor,
     sink_queries: tl.tensor,
+    sink_logits: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
     contexts: tl.tensor,
     ancestors: tl.tensor,
-    straights: tl.tensor,
+    branch_starts: tl.tensor,
     row_starts: tl.tensor,
     page_tables: tl.tensor,
     out: tl.tensor,
@@ -202,18 +233,14 @@ def _attend(
     words: tl.tensor,
     table_stride: tl.tensor,
     parts: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SINKS: tl.constexpr,
-    SCALE: tl.constexpr,
+    SHAPE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """One part of one KV head, for a tile of rows of one sequence. `levels` gets the logs of the softmax's sums."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    DIM: tl.constexpr = SHAPE.head_dim
+    GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
     TILE_ROWS: tl.constexpr = BLOCK_QUERIES // GROUP
     kv_head, part = tl.program_id(1), tl.program_id(2)
     sequence = _sequence_of(tl.program_id(0), row_starts, sequences, TILE_ROWS)
@@ -225,24 +252,25 @@ def _attend(
 
     lanes, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)
     rows, is_query = first_row + lanes // GROUP, lanes < row_count * GROUP
-    heads = rows.to(tl.int64) * HEADS + kv_head * GROUP + lanes % GROUP
+    heads = rows.to(tl.int64) * SHAPE.heads + kv_head * GROUP + lanes % GROUP
     inside = is_query[:, None] & (dims < DIM)[None, :]
-    highs, straight = tl.load(positions + rows, is_query, -1) + 1, tl.load(straights + rows, is_query, 0)
-    forks = tl.where(straight < highs, straight // BLOCK_KEYS * BLOCK_KEYS, _FAR)
+    highs, branch_start = tl.load(positions + rows, is_query, -1) + 1, tl.load(branch_starts + rows, is_query, 0)
+    forks = tl.where(branch_start < highs, branch_start // BLOCK_KEYS * BLOCK_KEYS, _FAR)
     tile = rows, first_row, row_count, forks, part, parts
     table = page_tables + sequence.to(tl.int64) * table_stride
     cache = keys + kv_head * DIM, values + kv_head * DIM, table, contexts, ancestors, words
 
-    nothing = tl.zeros([BLOCK_QUERIES], tl.float32)
-    state = nothing - math.inf, nothing, tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
-    if SINKS > 0:
+    peak, total = tl.full([BLOCK_QUERIES], -math.inf, tl.float32), tl.zeros([BLOCK_QUERIES], tl.float32)
+    if sink_logits is not None:  # the first part starts with that score already counted
+        peak = tl.load(sink_logits + kv_head * GROUP + lanes % GROUP, part == 0, -math.inf) * _LOG2_E
+        total = tl.where(part == 0, 1.0, total)
+    state = peak, total, tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
+    if SHAPE.sinks > 0:
         q = tl.load(sink_queries + heads[:, None] * DIM + dims[None, :], inside, 0)
-        state = _sweep(
-            state, q, highs * 0, tl.minimum(highs, SINKS), tile, cache, KV_HEADS * DIM, DIM, SCALE, BLOCK_KEYS
-        )
+        state = _sweep(state, q, highs * 0, tl.minimum(highs, SHAPE.sinks), tile, cache, SHAPE, BLOCK_KEYS)
     q = tl.load(queries + heads[:, None] * DIM + dims[None, :], inside, 0)
-    lows = tl.maximum(highs - WINDOW, 0) + SINKS
-    peak, total, sums = _sweep(state, q, lows, highs, tile, cache, KV_HEADS * DIM, DIM, SCALE, BLOCK_KEYS)
+    lows = tl.maximum(highs - SHAPE.window, 0) + SHAPE.sinks
+    peak, total, sums = _sweep(state, q, lows, highs, tile, cache, SHAPE, BLOCK_KEYS)
 
     total = tl.where(total == 0, 1, total)  # a part with nothing to see, whose level stays at -inf
     tl.store(out + (heads * parts + part)[:, None] * DIM + dims[None, :], sums / total[:, None], inside)
@@ -273,53 +301,117 @@ def _join_parts(
 
 
 class TritonAttention(ReferenceAttention):
-    """Reads nothing of a layout but its tensors and their shapes, so that a CUDA graph can replay it."""
-
-    def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
-        super().__init__(spec, device, dtype)
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool,
+        shared: Attention | None,
+    ) -> None:
+        super().__init__(spec, device, dtype, shared)
         self._deterministic = deterministic
-        self._norms = [norm and norm.weight.float() for norm in (self._q_norm, self._k_norm)]
+        norms = [self._q_norm, self._k_norm, self._v_norm]
+        self._q_weight, self._k_weight, self._v_weight = (norm.weight.float() if norm else None for norm in norms)
+        self._eps = next((float(norm.eps) for norm in norms if norm), 0.0)
         is_gpu = device.type == "cuda"
         self._enough_programs = 4 * (torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1)
         self._block_dim = max(16, triton.next_power_of_2(spec.head_dim))
-        self._shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or _FAR.value)
+        self._block_group = triton.next_power_of_2(spec.heads // spec.kv_heads)
+        self._shape = _Shape(
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            inputs=spec.inputs,
+            pairs=0 if spec.rotary is None else spec.rotary.shape[-1],
+            pair_distance=spec.pair_distance,
+            window=spec.window or _FAR.value,
+            sinks=spec.sinks,
+            log2_scale=_LOG2_E.value * spec.score_scale,
+        )
 
     def __call__(self, qkv: Tensor, layout: RowLayout) -> Tensor:
         spec, (rows, words) = self._spec, layout.masks.shape
-        group, sequences = spec.heads // spec.kv_heads, len(layout.page_tables)
         queries = qkv.new_empty((rows, spec.heads * spec.head_dim))
         sink_queries = torch.empty_like(queries) if spec.sinks else None
-        ancestors, straights = layout.slots.new_empty(rows * 32 * max(words, 1)), torch.empty_like(layout.slots)
+        ancestors, branch_starts = layout.slots.new_empty(rows * 32 * max(words, 1)), torch.empty_like(layout.slots)
+        owns_cache = spec.kv_layer is None
         _rotate_and_store[rows, spec.kv_heads](
-            *(qkv.contiguous(), *self._norms, spec.rotary),
-            *(layout.positions, layout.slots, layout.contexts, layout.masks),
-            *(queries, sink_queries, self.keys, self.values, ancestors, straights),
-            *(words, spec.q_norm.eps if spec.q_norm else 0.0),
-            *(*self._shape, torch.finfo(self.keys.dtype).max, triton.next_power_of_2(group), self._block_dim),
-            num_warps=1,
+            qkv=qkv.contiguous(),
+            q_norm=self._q_weight,
+            k_norm=self._k_weight,
+            v_norm=self._v_weight,
+            rotary=spec.rotary,
+            positions=layout.positions,
+            slots=layout.slots,
+            contexts=layout.contexts,
+            masks=layout.masks,
+            queries=queries,
+            sink_queries=sink_queries,
+            keys=self.keys if owns_cache else None,
+            values=self.values if owns_cache else None,
+            ancestors=ancestors,
+            branch_starts=branch_starts,
+            words=words,
+            eps=self._eps,
+            SHAPE=self._shape,
+            LARGEST=torch.finfo(self.keys.dtype).max,
+            BLOCK_GROUP=self._block_group,
+            BLOCK_DIM=self._block_dim,
+            num_warps=max(1, min(8, self._block_group * self._block_dim // 1024)),
         )
 
-        is_roomy = self._block_dim * qkv.itemsize <= 256  # or else large tiles would not fit in shared memory
-        tile = _WIDE if rows > _FEW_ROWS and is_roomy and not self._deterministic else _NARROW
-        block_queries = max(tile.queries, triton.next_power_of_2(group))
-        tiles = rows // (block_queries // group) + sequences
-        parts = 1 if tile is _WIDE else min(triton.cdiv(self._enough_programs, tiles * spec.kv_heads), _MOST_PARTS)
-        parts = _INVARIANT_PARTS if self._deterministic else parts
+        tile = self._tile_for(rows, qkv.itemsize)
+        block_queries, sequences = max(tile.queries, self._block_group), len(layout.page_tables)
+        tiles = rows // (block_queries // (spec.heads // spec.kv_heads)) + sequences
         out = torch.empty_like(queries)
-        levels = None if tile is _WIDE else qkv.new_empty((rows, spec.heads, parts), dtype=torch.float32)
-        partial = out if levels is None else levels.new_empty((*levels.shape, spec.head_dim))
+        parts, partial, levels = 1, out, None
+        if tile is not _WIDE:
+            parts = self._parts_for(tiles * spec.kv_heads)
+            levels = qkv.new_empty((rows, spec.heads, parts), dtype=torch.float32)
+            partial = levels.new_empty((*levels.shape, spec.head_dim))
         _attend[tiles, spec.kv_heads, parts](
-            *(queries, sink_queries, self.keys, self.values, layout.positions, layout.contexts, ancestors, straights),
-            *(layout.row_starts, layout.page_tables, partial, levels),
-            *(sequences, words, layout.page_tables.stride(0), parts),
-            *(*self._shape, spec.sinks, math.log2(math.e) / math.sqrt(spec.head_dim)),
-            *(block_queries, 64 if is_roomy else 32, self._block_dim),
+            queries=queries,
+            sink_queries=sink_queries,
+            sink_logits=self._sink_logits,
+            keys=self.keys,
+            values=self.values,
+            positions=layout.positions,
+            contexts=layout.contexts,
+            ancestors=ancestors,
+            branch_starts=branch_starts,
+            row_starts=layout.row_starts,
+            page_tables=layout.page_tables,
+            out=partial,
+            levels=levels,
+            sequences=sequences,
+            words=words,
+            table_stride=layout.page_tables.stride(0),
+            parts=parts,
+            SHAPE=self._shape,
+            BLOCK_QUERIES=block_queries,
+            BLOCK_KEYS=tile.keys,
+            BLOCK_DIM=self._block_dim,
             num_warps=tile.num_warps,
-            num_stages=2,
-            maxnreg=255,  # left to itself, ptxas would rather spill
+            num_stages=tile.num_stages,
+            maxnreg=255,  # without this, ptxas spills in order to use fewer registers
         )
         if levels is not None:
             _join_parts[rows, spec.heads](
                 partial, levels, layout.slots, out, parts, spec.head_dim, _MOST_PARTS, self._block_dim
             )
         return out
+
+    def _tile_for(self, rows: int, itemsize: int) -> _Tile:
+        """The larger a head is, the fewer keys and queries fit in shared memory."""
+        head_bytes = self._block_dim * itemsize
+        if head_bytes > 512:
+            return _HUGE_HEADS
+        if head_bytes > 256:
+            return _LARGE_HEADS
+        return _WIDE if rows > _FEW_ROWS and not self._deterministic else _NARROW
+
+    def _parts_for(self, programs: int) -> int:
+        if self._deterministic:
+            return _INVARIANT_PARTS
+        return min(triton.cdiv(self._enough_programs, programs), _MOST_PARTS)

@@ -1,4 +1,4 @@
-"""From logits to an accepted path without leaving the device: the pipeline, the draw and the walk.
+"""From logits to an accepted path without leaving the device: editing the logits, sampling, and acceptance.
 
 One program draws a whole row, so each sum has one order whatever the batch.
 """
@@ -68,7 +68,7 @@ def _gumbel(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
     """The same noise as noise.py."""
     word = _scramble(_scramble(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
     uniform = tl.minimum(((word >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    rest = 1 - uniform  # the quotient undoes its rounding
+    rest = 1 - uniform  # log(rest) * uniform / (rest - 1) below is -log1p(-uniform), free of this rounding
     return -tl.log(tl.where(rest == 1, uniform, tl.log(rest) * uniform / tl.where(rest == 1, 1, rest - 1)))
 
 
@@ -90,7 +90,11 @@ def _mass(
 def _least_limit(
     row: tl.tensor, high: tl.tensor, mass: tl.tensor, WEIGHED: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Limits are the bits of gaps. Those are never negative, so they are ordered and can be bisected with no sort."""
+    """The least limit within which the scores have `mass`.
+
+    A limit is the bits of a gap below the best score. Gaps are never negative, so their bits are ordered as they are,
+    and bisection needs no sort.
+    """
     low = 0
     while low < high:
         middle = low + (high - low) // 2
@@ -199,8 +203,15 @@ def draw(scores: Tensor, rules: Sequence[DrawRule], count: int) -> Draws:
         keys = np.array([rule.noise_key for rule in rules], np.uint64).view(np.int64)
         block = min(_BLOCK, triton.next_power_of_2(vocab))
         _draw[(rows,)](
-            *(scores, upload(filters, device, np.float32), upload(keys, device), *draws),
-            *(scores.stride(0), count, vocab, block),
+            scores=scores,
+            filters=upload(filters, device, np.float32),
+            keys=upload(keys, device),
+            drawn=draws.tokens,
+            confidences=draws.confidences,
+            stride=scores.stride(0),
+            count=count,
+            VOCAB=vocab,
+            BLOCK=block,
             num_warps=16,
         )
     return draws

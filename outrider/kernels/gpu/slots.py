@@ -12,28 +12,28 @@ from outrider.kernels.transfer import upload
 
 
 @triton.jit
-def _carry(
-    pools: tl.tensor, slots: tl.tensor, held: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PICK_UP: tl.constexpr
+def _copy_slot(
+    pools: tl.tensor, slots: tl.tensor, buffer: tl.tensor, TO_BUFFER: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """One slot of one pool, to or from `held`. `pools` has their addresses."""
-    move, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    pool = tl.load(pools + tl.program_id(1)).to(tl.pointer_type(tl.int16))
-    in_pool = pool + tl.load(slots + move) * WIDTH + lanes
-    in_hand = held + (move * tl.num_programs(1) + tl.program_id(1)) * WIDTH + lanes
-    if PICK_UP:
-        tl.store(in_hand, tl.load(in_pool, lanes < WIDTH), lanes < WIDTH)
+    """One slot of one pool, to or from `buffer`. A row of `pools` has a pool's address and the width of its slots."""
+    move, pool, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    address, width = tl.load(pools + 2 * pool), tl.load(pools + 2 * pool + 1)
+    in_pool = address.to(tl.pointer_type(tl.int16)) + tl.load(slots + move) * width + lanes
+    in_buffer = buffer + (move * tl.num_programs(1) + pool) * BLOCK + lanes
+    if TO_BUFFER:
+        tl.store(in_buffer, tl.load(in_pool, lanes < width), lanes < width)
     else:
-        tl.store(in_pool, tl.load(in_hand, lanes < WIDTH), lanes < WIDTH)
+        tl.store(in_pool, tl.load(in_buffer, lanes < width), lanes < width)
 
 
 class TritonMover:
     def __init__(self, layers: Sequence[Attention]) -> None:
         self._pools = [pool for layer in layers for pool in (layer.keys, layer.values)]
-        self._addresses = upload([pool.data_ptr() for pool in self._pools], self._pools[0].device)
-        self._width = self._pools[0][0].numel()
+        self._table = upload([(pool.data_ptr(), pool.stride(0)) for pool in self._pools], self._pools[0].device)
+        self._block = triton.next_power_of_2(max(pool.stride(0) for pool in self._pools))
 
     def __call__(self, sources: Tensor, destinations: Tensor) -> None:
-        grid, block = (len(sources), len(self._pools)), triton.next_power_of_2(self._width)
-        held = sources.new_empty((*grid, self._width), dtype=torch.int16)
-        _carry[grid](self._addresses, sources, held, self._width, block, True)
-        _carry[grid](self._addresses, destinations, held, self._width, block, False)
+        grid = (len(sources), len(self._pools))
+        buffer = sources.new_empty((*grid, self._block), dtype=torch.int16)
+        _copy_slot[grid](self._table, sources, buffer, TO_BUFFER=True, BLOCK=self._block)
+        _copy_slot[grid](self._table, destinations, buffer, TO_BUFFER=False, BLOCK=self._block)
