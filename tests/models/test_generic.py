@@ -23,7 +23,7 @@ OPTIONS = {
     "gpt2": {},
     "gpt_neox": {},
     "gemma2": {"head_dim": 16, "sliding_window": 8},
-    "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "mamba2": {"num_heads": 8, "head_dim": 16, "state_size": 8, "n_groups": 1, "chunk_size": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 8},
@@ -51,7 +51,7 @@ def greedy(folder, count):
 
 @pytest.mark.parametrize(
     ("kind", "replays"),
-    [("gpt2", False), ("gpt_neox", False), ("gemma2", False), ("mixtral", False), ("mamba2", True), ("lfm2", True)],
+    [("gpt2", False), ("gpt_neox", False), ("gemma2", False), ("olmoe", False), ("mamba2", True), ("lfm2", True)],
 )
 async def test_partial_accepts_give_the_greedy_tokens_of_transformers(tiny, kind, replays, caplog):
     async with local_engine(tiny(kind), tiny(kind, noise=0.012), prefill_chunk=8) as local:

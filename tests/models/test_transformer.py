@@ -1,10 +1,10 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import Span
 from tests.support.local import load, logits_of, open_checkpoint, random_tokens
+from tests.support.oracle import PASSAGE, expected_logits, mean_kl
 from tests.support.tiny import save_model
 
 
@@ -19,6 +19,7 @@ VARIANTS = {
     "llama2-linear": ("llama", rope("linear", factor=4.0)),
     "llama2-dynamic": ("llama", rope("dynamic", factor=4.0)),
     "llama3-sharded": ("llama", {**LLAMA3, "dtype": torch.bfloat16, "shard": "40KB"}),
+    "llama-proportional": ("llama", rope("proportional", partial_rotary_factor=0.5, factor=2.0)),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "smollm2": ("llama", {"tie_word_embeddings": True}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 2}),
@@ -30,26 +31,6 @@ VARIANTS = {
     "mistral": ("mistral", {"sliding_window": 9}),
     "mistral-no-window": ("mistral", {"sliding_window": None, "head_dim": 32}),
 }
-PASSAGE = (
-    "The river rose through the night, and by morning the lower fields were a single sheet of brown water. "
-    "Nobody in the village could remember a spring like it. The miller moved his flour to the loft, the school "
-    "stayed shut, and the ferryman, who had been laughed at for building a second boat, found himself popular.\n\n"
-    "def mean(values):\n    if not values:\n        raise ValueError('no values')\n"
-    "    return sum(values) / len(values)\n\n"
-    "Question: A train covers 180 km in 2.5 hours. What is its average speed?\nAnswer: Speed is distance over time, "
-    "so it is 180 / 2.5 = 72 km per hour.\n\nPhotosynthesis turns light, water and carbon dioxide into sugar and "
-    "oxygen. It takes place in chloroplasts, whose pigments absorb mostly red and blue light. Le petit marché du "
-    "samedi attire des visiteurs de toute la région. Der Zug nach Hamburg hat heute zwanzig Minuten Verspätung."
-)
-
-
-@torch.no_grad()
-def expected_logits(name, tokens):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
-
-
-def mean_kl(expected, actual):
-    return (expected.softmax(1) * (expected.log_softmax(1) - actual.log_softmax(1))).sum(1).mean().item()
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

@@ -11,11 +11,15 @@ from pathlib import Path
 
 import click
 import pytest
+import torch
 
 from outrider.cli import main
 from outrider.cli.config_file import read_config
+from outrider.models.architectures import ARCHITECTURES
 from outrider.workers.drafters import registry
-from tests.support.local import local_engine
+from tests.support.local import load, local_engine, logits_of, random_tokens
+from tests.support.oracle import expected_logits
+from tests.support.tiny import save_model
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
@@ -59,8 +63,23 @@ async def test_the_example_drafter_is_served_by_name_once_it_is_registered(targe
     assert (completion.token_ids, completion.speculation.accepted) == ([9] * 9, 6)
 
 
+def test_the_example_architecture_matches_transformers_once_it_is_registered(tmp_path, monkeypatch):
+    [example], defined = [block for block in blocks("python") if "def gemma" in block], {}
+    exec(example, defined)
+    monkeypatch.setitem(ARCHITECTURES, "gemma", defined["gemma"])
+    folder, tokens = save_model(tmp_path, "gemma", head_dim=16), random_tokens(20)
+    torch.testing.assert_close(logits_of(load(folder), tokens), expected_logits(folder, tokens), atol=0.02, rtol=0)
+
+
+def test_every_native_architecture_is_documented():
+    named = set(re.findall(r"`(\w+)`", PAGES[ROOT / "docs" / "models.md"]))
+    assert {model_type.removesuffix("_text") for model_type in ARCHITECTURES} <= named
+
+
 def test_no_python_example_is_left_out():
-    assert all(re.search(r"127\.0\.0\.1|outrider\.LLM|class EchoDrafter", block) for block in blocks("python"))
+    assert all(
+        re.search(r"127\.0\.0\.1|outrider\.LLM|class EchoDrafter|def gemma", block) for block in blocks("python")
+    )
 
 
 @pytest.mark.parametrize("line", commands("curl") + commands("grpcurl"), ids=lambda line: line[:45])

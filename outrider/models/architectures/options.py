@@ -24,8 +24,12 @@ class ModelOptions:
     def __init__(self, config: Any) -> None:
         self._config = config
         self._read: set[str] = set()
+        by_layer = config.to_dict().get("per_layer_config") or {}
+        self._differing = {name for differences in by_layer.values() for name in differences}
 
     def __getattr__(self, name: str) -> Any:
+        if name in self._differing:
+            raise _differs(name)
         self._read.add(self._config.attribute_map.get(name, name))
         return getattr(self._config, name)
 
@@ -45,10 +49,17 @@ class ModelOptions:
 
     def check_all_read(self) -> None:
         """An option that nothing has read must be at its default."""
+        if unread := self._differing - self._read:
+            raise _differs(min(unread))
         kind = type(self._config)
         common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+        accounted_for = self._read | common | _WITHOUT_EFFECT
         for field in dataclasses.fields(kind):
-            if kind.attribute_map.get(field.name, field.name) not in self._read | common | _WITHOUT_EFFECT:
-                value = getattr(self._config, field.name)
-                if value != field.default:
-                    raise NotNativeError(f"the native definition does not implement {field.name} = {value!r}")
+            if kind.attribute_map.get(field.name, field.name) in accounted_for:
+                continue
+            if (value := getattr(self._config, field.name)) != field.default:
+                raise NotNativeError(f"the native definition does not implement {field.name} = {value!r}")
+
+
+def _differs(name: str) -> NotNativeError:
+    return NotNativeError(f"the native definition does not implement a {name} that differs between layers")

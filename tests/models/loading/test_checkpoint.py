@@ -38,12 +38,23 @@ def test_a_config_that_cannot_be_served_is_named(copy, changes, named):
         load(str(copy))
 
 
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 256}
+LONGROPE |= {"factor": 2.0, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+
+
 @pytest.mark.parametrize(
-    "changes", [{"hidden_act": "gelu"}, {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}]
+    ("changes", "reason"),
+    [
+        ({"hidden_act": "gelu"}, "the activation 'gelu'"),
+        ({"rope_parameters": LONGROPE}, "the rope_type 'longrope'"),
+    ],
 )
-def test_an_option_that_the_native_model_lacks_goes_to_transformers(copy, changes):
+def test_an_option_that_the_native_model_lacks_goes_to_transformers(copy, changes, reason, caplog):
     edit_json(copy / "config.json", **changes)
     assert isinstance(Checkpoint.open(str(copy)).config, GenericConfig)
+    assert (
+        f"runs on transformers, one request at a time: the native definition does not implement {reason}" in caplog.text
+    )
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])

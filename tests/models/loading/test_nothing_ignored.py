@@ -26,13 +26,13 @@ from tests.support.tiny import EOS, TEMPLATE, VOCAB, save_model, tokenizer
 
 MODELS = {
     "native": ("llama", {}),
-    "generic": ("gemma3_text", {"head_dim": 16}),
+    "generic": ("gemma2", {"head_dim": 16}),
     "biased": ("llama", {"attention_bias": True}),
     "sharded native": ("llama", {"shard": "150KB"}),
-    "sharded generic": ("gemma3_text", {"head_dim": 16, "shard": "150KB"}),
+    "sharded generic": ("gemma2", {"head_dim": 16, "shard": "150KB"}),
     "tied native": ("llama", {"tie_word_embeddings": True}),
-    "tied generic": ("gemma3_text", {"head_dim": 16, "tie_word_embeddings": True}),
-    "experts": ("mixtral", {"num_local_experts": 3}),
+    "tied generic": ("gemma2", {"head_dim": 16, "tie_word_embeddings": True}),
+    "experts": ("phimoe", {"num_local_experts": 3}),
     "gpt2": ("gpt2", {}),
 }
 INDEX = "model.safetensors.index.json"
@@ -207,6 +207,7 @@ def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path):
 
 def test_layers_may_differ_in_their_heads(tmp_path):
     options = {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": VOCAB}
+    options |= {"hidden_activation": "relu"}  # so that it runs on transformers
     save_model(tmp_path, "gemma4_text", layer_types=["sliding_attention", "full_attention"], **options)
     assert_logits(start(tmp_path), tmp_path)
 
