@@ -55,15 +55,17 @@ class Lookahead(NamedTuple):
 
     @property
     def scratch_rows(self) -> int:
+        """The rows that the lanes add to a pass. Their first token is the root, which has a row anyway."""
         return self.window * (self.ngram - 1) - 1
 
     @property
     def depth(self) -> int:
+        """How far the lanes reach past the root."""
         return self.window + self.ngram - 3
 
 
 def parse_choices(given: str | Sequence[Sequence[int]]) -> Choices:
-    """A Medusa tree. A choice's prefixes are choices too, listed or not."""
+    """A Medusa tree, as the paths of ranks to its nodes. A path's prefixes are nodes too, listed or not."""
     try:
         paths = [tuple(path) for path in (json.loads(given) if isinstance(given, str) else given)]
     except (ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""The owner of every request: it takes them in, gives each to a target's round loop, and sees to failures."""
+"""The owner of every request: it admits them, gives each to a target's round loop, and handles failures."""
 
 import asyncio
 import itertools
@@ -28,7 +28,7 @@ from outrider.wire.worker_pb2 import Grammar
 
 log = logging.getLogger(__name__)
 
-_RESTART_ATTEMPTS = 3  # that every target must have failed, before it is better to exit and be started afresh
+_RESTART_ATTEMPTS = 3  # once every target has failed so many, the server exits so that it can be started afresh
 _DRAIN_POLL = 0.05  # seconds
 
 
@@ -53,12 +53,12 @@ class Coordinator:
         self._vocabulary = vocabulary
         self._ids = itertools.count(1)
         self._arrivals = itertools.count(1)
-        self._reserved = 0  # places of requests that are being prepared
+        self._reserved = 0  # places in the queue, held by requests that are still being tokenised
         self._stopping = self._stopped = False
         self._cluster_fault: str | None = None
 
     def check_room(self) -> None:
-        """Refuse a new request, if one would be refused now."""
+        """Raises the error that a new request would get now, if there is one."""
         if self._stopping:
             raise UnavailableError("the server is stopping")
         self._check_targets()
@@ -68,7 +68,7 @@ class Coordinator:
 
     @contextmanager
     def reserve(self) -> Iterator[None]:
-        """Admit a request, and keep its place in the queue while it is tokenised. Submit it before leaving."""
+        """Admit a request, and keep its place in the queue while it is tokenised. Submit it inside the block."""
         self.check_room()
         self._reserved += 1
         try:
@@ -77,9 +77,9 @@ class Coordinator:
             self._reserved -= 1
 
     async def load_grammar(self, grammar: Grammar) -> None:
-        """Have the workers load a request's grammar before it joins a round, all of whose streams would wait for that.
+        """Have the workers load a request's grammar before the request joins a round, so that no round waits for it.
 
-        After the first target, the others get as long again, since no request waits for a worker that has hung.
+        Once the first target has loaded it, the other workers get as long again. That bounds the wait for a hung one.
         """
 
         def load(clients: Iterable[WorkerClient]) -> list[asyncio.Task[None]]:
@@ -95,13 +95,10 @@ class Coordinator:
         return self.submit_all([request])[0]
 
     def submit_all(self, requests: Sequence[Request]) -> list[SequenceGroup]:
-        """The prompts of one call. Only as many are queued as could run at once, and one more as each finishes, so
-        that a long list neither fills the queue nor keeps other calls behind all of it."""
+        """Submit the prompts of one API call. Only as many are queued as could run at once, and one more as each
+        finishes, so that a long list neither fills the queue nor makes other calls wait for all of it."""
         self._check_targets()
-        groups = [
-            (BeamSearch if request.beams else SequenceGroup)(request, self._vocabulary, self._ids, self.metrics)
-            for request in requests
-        ]
+        groups = [self._new_group(request) for request in requests]
         unqueued = iter(groups)
         for _ in range(self.concurrency(requests[0].sequences)):
             self._enqueue_next(unqueued)
@@ -112,7 +109,7 @@ class Coordinator:
         return max(1, sum(replica.scheduler.max_num_seqs for replica in self.replicas) // sequences)
 
     def end(self, group: SequenceGroup, reason: FinishReason) -> None:
-        """Does nothing to a request that has finished."""
+        """End a request early, unless it has already finished."""
         if not group.finished:
             group.end(reason)
             for replica in self.replicas:
@@ -129,8 +126,8 @@ class Coordinator:
                     tasks.create_task(drafter.run())
                 for replica in self.replicas:
                     tasks.create_task(replica.run(self._rebalance))
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
         finally:
             self._stopping = self._stopped = True
             self._fail_all("the server is stopping")
@@ -148,21 +145,21 @@ class Coordinator:
         self.drafters.enabled = enabled
 
     def set_cluster_fault(self, fault: str | None) -> None:
-        """What is wrong with whatever restarts the workers, if anything is."""
+        """Report what is wrong with Ray, which restarts the workers. None means that it is healthy."""
         if fault != self._cluster_fault:
             log.warning("%s", f"{fault}, so workers may not be restarted" if fault else "the cluster has recovered")
         self._cluster_fault = fault
 
     @property
     def problems(self) -> list[str]:
-        """Why the server is degraded. Anyone may read them, so the details are only in the log."""
+        """Why the server is degraded. These need no API key to read, so the details are only in the log."""
         clients = [worker.client for worker in self._workers(self.drafters.members)]
         down = [f"{client.name} is down: {client.failure}" for client in clients if not client.ready]
         return [self._cluster_fault, *down] if self._cluster_fault else down
 
     @property
     def trouble(self) -> str | None:
-        """Why a request should go to another server."""
+        """Why the server cannot serve a request now, or None if it can."""
         if self._stopping:
             return "the server is stopping"
         if any(replica.client.ready for replica in self.replicas):
@@ -188,6 +185,10 @@ class Coordinator:
             problems=self.problems,
         )
 
+    def _new_group(self, request: Request) -> SequenceGroup:
+        kind = BeamSearch if request.beams else SequenceGroup
+        return kind(request, self._vocabulary, self._ids, self.metrics)
+
     def _check_targets(self) -> None:
         if self._stopped:
             raise UnavailableError("the server is stopping")
@@ -195,7 +196,10 @@ class Coordinator:
             raise UnavailableError("the target worker is down")
 
     def _enqueue_next(self, groups: Iterator[SequenceGroup]) -> None:
-        for group in (group for group in groups if not group.finished):
+        """Queue the next prompt of a list. When that finishes, it queues another."""
+        for group in groups:
+            if group.finished:
+                continue
             try:
                 self._check_targets()
             except UnavailableError as error:

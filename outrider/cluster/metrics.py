@@ -25,12 +25,12 @@ class Metrics:
         def counter(name: str, meaning: str) -> Counter:
             return Counter(f"outrider:{name}", meaning, ["model_name"], registry=registry).labels(model_name)
 
-        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
+        def labelled_histogram(name: str, meaning: str, *labels: str) -> Histogram:
             buckets = [round(edge, 4) for edge in _SECONDS] if name.endswith("seconds") else _TOKENS
             return Histogram(f"outrider:{name}", meaning, ["model_name", *labels], registry=registry, buckets=buckets)
 
-        def observed(name: str, meaning: str) -> Histogram:
-            return histogram(name, meaning).labels(model_name)
+        def histogram(name: str, meaning: str) -> Histogram:
+            return labelled_histogram(name, meaning).labels(model_name)
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the requests that got a first token")
         self._generation_tokens = counter("generation_tokens", "Tokens committed")
@@ -39,16 +39,16 @@ class Metrics:
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache")
         self.failovers = counter("num_failovers", "Requests moved from a failed target to another")
-        self.first_token = observed("time_to_first_token_seconds", "From arrival")
-        self.inter_token = observed("inter_token_latency_seconds", "Between a sequence's outputs, of a round each")
-        self.per_token = observed("request_time_per_output_token_seconds", "A request's mean, after its first")
-        self.latency = observed("e2e_request_latency_seconds", "From arrival to the last token")
-        self.queue_time = observed("request_queue_time_seconds", "From arrival to admission")
-        self.prefill_time = observed("request_prefill_time_seconds", "From admission to the first token")
-        self.decode_time = observed("request_decode_time_seconds", "From the first token to the last")
-        self.prompt_length = observed("request_prompt_tokens", "Of each finished request")
-        self.output_length = observed("request_generation_tokens", "Of each finished choice")
-        phases = histogram("round_phase_seconds", "The time that a round spends in each of its steps", "phase")
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival")
+        self.inter_token = histogram("inter_token_latency_seconds", "Between a sequence's outputs, of a round each")
+        self.per_token = histogram("request_time_per_output_token_seconds", "A request's mean, after its first")
+        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token")
+        self.queue_time = histogram("request_queue_time_seconds", "From arrival to admission")
+        self.prefill_time = histogram("request_prefill_time_seconds", "From admission to the first token")
+        self.decode_time = histogram("request_decode_time_seconds", "From the first token to the last")
+        self.prompt_length = histogram("request_prompt_tokens", "Of each finished request")
+        self.output_length = histogram("request_generation_tokens", "Of each finished choice")
+        phases = labelled_histogram("round_phase_seconds", "The time that a round spends in each of its steps", "phase")
         self._phases = {phase: phases.labels(model_name, phase) for phase in _PHASES}
         self._finished = Counter(
             "outrider:request_success", "Finished choices", ["model_name", "finished_reason"], registry=registry

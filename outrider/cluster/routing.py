@@ -1,15 +1,16 @@
-"""Which target serves a request. Moving one costs nothing but its cache."""
+"""Which target serves a request. A request can move to another target, and loses only its KV cache."""
 
 import itertools
 from collections.abc import Sequence
 
 from outrider.cluster.replica import Replica
 from outrider.cluster.requests.decoder import DecoderState
+from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.pages import pages_for
 
 
 def route(state: DecoderState, replicas: Sequence[Replica]) -> Replica:
-    """A ready target, with room if there is one, and then by its load and what it has cached."""
+    """Prefer a target that is ready, then one that has room, and then go by its load and its cached prefix."""
 
     def cost(replica: Replica) -> tuple[bool, bool, int]:
         scheduler = replica.scheduler
@@ -19,8 +20,11 @@ def route(state: DecoderState, replicas: Sequence[Replica]) -> Replica:
 
 
 def fail_over(replicas: Sequence[Replica]) -> int:
-    """Move the requests of failed targets, once their rounds have ended, and say how many. A group stays together."""
-    moved: dict[object, Replica] = {}
+    """Move the requests of failed targets whose rounds have ended, and return how many were moved.
+
+    The sequences of one request all go to the same target.
+    """
+    moved: dict[SequenceGroup, Replica] = {}
     if any(replica.client.ready for replica in replicas):
         for failed in (replica for replica in replicas if not replica.client.ready and not replica.scheduler.running):
             waiting = list(failed.scheduler.waiting)
@@ -33,10 +37,15 @@ def fail_over(replicas: Sequence[Replica]) -> int:
 
 
 def level(replicas: Sequence[Replica]) -> None:
-    """Each target that has room takes requests for which another has none: any one if it has no queue, or else
-    those that outrank its own."""
+    """Move waiting requests from targets that have no room for them to targets that have.
+
+    A target with an empty queue takes one from the longest queue. A target with a queue of its own takes only
+    requests of a higher priority than those that it would admit next.
+    """
     queues = [replica.scheduler.waiting for replica in replicas if replica.scheduler.is_overfull]
-    for taker in replicas if any(queues) else ():
+    if not any(queues):
+        return
+    for taker in replicas:
         if taker.client.ready and not taker.scheduler.is_full and not taker.scheduler.waiting:
             waiting = max(queues, key=len)
             state = next((state for state in waiting if len(state.group.members) == 1), None)
@@ -48,7 +57,7 @@ def level(replicas: Sequence[Replica]) -> None:
 
 
 def _take_urgent(taker: Replica, replicas: Sequence[Replica]) -> None:
-    """In place of those that it would admit next, take the more urgent requests that are held up elsewhere."""
+    """For each request that `taker` would admit next, take one of a higher priority that is blocked elsewhere."""
     others = [replica.scheduler for replica in replicas if replica is not taker]
     for displaced in reversed(list(itertools.islice(taker.scheduler.waiting, taker.scheduler.free_slots))):
         held_up = {state: other for other in others if (state := other.blocked) and _can_take(taker, state)}
@@ -60,5 +69,5 @@ def _take_urgent(taker: Replica, replicas: Sequence[Replica]) -> None:
 
 
 def _can_take(taker: Replica, state: DecoderState) -> bool:
-    """A group stays together."""
+    """A request that has forked is never moved, because its sequences have to stay together."""
     return len(state.group.members) == 1 and pages_for(len(state.tokens)) <= taker.scheduler.cache.pool.available

@@ -1,4 +1,4 @@
-"""What the coordinator needs to know about a draft tree on the wire."""
+"""Operations on the wire's draft trees. Node 0 is the root, and node i + 1 has `tokens[i]` and `parents[i]`."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,7 +6,7 @@ from outrider.wire.worker_pb2 import Tree
 
 
 def depths(tree: Tree) -> list[int]:
-    """Of each node, starting with the root's 0."""
+    """The depth of each node, starting with the root's 0."""
     found = [0]
     for parent in tree.parents:
         found.append(found[parent] + 1)
@@ -15,19 +15,18 @@ def depths(tree: Tree) -> list[int]:
 
 def follow(tree: Tree, tokens: Sequence[int]) -> list[int]:
     """The longest path from the root that spells the start of `tokens`."""
-    path, wanted = [0], iter(tokens)
-    following = next(wanted, None)
-    for node, token, parent in zip(
-        range(1, 1 + len(tree.tokens) - tree.scratch), tree.tokens, tree.parents, strict=False
-    ):
-        if token == following and parent == path[-1]:
+    path, remaining = [0], iter(tokens)
+    wanted = next(remaining, None)
+    guessed = tree.tokens[: len(tree.tokens) - tree.scratch]
+    for node, (token, parent) in enumerate(zip(guessed, tree.parents, strict=False), 1):
+        if token == wanted and parent == path[-1]:
             path.append(node)
-            following = next(wanted, None)
+            wanted = next(remaining, None)
     return path[1:]
 
 
 def subtree(tree: Tree, nodes: Iterable[int]) -> Tree:
-    """The tree of these nodes, among which must be each one's parent."""
+    """The tree of these nodes, renumbered. Each one's parent must be the root or among them."""
     kept = sorted(nodes)
     renumbered = {old: new for new, old in enumerate([0, *kept])}
     return Tree(
@@ -42,5 +41,5 @@ def first_nodes(tree: Tree, count: int) -> Tree:
 
 
 def without_scratch(tree: Tree) -> Tree:
-    """The nodes that can be accepted."""
+    """The tree of the nodes that can be accepted."""
     return subtree(tree, range(1, 1 + len(tree.tokens) - tree.scratch)) if tree.scratch else tree

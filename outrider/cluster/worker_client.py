@@ -19,11 +19,12 @@ from outrider.wire.worker_pb2_grpc import DraftWorkerStub, TargetWorkerStub, Wor
 log = logging.getLogger(__name__)
 Reply = TypeVar("Reply")
 
-_FAILURES_UNTIL_REPLACED = 4  # more than one bad request can cause in a target, so a reset will not cure it
+_FAILURES_UNTIL_REPLACED = 4  # one bad request cannot cause so many in a row, so the process is at fault
 _GRAMMAR_LOADS = 2  # at once, so that a worker has threads left for calls and pings
 _CALLS_UNTIL_TRUSTED = 1000  # without a bad answer, after which a drafter's earlier ones are forgotten
-_LONGEST_RETRY, _LONGEST_BACK_OFF = 30, 300  # seconds, after a failed restart and after a bad answer
-_SILENCES = {
+_LONGEST_RETRY = 30  # seconds to wait after a failed restart
+_LONGEST_BACK_OFF = 300  # seconds to leave a drafter out after a bad answer
+_NO_ANSWER = {
     grpc.StatusCode.UNAVAILABLE: "it has died or cannot be reached",
     grpc.StatusCode.DEADLINE_EXCEEDED: "it did not answer in time",
 }
@@ -68,11 +69,11 @@ class WorkerClient:
         self.epoch = 0
         self.info = wire.ResetReply()
         self.ready = False
-        self.failure = "it is not connected"  # why it is not ready, in words that quote no request and no address
+        self.failure = "it is not connected"  # why it is not ready; this is public, so it quotes no request or address
         self._host = host
         self._call_started: float | None = None
         self._failures = 0  # of calls, in a row
-        self._bad_answers = 0  # of a drafter, whatever good ones came between them
+        self._bad_answers = 0  # from a drafter; a good answer does not reset this count
         self._calls_since_bad_answer = 0
         self._back_off = 0.0  # seconds, before the next attempt at recovery
         self._deadlines, self._max_reply_bytes = deadlines, max_reply_bytes
@@ -100,12 +101,12 @@ class WorkerClient:
         if ping_first and self.ready:
             with contextlib.suppress(WorkerError):
                 await self._ping()
-        self._check(request.call)
-        return await self._work(self._target.Verify(request, timeout=self._deadlines.call, metadata=self._secret))
+        self._check_epoch(request.call)
+        return await self._tracked(self._target.Verify(request, timeout=self._deadlines.call, metadata=self._secret))
 
     async def propose(self, request: wire.ProposeRequest) -> wire.ProposeReply:
-        self._check(request.call)
-        return await self._work(self._drafter.Propose(request, timeout=self._deadlines.call, metadata=self._secret))
+        self._check_epoch(request.call)
+        return await self._tracked(self._drafter.Propose(request, timeout=self._deadlines.call, metadata=self._secret))
 
     async def load_grammar(self, grammar: wire.Grammar) -> None:
         """This only saves a later call time, so a failure is left for that call, or for a ping, to find."""
@@ -115,22 +116,23 @@ class WorkerClient:
                 await call.code()
 
     def fail(self, reason: str, details: str = "") -> None:
-        """The details go only to the log."""
+        """Take the worker out of service until it has been reset. The details go only to the log."""
         if self.ready:
             log.warning("%s failed: %s%s", self.name, reason, details and f": {details}")
             self.ready, self.failure = False, reason
             self._failed.set()
-            self._announce()
+            self._notify_listeners()
 
     def reject(self, reason: str, details: str = "") -> None:
-        """It has answered, but badly. A drafter that goes on so is left out for ever longer, and is replaced."""
-        if self.ready and self.role == "draft":  # requests wait for a target, and can be the cause of its errors
+        """Fail a worker whose answer was bad. A drafter is left out twice as long each time, and then replaced."""
+        # A target is not left out, because requests wait for it and may have caused its errors.
+        if self.ready and self.role == "draft":
             self._bad_answers, self._calls_since_bad_answer = self._bad_answers + 1, 0
             self._back_off = min(self._deadlines.retry * 2 ** min(self._bad_answers - 1, 16), _LONGEST_BACK_OFF)
         self.fail(reason, details)
 
     async def supervise(self) -> None:
-        """Runs for as long as the client is open."""
+        """Ping the worker, and recover it after each failure, until cancelled."""
         while True:
             await self._watch()
             while not self.ready:
@@ -141,6 +143,7 @@ class WorkerClient:
                 await self._recover()
 
     async def _watch(self) -> None:
+        """Returns when the worker has failed: it does not answer pings, or a call has stalled."""
         progress, moved = 0, time.monotonic()
         while self.ready:
             with contextlib.suppress(WorkerError):
@@ -159,6 +162,7 @@ class WorkerClient:
         )
 
     async def _recover(self) -> None:
+        """Reset the worker, or replace its process if that fails or it has failed too often."""
         try:
             if max(self._failures, self._bad_answers) < _FAILURES_UNTIL_REPLACED:
                 with contextlib.suppress(grpc.aio.AioRpcError):
@@ -174,17 +178,18 @@ class WorkerClient:
             log.error("cannot restart %s: %s", self.name, first_line(error))
             self.failed_restarts += 1
             self.failure = "it could not be restarted"
-        self._announce()
+        self._notify_listeners()
 
-    def _announce(self) -> None:
+    def _notify_listeners(self) -> None:
         for listener in self.listeners:
             listener()
 
-    def _check(self, call: wire.Call) -> None:
+    def _check_epoch(self, call: wire.Call) -> None:
         if not self.ready or call.epoch != self.epoch:
             raise UnsentError(f"epoch {call.epoch} of {self.name} is over")
 
-    async def _work(self, call: Awaitable[Reply]) -> Reply:
+    async def _tracked(self, call: Awaitable[Reply]) -> Reply:
+        """Await a call that computes, keeping track of stalls and of failures in a row."""
         self._call_started = time.monotonic()
         try:
             self._failures += 1
@@ -204,8 +209,8 @@ class WorkerClient:
             self.reject(reason := "its reply could not be parsed")
         except grpc.aio.AioRpcError as error:
             reason = f"{error.code().name}: {error.details()}"
-            if silence := _SILENCES.get(error.code()):
-                self.fail(silence, reason)
+            if no_answer := _NO_ANSWER.get(error.code()):
+                self.fail(no_answer, reason)
             else:
                 is_large = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
                 self.reject("its reply was too large" if is_large else "a call failed", reason)

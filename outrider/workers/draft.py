@@ -32,14 +32,18 @@ class DraftWorker:
                 Draft(sequence, task, request.hit_rates or PRIORS)
                 for sequence, task in zip(sequences, request.tasks, strict=True)
             ]
-            trunks = [draft for draft in drafts if draft.task.HasField("ahead")]
-            branches = self.drafters[-1].foresee(trunks) if trunks else []
-            growing = [*(draft for draft in drafts if not draft.task.HasField("ahead")), *branches]
+            in_turn = [draft for draft in drafts if not draft.task.HasField("ahead")]
+            ahead = [draft for draft in drafts if draft.task.HasField("ahead")]
+            # A task that asks for drafts ahead is answered by several, one for each likely verdict.
+            branches = self.drafters[-1].foresee(ahead) if ahead else []
+            growing = [*in_turn, *branches]
             for draft in growing:
                 draft.add_forced(draft.root)
             steps = sum(drafter.extend(growing) for drafter in self.drafters)
+            if ahead:
+                steps += 1  # the pass that guessed the verdicts
 
             proposals = {d.sequence: Proposal() if d.task.HasField("ahead") else d.proposal() for d in drafts}
             for branch in branches:
                 proposals[branch.sequence].branches.add(tokens=branch.assumed_prefix, proposal=branch.proposal())
-            return ProposeReply(proposals=proposals.values(), steps=steps + bool(trunks))
+            return ProposeReply(proposals=proposals.values(), steps=steps)

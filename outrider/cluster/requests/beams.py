@@ -24,9 +24,9 @@ class BeamSearch(SequenceGroup):
         self.choices = []  # until the search ends
         self._beams = request.beams
         self._totals = {self.members[0]: 0.0}  # cumulative scores
-        self._offers: dict[DecoderState, Verdict] = {}
-        self._ends = request.eos_token_ids | request.stop_token_ids
-        self._pool: list[tuple[float, DecoderState]] = []  # the best finished beams, best first
+        self._verdicts: dict[DecoderState, Verdict] = {}  # of the beams that have finished this step
+        self._end_tokens = request.eos_token_ids | request.stop_token_ids
+        self._finished_beams: list[tuple[float, DecoderState]] = []  # the best, with their scores, best first
 
     @property
     def _width(self) -> int:
@@ -34,43 +34,44 @@ class BeamSearch(SequenceGroup):
         return widths[min(self.members[0].output_len, len(widths) - 1)]
 
     def candidates(self) -> int:
-        """Enough that a full width goes on, even if a beam's best tokens are all those that end it."""
-        return self._width + max(self._width, len(self._ends))
+        """Enough to fill the next step's width, even if all the end tokens are among a beam's best."""
+        return self._width + max(self._width, len(self._end_tokens))
 
     def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
-        self._offers[state], state.parked = verdict, True
-        if verdict.error or len(self._offers) < len(self.members):
+        self._verdicts[state], state.parked = verdict, True
+        if verdict.error or len(self._verdicts) < len(self.members):
             return []
         forks, totals = self._select()
-        if not forks and not self._pool:
+        if not forks and not self._finished_beams:
             self.fail(request_error("the request's constraints leave no token to choose", "no_token_allowed"))
             return []
         for parent in self.members:
             parent.finish(FinishReason.CANCELLED)
-        if not forks or self._is_settled(totals[forks[0].child], forks[0].child.output_len):
+        if not forks or self._cannot_improve(totals[forks[0].child], forks[0].child.output_len):
             self._publish()
             return []
-        self.members, self._totals, self._offers = [fork.child for fork in forks], totals, {}
-        heirs = {fork.parent: fork.child for fork in forks}
-        return [fork._replace(inherits=heirs[fork.parent] is fork.child) for fork in forks]
+        self.members, self._totals, self._verdicts = [fork.child for fork in forks], totals, {}
+        last_child = {fork.parent: fork.child for fork in forks}
+        return [fork._replace(inherits=last_child[fork.parent] is fork.child) for fork in forks]
 
-    def _best_offers(self, beam: DecoderState) -> Iterator[tuple[float, DecoderState, Candidate]]:
+    def _continuations(self, beam: DecoderState) -> Iterator[tuple[float, DecoderState, Candidate]]:
         """Its candidates, best first, each with the cumulative score that it would have."""
-        return ((self._totals[beam] + c.score, beam, c) for c in self._offers[beam].candidates)
+        return ((self._totals[beam] + c.score, beam, c) for c in self._verdicts[beam].candidates)
 
     def _select(self) -> tuple[list[Fork], dict[DecoderState, float]]:
-        offers = heapq.merge(*map(self._best_offers, self.members), key=lambda offer: -offer[0])
+        """Fork the next step's beams, and keep those that end. Returns the forks and their cumulative scores."""
+        continuations = heapq.merge(*map(self._continuations, self.members), key=lambda continuation: -continuation[0])
         width = self._width
-        is_last = self.members[0].output_len + 1 >= self.request.max_tokens  # then no offer past the width is kept
-        considered = width if is_last else width * max(2, 1 + len(self._ends))
+        is_last = self.members[0].output_len + 1 >= self.request.max_tokens
+        considered = width if is_last else width * max(2, 1 + len(self._end_tokens))
         forks: list[Fork] = []
         totals = {}
-        for rank, (total, parent, candidate) in enumerate(itertools.islice(offers, considered)):
+        for rank, (total, parent, candidate) in enumerate(itertools.islice(continuations, considered)):
             if len(forks) == width:
                 break
-            if rank >= width and candidate.token in self._ends:
+            if rank >= width and candidate.token in self._end_tokens:
                 continue
-            child, step = parent.fork(), Verdict(tokens=[candidate.token], logprobs=self._offers[parent].logprobs)
+            child, step = parent.fork(), Verdict(tokens=[candidate.token], logprobs=self._verdicts[parent].logprobs)
             step.logprobs[0].token, step.logprobs[0].logprob = candidate.token, candidate.logprob
             child.commit(Tree(), step)
             if not child.finished:
@@ -81,19 +82,20 @@ class BeamSearch(SequenceGroup):
         return forks, totals
 
     def _keep(self, total: float, beam: DecoderState) -> None:
-        self._pool.append((self._score(total, beam.output_len), beam))
-        self._pool.sort(key=lambda entry: -entry[0])
-        del self._pool[max(self._beams.widths) :]
+        self._finished_beams.append((self._score(total, beam.output_len), beam))
+        self._finished_beams.sort(key=lambda entry: -entry[0])
+        del self._finished_beams[max(self._beams.widths) :]
 
     def _score(self, total: float, length: int) -> float:
         return total / math.pow(max(length, 1), self._beams.length_penalty)
 
-    def _is_settled(self, best_total: float, length: int) -> bool:
-        if len(self._pool) < max(self._beams.widths):
+    def _cannot_improve(self, best_total: float, length: int) -> bool:
+        """Whether the search can stop, given the best running beam."""
+        if len(self._finished_beams) < max(self._beams.widths):
             return False
         if self._beams.early_stopping == "never" and self._beams.length_penalty > 0:
             length = self.request.max_tokens
-        return self._beams.early_stopping is True or self._score(best_total, length) <= self._pool[-1][0]
+        return self._beams.early_stopping is True or self._score(best_total, length) <= self._finished_beams[-1][0]
 
     def _cut_short(self, reason: FinishReason) -> None:
         for beam in self.members:
@@ -102,4 +104,4 @@ class BeamSearch(SequenceGroup):
         self._publish()
 
     def _publish(self) -> None:
-        self.choices = [beam for _, beam in self._pool[: self.request.n]]
+        self.choices = [beam for _, beam in self._finished_beams[: self.request.n]]

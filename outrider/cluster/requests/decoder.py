@@ -29,17 +29,17 @@ class DecoderState:
         self.request = group.request
         self.id = next(group.ids)
         self.choice = 0
-        self.tokens = list(self.request.prompt)  # the prompt, then what was committed
+        self.tokens = list(self.request.prompt)  # the prompt, then the committed output
         self.texts: list[TextDelta] = []  # one for each output token
-        self.logprobs: list[Reading] = []  # likewise, if there are any
-        self.origins: list[str] = []  # likewise, if they are asked for
+        self.logprobs: list[Reading] = []  # one for each output token, if they are asked for
+        self.origins: list[str] = []  # the same
         self.text = OutputText(self.request, group.vocabulary)
         self.stats = AcceptanceStats()
         self.finish_reason: FinishReason | None = None
-        self.parked = False  # a beam that waits for the others of its step
+        self.parked = False  # set for a beam that has finished its step, and waits for the other beams to
         self.replay = False  # its next step recomputes accepted tokens, because the target's cache cannot be cut back
-        self.last_output = 0.0  # when, on the monotonic clock
-        self.crashes: list[int] = []  # how far each failed call was to take it, until it gets that far
+        self.last_output = 0.0  # when it last committed a token, on the monotonic clock
+        self.crashes: list[int] = []  # the end position of each failed call, until a later call reaches it
 
     @property
     def output_len(self) -> int:
@@ -55,7 +55,7 @@ class DecoderState:
         return 4 * len(self.tokens) + self.request.settings_bytes
 
     def outranks(self, other: "DecoderState") -> bool:
-        """By priority alone."""
+        """Whether it has a higher priority, whichever of the two arrived first."""
         return self.request.priority < other.request.priority
 
     def fork(self, choice: int = 0) -> "DecoderState":
@@ -73,16 +73,18 @@ class DecoderState:
             self.finish(FinishReason.LENGTH)
         committed = 0
         while committed < len(verdict.tokens) and not self.finished:
-            self.logprobs += verdict.logprobs[committed : committed + 1]
+            if committed < len(verdict.logprobs):
+                self.logprobs.append(verdict.logprobs[committed])
             self._commit_token(verdict.tokens[committed])
             committed += 1
         if committed:
             self.stats.record_pass(committed, sum(verdict.forced[:committed]))
-        drafts = depths(without_scratch(tree))[1:]
-        if self.finished:
-            drafts = [depth for depth in drafts if depth <= committed]
+        node_depths = depths(without_scratch(tree))[1:]
+        if self.finished:  # nodes past the end of the output do not count as drafted
+            node_depths = [depth for depth in node_depths if depth <= committed]
+        accepted = min(len(verdict.path), committed)
         for stats in (self.stats, self.group.metrics.speculation):
-            stats.record(len(drafts), max(drafts, default=0), min(len(verdict.path), committed))
+            stats.record_draft(drafted=len(node_depths), depth=max(node_depths, default=0), accepted=accepted)
         if self.request.settings.report_forced:
             self.origins += _origins(tree, verdict)[:committed]
 
@@ -104,10 +106,9 @@ class DecoderState:
 
 
 def _origins(tree: Tree, verdict: Verdict) -> list[str]:
-    """As in the wire's TokenOrigin."""
+    """Where each of a verdict's tokens came from, in the words of the wire's `TokenOrigin`."""
     stopped_at = verdict.path[-1] if verdict.path else 0
-    origins = [
-        *["drafted"] * len(verdict.path),
-        "corrected" if stopped_at in without_scratch(tree).parents else "target",
-    ]
-    return ["forced" if any(verdict.forced[i : i + 1]) else origin for i, origin in enumerate(origins)]
+    origins = ["drafted"] * len(verdict.path)
+    origins.append("corrected" if stopped_at in without_scratch(tree).parents else "target")
+    forced = {index for index, is_forced in enumerate(verdict.forced) if is_forced}
+    return ["forced" if index in forced else origin for index, origin in enumerate(origins)]

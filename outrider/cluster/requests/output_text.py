@@ -18,18 +18,18 @@ class TextDelta(NamedTuple):
 class OutputText:
     """Holds back whatever may yet become a marker, a stop string or a whole character.
 
-    All that changes is immutable, so a shallow copy is a fork.
+    Every attribute is immutable or shared, so a shallow copy is a fork.
     """
 
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        self.stop: str | None = None  # the one that was found
-        self.bytes_before_answer = 0  # of the tokens as they are `written`; final once there is content
+        self.stop: str | None = None  # the stop string that was found
+        self.bytes_before_answer = 0  # in the output as `written` gives it; final once the answer has begun
         self._request = request
         self._vocabulary = vocabulary
         self._phases = Phases(request.settings.reasoning)
         self._place = self._phases.first
         self._bytes = b""  # of an incomplete character
-        self._held = ""  # of the answer
+        self._held = ""  # the end of the answer, which may be the start of a stop string
         # The blank lines that models put after reasoning are layout, unless a grammar asked for them.
         self._trims = request.split_reasoning and not request.settings.reasoning.keep_line_breaks
         self._after_marker = False
@@ -38,7 +38,10 @@ class OutputText:
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._place.spent - self._place.held_tokens * self._phases.is_closing(self._place)
+        """Without the tokens that may turn out to be the start of the closing marker."""
+        if self._phases.is_closing(self._place):
+            return self._place.spent - self._place.held_tokens
+        return self._place.spent
 
     def add(self, token: int, may_stop: bool) -> TextDelta:
         piece = self._vocabulary.output_text(token, self._phases.markers)
@@ -61,7 +64,8 @@ class OutputText:
         return TextDelta() if self.stop else self._emit(self._phases.unclaimed(self._place), may_stop=False, final=True)
 
     def _note_control(self, token: int) -> None:
-        """The phases never see it, since the workers' do not. Nor is it any part of a grammar's answer."""
+        """Remember to write a control token out. It bypasses the phases, as it does in the workers, and it is left
+        out of an answer that has to match a grammar."""
         kind = Kind.REASONING if self._place.phase == PHASE_THINKING else Kind.ANSWER
         if kind is Kind.REASONING or not self._request.settings.HasField("grammar"):
             waiting, offset = dict(self._controls), len(self._place.held)
@@ -70,8 +74,8 @@ class OutputText:
             self._controls = tuple(waiting.items())
 
     def _with_controls(self, segments: Iterable[Segment]) -> Iterator[Segment]:
-        """Each control token where it was written, or before the marker that it was written inside."""
-        for kind, data in [(Kind.ANSWER, b""), *segments]:  # those with nothing before them need not wait
+        """Insert each control token where it was generated. One that came inside a marker goes before it."""
+        for kind, data in [(Kind.ANSWER, b""), *segments]:  # the empty segment lets out those at offset 0
             done = 0
             for offset, control in self._controls:
                 if offset <= len(data):
@@ -85,7 +89,8 @@ class OutputText:
     def _emit(self, segments: Iterable[Segment], may_stop: bool, final: bool) -> TextDelta:
         reasoning = content = ""
         for kind, data in self._with_controls(segments) if self._controls else segments:
-            self.bytes_before_answer += 0 if kind is Kind.ANSWER else len(data)
+            if kind is not Kind.ANSWER:
+                self.bytes_before_answer += len(data)
             data = self._bytes + data
             text, used = codecs.utf_8_decode(data, "replace", final or kind is Kind.MARKER)
             self._bytes = data[used:]
@@ -97,11 +102,12 @@ class OutputText:
                 reasoning += text
             else:
                 self._after_marker = True
-        return TextDelta(reasoning, content + self._held * final)
+        return TextDelta(reasoning, content + self._held if final else content)
 
     def _answer(self, text: str, may_stop: bool) -> str:
         if self._trims and self._after_marker:
-            self.bytes_before_answer += len(text) - len(trimmed := text.lstrip("\n"))
+            trimmed = text.lstrip("\n")
+            self.bytes_before_answer += len(text) - len(trimmed)
             text = trimmed
             self._after_marker = not text
         text, stops = self._held + text, self._request.stop

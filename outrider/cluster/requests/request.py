@@ -27,21 +27,21 @@ class Request:
     stop: tuple[str, ...] = ()
     include_stop: bool = False  # the stop string stays in the text
     skip_special_tokens: bool = True
-    split_reasoning: bool = False  # or else it stays in the text, with its markers
+    split_reasoning: bool = False  # if not, reasoning stays in the text, with its markers
     prompt_logprobs: int | None = None
     timeout: float | None = None
     priority: int = 0  # a lower number is served sooner
     cache_salt: str = ""  # only requests with the same salt share cached pages
     max_draft_len: int | None = None  # caps the draft length
-    draft_len: int | None = None  # fixes it
+    draft_len: int | None = None  # fixes the draft length
     draft_width: int | None = None
 
     @cached_property
     def settings_bytes(self) -> int:
-        """A grammar counts for little, since a worker has loaded it beforehand and only passes over its bytes."""
+        """What reading the settings costs a worker. A grammar counts for a sixteenth: it is already loaded."""
         return self.settings.ByteSize() - 15 * len(self.settings.grammar.compressed) // 16
 
     @property
     def sequences(self) -> int:
-        """The most that it has at once."""
+        """The most sequences that it has at once."""
         return max(self.beams.widths) if self.beams else self.n

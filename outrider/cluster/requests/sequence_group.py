@@ -1,4 +1,4 @@
-"""A request's sequences: its n samples here, its beams in `beams.py`."""
+"""The sequences of one request, which are its `n` samples. `beams.py` extends this to beam search."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from outrider.errors import InvalidRequestError, RequestError
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Reading, Readout, Tree, Verdict
 
-_DELTA_TOKENS = 512  # the most in one delta, which is worked on without a pause
+_DELTA_TOKENS = 512  # the most in one delta, because the event loop is held while a delta is turned into a reply
 _REPORTED_REASONS = {
     FinishReason.LENGTH: "length",
     FinishReason.TIMED_OUT: "length",
@@ -36,7 +36,7 @@ class Delta(NamedTuple):
     choice: int
     token_ids: list[int]
     text: TextDelta
-    origins: list[tuple[str, TextDelta]]  # if they are asked for: each token's, and its part of the text
+    origins: list[tuple[str, TextDelta]]  # if they are asked for: each token's origin, and its text
     logprobs: list[Reading]
     last: bool
 
@@ -52,10 +52,10 @@ class SequenceGroup:
 
     def __init__(self, request: Request, vocabulary: Vocabulary, ids: Iterator[int], metrics: Metrics) -> None:
         self.request, self.vocabulary, self.ids, self.metrics = request, vocabulary, ids, metrics
-        self.members = [DecoderState(self)]  # those that may still run
-        self.choices = self.members  # those that the client sees
+        self.members = [DecoderState(self)]  # the sequences that may still run
+        self.choices = self.members  # the sequences that the client sees
         self.prompt_logprobs: list[Reading] = []  # from the second token on
-        self.arrival = 0  # its number among all that have entered a queue; a prompt of a list enters in its turn
+        self.arrival = 0  # counts up as requests enter a queue, which a prompt of a list does only in its turn
         self.cached_tokens = 0
         self.error: RequestError | None = None
         self.timer: asyncio.TimerHandle | None = None
@@ -76,7 +76,7 @@ class SequenceGroup:
 
     @property
     def time_left(self) -> float | None:
-        """Until its time-out, if it has one."""
+        """The seconds until its time-out, if it has one."""
         return self.request.timeout and self._arrived + self.request.timeout - time.monotonic()
 
     @property
@@ -87,11 +87,12 @@ class SequenceGroup:
 
     @property
     def scored(self) -> int | None:
-        """The first position whose logits the prompt's log probabilities still need."""
+        """How many of the prompt's log probabilities are known, or None if no more are needed."""
         done = len(self.prompt_logprobs)
         return None if self.request.prompt_logprobs is None or done == len(self.request.prompt) - 1 else done
 
     def readouts(self, start: int, end: int) -> list[Readout]:
+        """The prompt's log probabilities to ask for in a pass that computes the tokens [start, end)."""
         if self.scored is None:
             return []
         prompt, top_n = self.request.prompt, self.request.prompt_logprobs or 0
@@ -99,7 +100,7 @@ class SequenceGroup:
         return [Readout(row=position - start, token=prompt[position + 1], top_n=top_n) for position in positions]
 
     def candidates(self) -> int:
-        """As in VerifyTask."""
+        """How many of the best next tokens the target is to return. With 0, it draws one instead."""
         return 0
 
     def admit(self, cached_tokens: int) -> None:
@@ -113,17 +114,19 @@ class SequenceGroup:
         if state.finished:
             return []
         self.prompt_logprobs += verdict.readings
-        for stats in (state.stats, self.metrics.speculation):
-            stats.replays += state.replay
+        if state.replay:
+            state.stats.replays += 1
+            self.metrics.speculation.replays += 1
         if not decoded:
-            if state.replay:  # which speculation has cost, where a chunk of a prompt is needed in any case
+            if state.replay:  # a replay counts as a pass because speculation caused it; a chunk of a prompt does not
                 state.stats.record_pass(tokens=0, forced=0)
                 self.metrics.count_pass(tokens=0, forced=0)
             return []
-        self._clock(state)
+        self._record_output_time(state)
         length = len(state.tokens)
         forks = self._advance(state, tree, verdict)
-        if committed := 1 if self.request.beams else len(state.tokens) - length:
+        committed = 1 if self.request.beams else len(state.tokens) - length  # a beam's token goes to its children
+        if committed:
             self.metrics.count_pass(committed, sum(verdict.forced[:committed]))
         if verdict.error and not state.finished:
             self.fail(request_error(verdict.error, verdict.error_code))
@@ -145,8 +148,8 @@ class SequenceGroup:
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """The output as it is committed. A slow reader gets larger deltas; nothing queues up for it."""
-        sent: dict[int, int] = {}
-        closed: set[int] = set()
+        sent: dict[int, int] = {}  # how many tokens of each choice
+        closed: set[int] = set()  # the choices whose last delta has been sent
         while not self.finished or not closed or len(closed) < len(self.choices):
             await self._changed.wait()
             self._changed.clear()
@@ -160,14 +163,17 @@ class SequenceGroup:
                 if end < state.output_len:
                     self._changed.set()
                 delta = self._delta(index, state, start, end)
-                closed |= {index} if delta.last else set()
+                if delta.last:
+                    closed.add(index)
                 yield delta
 
     def _delta(self, index: int, state: DecoderState, start: int, end: int) -> Delta:
         last, prompt_len = state.finished and end == state.output_len, len(self.request.prompt)
-        texts = [*state.texts[start:end], *([state.text.flush()] if last else [])]
-        origins = [*zip(state.origins[start:end], texts, strict=False)]
-        if origins and last:
+        texts = state.texts[start:end]
+        if last:
+            texts.append(state.text.flush())
+        origins = list(zip(state.origins[start:end], texts, strict=False))
+        if origins and last:  # the text that was held back belongs to the last token
             origins[-1] = origins[-1][0], _joined(texts[-2:])
         token_ids = state.tokens[prompt_len + start : prompt_len + end]
         return Delta(index, token_ids, _joined(texts), origins, state.logprobs[start:end], last)
@@ -187,7 +193,7 @@ class SequenceGroup:
         self.members += siblings
         return siblings
 
-    def _clock(self, state: DecoderState) -> None:
+    def _record_output_time(self, state: DecoderState) -> None:
         now = self._last_token = time.monotonic()
         if not self._first_token:
             self._first_token = now
@@ -201,13 +207,13 @@ class SequenceGroup:
         self._changed.set()
         if not self._finished.is_set() and self.finished:
             self._finished.set()
-            self._report()
+            self._record_metrics()
             if self.timer:
                 self.timer.cancel()
             if self.on_finish:
                 asyncio.get_running_loop().call_soon(self.on_finish)  # not in the midst of a commit
 
-    def _report(self) -> None:
+    def _record_metrics(self) -> None:
         metrics, (queue, prefill, decode) = self.metrics, self.timings
         metrics.latency.observe(time.monotonic() - self._arrived)
         metrics.prompt_length.observe(len(self.request.prompt))
@@ -224,8 +230,9 @@ class SequenceGroup:
 
 
 def _joined(texts: Sequence[TextDelta]) -> TextDelta:
-    return TextDelta(*map("".join, zip(*texts, strict=True)))
+    return TextDelta("".join(text.reasoning for text in texts), "".join(text.content for text in texts))
 
 
 def request_error(message: str, code: str) -> RequestError:
+    """A worker gives a code only if the request is at fault."""
     return InvalidRequestError(message, code=code) if code else RequestError(message)

@@ -8,22 +8,22 @@ from outrider.wire.inference_pb2 import SpeculationStats
 
 @dataclass
 class AcceptanceStats:
-    """A token that the target supplied is never an accepted one, and drafts past a stop do not count."""
+    """The token that the target adds in each round never counts as accepted, nor do drafts past a stop count."""
 
-    rounds: int = 0  # verifications that had a draft
+    rounds: int = 0  # passes of the target that verified a draft
     drafted: int = 0
-    accepted_per_position: list[int] = field(default_factory=list)  # [i]: rounds that accepted more than i
-    replays: int = 0  # steps that recomputed accepted tokens, none of which is counted again
+    accepted_per_position: list[int] = field(default_factory=list)  # [i]: rounds that accepted over i tokens
+    replays: int = 0  # passes that recomputed accepted tokens; those tokens are not counted again
     passes: int = 0  # of the target, with a draft or without; the chunks of a prompt before its last do not count
-    tokens: int = 0
-    forced: int = 0
+    tokens: int = 0  # committed
+    forced: int = 0  # committed tokens that a constraint left no choice about
 
     def record_pass(self, tokens: int, forced: int) -> None:
         self.passes += 1
         self.tokens += tokens
         self.forced += forced
 
-    def record(self, drafted: int, depth: int, accepted: int) -> None:
+    def record_draft(self, drafted: int, depth: int, accepted: int) -> None:
         if drafted:
             self.rounds += 1
             self.drafted += drafted

@@ -1,7 +1,7 @@
 """Drafting with an EAGLE-3 head.
 
 The head's cache has an entry for each position whose features have arrived, packed from the start of the sequence's
-pages. Features that were missed leave no hole: the head simply goes on from the next that come.
+pages. Features that were missed leave no gap in it: the head simply goes on from the next that come.
 """
 
 import itertools
@@ -29,7 +29,7 @@ Outputs = dict[tuple[int, ...], Tensor]
 
 @dataclass
 class _Context:
-    entries: int = 0  # the last is the root's
+    entries: int = 0  # in the head's cache, of which the last is the root's
     next_position: int = 0  # the first whose features have not been read
     outputs: Outputs = field(default_factory=dict)  # of the root and this round's nodes, by path
 
@@ -67,15 +67,15 @@ class EagleDrafter(HeadDrafter):
         tokens, features, spans, readers = [], [], [], []
         for draft in drafts:
             context = draft.sequence.private.get(_Context)
-            if not (news := self._unread(draft, context)):
+            if not (unread := self._unread(draft, context)):
                 continue
             room = max(1, self._head.max_entries - draft.max_nodes)
-            if context.entries + len(news) > room:  # start afresh, as after a gap
-                context.entries, news = 0, news[-room:]
-            spans.append(Span(draft.sequence.pages, context.entries, len(news)))
-            tokens += [draft.history.tokens[position + 1] for position, _ in news]
-            features += [row for _, row in news]
-            context.entries += len(news)
+            if context.entries + len(unread) > room:  # start afresh, as after a gap
+                context.entries, unread = 0, unread[-room:]
+            spans.append(Span(draft.sequence.pages, context.entries, len(unread)))
+            tokens += [draft.history.tokens[position + 1] for position, _ in unread]
+            features += [row for _, row in unread]
+            context.entries += len(unread)
             readers.append((context, len(tokens) - 1))
         if readers:
             outputs = self._head.forward(tokens, self._head.fuse(torch.stack(features)), spans)
@@ -103,14 +103,14 @@ class EagleDrafter(HeadDrafter):
         return self._head.logits(torch.stack(wanted))
 
     def _unread(self, draft: Draft, context: _Context) -> list[tuple[int, Tensor]]:
-        """A replay reports some positions twice."""
-        news = []
+        """The (position, features) pairs that the head has not read. A replay reports some positions twice."""
+        unread = []
         for states in draft.task.hidden_states:
             for position, row in enumerate(unpack_states(states), states.first_position):
                 if context.next_position <= position < len(draft.history.tokens) - 1:
-                    news.append((position, row))
+                    unread.append((position, row))
                     context.next_position = position + 1
-        return news
+        return unread
 
     def _is_ready(self, draft: Draft) -> bool:
         context = draft.sequence.private.get(_Context)

@@ -22,7 +22,9 @@ class ExternalDrafter(Drafter):
                 for token in draft.history.tokens[settings.prompt_len + len(alignment.output) :]:
                     alignment.add(token)
                 alignment = alignment.after(draft.assumed_prefix)
-                runs = itertools.chain([-1 if alignment.is_lost else alignment.run], itertools.count(alignment.run + 1))
+                # A token's band goes by how many tokens of the guess will have been right just before it.
+                first_run = -1 if alignment.is_lost else alignment.run
+                runs = itertools.chain([first_run], itertools.count(alignment.run + 1))
                 guesses = zip(alignment.following(draft.task.max_len), map(bands.EXTERNAL, runs), strict=False)
                 draft.add_chain(draft.root, guesses)
         return 0

@@ -7,42 +7,47 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from outrider.decoding.pipeline import LogitsPipeline, Site
+from outrider.decoding.pipeline import LogitsPipeline, Pick, Site
 from outrider.wire import bands
 from outrider.workers.drafters.interface import Draft, Drafter, Node
 
-_LEAST_ODDS = 0.07  # of a runner-up against the favourite, after a parent that is certain
-_LEAST_DOUBT = 0.3  # in a node's children, for a model to be asked for more
-_LEAST_SHARE = 0.25  # of the best node's chance, for another to be extended beside it
+# A runner-up is added only if its confidence relative to the favourite's, times its parent's chance, is at least this.
+_LEAST_ODDS = 0.07
+_LEAST_DOUBT = 0.3  # a node is extended only if its present children all miss with at least this chance
+_LEAST_SHARE = 0.25  # of the best node's gain, which another needs in order to be extended in the same step
+
+
+def band_of(pick: Pick, rank: int) -> int:
+    return bands.RUNNER_UP(pick.confidence) if rank else bands.FAVOURITE(pick.confidence)
 
 
 class Step(NamedTuple):
     """What one step computes for one draft."""
 
     frontier: list[Node]  # the nodes after which logits are wanted
-    earlier: list[Node]  # those that earlier steps computed, in order from the root
-    fresh: list[Node]  # the frontier and its ancestors that are not among those, shallowest first
+    earlier: list[Node]  # the nodes that earlier steps computed, in order from the root
+    fresh: list[Node]  # the frontier and its ancestors that are not yet computed, shallowest first
 
     def masks(self, draft: Draft, nodes: Sequence[Node]) -> list[int]:
-        """Which of the computed nodes each of these sees."""
+        """The attention mask of each of `nodes`, with a bit for each of `earlier` and `fresh`."""
         bits = {node: 1 << index for index, node in enumerate([*self.earlier, *self.fresh])}
         return [sum(bits[above] for above in draft.lineage(node)) for node in nodes]
 
 
 class GrowingDrafter(Drafter):
-    """A beam search that keeps all that it meets. Each step extends the likeliest of the deepest nodes.
+    """A beam search that keeps every node that it meets. Each step extends the likeliest of the deepest nodes.
 
     It draws through the target's pipeline with the target's noise, so that it tends to draw the same tokens.
     """
 
     max_depth = 2**31
-    columns: Tensor | None = None  # with a reduced vocabulary, each of the target's tokens' logit, or -1
+    columns: Tensor | None = None  # with a reduced vocabulary: each target token's column in the logits, or -1
 
     def __init__(self, pipeline: LogitsPipeline) -> None:
         self._pipeline = pipeline
 
     def catch_up(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
-        """The drafts that can grow."""
+        """Read what is new in each sequence, and return the drafts that can be extended."""
         return drafts
 
     @abstractmethod
@@ -79,10 +84,12 @@ class GrowingDrafter(Drafter):
         chosen = sorted(gains, key=lambda node: -gains[node])[: draft.width]
         chosen = [node for node in chosen if gains[node] >= _LEAST_SHARE * gains[chosen[0]]]
         floor = task.floors[count - 1] if 0 < count <= len(task.floors) else 0
-        return chosen if chosen and gains[chosen[0]] >= floor else []  # the others only ride along
+        # The best node has to pay for the step. The others then cost only a row each.
+        return chosen if chosen and gains[chosen[0]] >= floor else []
 
     def branches(self, draft: Draft, node: Node, chance: float) -> tuple[Sequence[int], float]:
-        """The ranks of the children to give a node, and the least odds against the first for any other."""
+        """The ranks of the picks that become a node's children, and the least share of the favourite's confidence
+        that a runner-up needs."""
         return range(draft.width), _LEAST_ODDS / max(chance, 1e-9)
 
     def _plan(self, draft: Draft, chosen: Sequence[Node], earlier: list[Node]) -> Step:
@@ -102,7 +109,6 @@ class GrowingDrafter(Drafter):
         for (draft, parent), (ranks, least), picks in zip(parents, branches, guesses, strict=True):
             for rank, pick in enumerate(picks):
                 if rank in ranks and (not rank or pick.confidence >= least * picks[0].confidence):
-                    scale = bands.RUNNER_UP if rank else bands.FAVOURITE
-                    child = draft.add(parent, pick.token, scale(pick.confidence))
+                    child = draft.add(parent, pick.token, band_of(pick, rank))
                     child.ranks = None if parent.ranks is None else (*parent.ranks, rank)
                     draft.add_forced(child)

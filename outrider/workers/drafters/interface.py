@@ -20,10 +20,10 @@ from outrider.workers.sequences import CachedSequence
 @dataclass(eq=False)
 class Node:
     path: tuple[int, ...] = ()  # the tokens from the root's child down to it
-    band: int = 0
+    band: int = 0  # of the drafter's confidence, as in `wire/bands.py`
     rate: float = 1.0  # the chance that it is accepted, if its parent is
     children: dict[int, "Node"] = field(default_factory=dict)
-    ranks: tuple[int, ...] | None = None  # among its siblings, of each node down to it, if a model ranked them all
+    ranks: tuple[int, ...] | None = None  # each node's rank among its siblings along the path, if a model gave all
 
 
 class Draft:
@@ -46,8 +46,8 @@ class Draft:
         self.width = max(1, task.width)
         self.max_nodes = task.max_nodes or task.max_len
         self.root = Node(ranks=())
-        self.stored: list[Node] = []  # those whose KV follows the root's, in that order
-        self.scratch = Tree()  # rows for the target to draw after, which hang from the root
+        self.stored: list[Node] = []  # the nodes whose KV the drafter holds, in the order of their entries
+        self.scratch = Tree()  # nodes that the target computes and draws after, but never accepts
 
     @property
     def stem(self) -> tuple[int, ...]:
@@ -55,27 +55,31 @@ class Draft:
         return self.assumed_prefix
 
     def add(self, parent: Node, token: int, band: int) -> Node:
+        """A token that is guessed twice keeps the band with the higher hit rate."""
         node = parent.children.setdefault(token, Node((*parent.path, token), rate=-1))
         if self._rates[band] > node.rate:
             node.band, node.rate = band, self._rates[band]
         return node
 
     def add_chain(self, parent: Node, guesses: Iterable[tuple[int, int]]) -> None:
-        """Tokens and their bands, as far as the depth, the grammar and the reasoning phase allow."""
+        """Add (token, band) pairs in a row, as far as the depth, the grammar and the reasoning phase allow."""
         for token, band in itertools.islice(guesses, max(0, self.task.max_len - len(parent.path))):
             if not self.history.walk_to((*self.assumed_prefix, *parent.path, token)):
                 return
             parent = self.add(parent, token, band)
 
     def add_forced(self, node: Node) -> None:
-        """Text that a constraint forces needs no drafter."""
+        """Add the text that a constraint forces after `node`, if there is any."""
         guide, has_room = self.history.guide, len(node.path) < self.task.max_len
         if guide and has_room and not self.task.repeatable and self.history.walk_to(self.assumed_prefix + node.path):
             self.add_chain(node, ((token, bands.FORCED()) for token in guide.forced_tokens()))
 
     def lineage(self, node: Node) -> list[Node]:
-        """From the root down to `node`."""
-        return list(itertools.accumulate(node.path, lambda above, token: above.children[token], initial=self.root))
+        """The nodes from the root down to `node`."""
+        nodes = [self.root]
+        for token in node.path:
+            nodes.append(nodes[-1].children[token])
+        return nodes
 
     def best(self) -> dict[Node, float]:
         """The root and the nodes that fit the task, likeliest first, each with its chance of being accepted."""
@@ -90,15 +94,17 @@ class Draft:
         return kept
 
     def proposal(self) -> Proposal:
+        """The best nodes, of which those with stored KV come first, and then the scratch nodes."""
         best = self.best()
-        stored = list(itertools.takewhile(best.__contains__, self.stored))
-        _, *nodes = ordered = list(dict.fromkeys([self.root, *stored, *best]))
+        stored = list(itertools.takewhile(lambda node: node in best, self.stored))
+        ordered = list(dict.fromkeys([self.root, *stored, *best]))
+        nodes = ordered[1:]
         numbers = {node.path: number for number, node in enumerate(ordered)}
         tree = Tree(
             tokens=[*(node.path[-1] for node in nodes), *self.scratch.tokens],
             parents=[
                 *(numbers[node.path[:-1]] for node in nodes),
-                *(p and p + len(nodes) for p in self.scratch.parents),
+                *(parent + len(nodes) if parent else 0 for parent in self.scratch.parents),
             ],
             scratch=len(self.scratch.tokens),
         )
@@ -129,10 +135,11 @@ class Drafter(ABC):
         return cls()
 
     def describe(self, reply: ResetReply) -> None:  # noqa: B027 (most need nothing)
-        """Say what it needs in the way of pages and hidden states."""
+        """Tell the coordinator which KV pages and hidden states it needs."""
 
     def foresee(self, drafts: Sequence[Draft]) -> list[Draft]:
-        """For tasks with `ahead`: an empty draft after each of the likeliest verdicts, a sequence's together."""
+        """For tasks with `ahead`, guess the target's likeliest verdicts, and return an empty draft that follows each.
+        The drafts of one sequence must be next to each other."""
         return []
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Lookahead: the target refines lanes of guesses in spare rows of its own pass, and they leave n-grams behind."""
+"""Lookahead: the target refines lanes of guesses in spare rows of its own pass, which fill a pool of n-grams."""
 
 import random
 from collections import defaultdict
@@ -27,7 +27,8 @@ class _Lanes:
         return Tree(tokens=tokens, parents=parents)
 
     def advance(self, draws: Sequence[int]) -> None:
-        if len(draws) != self._shape.scratch_rows:  # there was no room for them all
+        """Add the target's draws as a new level, put each lane's n-gram in the pool, and drop the oldest level."""
+        if len(draws) != self._shape.scratch_rows:  # the last round had no room for all the lanes
             return
         self._levels.append(list(draws[-self._shape.window :]))
         for first, *rest in zip(*self._levels, strict=True):

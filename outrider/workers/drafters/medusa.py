@@ -25,7 +25,7 @@ class MedusaDrafter(LastStateDrafter):
         super().__init__(heads.config.layers, pipeline)
         self.max_depth = heads.config.heads
         self._heads = heads
-        self._ranks: dict[tuple[int, ...] | None, list[int]] = {}  # of the children of each choice
+        self._ranks: dict[tuple[int, ...] | None, list[int]] = {}  # by the ranks of a node, those of its children
         for choice in choices:
             self._ranks.setdefault(choice[:-1], []).append(choice[-1])
 
@@ -50,7 +50,7 @@ class MedusaDrafter(LastStateDrafter):
         return (self._ranks[node.ranks], 0) if self._ranks else super().branches(draft, node, chance)
 
     def logits(self, steps: Mapping[Draft, Step]) -> Tensor:
-        """Nodes of one depth have the same logits, although the pipeline then treats each on its own."""
+        """A draft's nodes of one depth share their logits, which are computed once. Penalties and masks may differ."""
         wanted = [(len(node.path), draft) for draft, step in steps.items() for node in step.frontier]
         rows: dict[tuple[int, Draft], Tensor] = {}
         for depth in {depth for depth, _ in wanted}:

@@ -25,7 +25,7 @@ def test_the_index_finds_the_longest_repeated_suffix(alphabet):
         for length, end in matches:
             assert end < len(text)
             assert text[end - length : end] == text[-length:]
-    assert len(index._moves) <= 2 * len(text)
+    assert len(index._transitions) <= 2 * len(text)
 
 
 async def test_ngrams_continue_the_longest_match_and_run_on_in_a_loop(target):
