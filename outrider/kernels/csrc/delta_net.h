@@ -332,7 +332,7 @@ static bool run_steps(delta_job *job) {
     job->betas = job->decays + value_items;
 
     for (int sequence = 0; sequence < layout->sequences; sequence++)
-        if (layout->is_new[sequence])
+        if (layout->is_new[sequence] && a->taps > 1)
             memset(recent_of(job, layout->slots[sequence]), 0, (size_t)(a->taps - 1) * job->channels * sizeof(float));
     parallel_for(prepare_steps, job, key_items, GRAIN_HEADS);
     parallel_for(recur_blocks, job, layout->sequences * blocks_in_state(job), GRAIN_BLOCKS);
