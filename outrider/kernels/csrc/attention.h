@@ -10,14 +10,14 @@
 _Static_assert(PAGE == PANEL, "a page of keys is read as a panel");
 
 #define HALF_MAX 65504.0f
-#define PAGES_AHEAD 4 /* pages are scattered and small, so each has to be asked for long before it is read */
+#define PAGES_AHEAD 4 /* pages are scattered and small, so each is prefetched long before it is read */
 
 INLINE float *head_of(const attention_args *a, int row, int head) {
     size_t heads = a->shares_cache ? a->heads : a->heads + 2 * a->kv_heads;
     return a->qkv + (row * heads + head) * a->head_dim;
 }
 
-/* What is stored is always finite, so that zero times it is zero. */
+/* Stored values are always finite, so that a weight of zero gives a product of zero. */
 INLINE uint16_t to_stored(float x) { return to_half(x < HALF_MAX ? (x > -HALF_MAX ? x : -HALF_MAX) : HALF_MAX); }
 
 static void norm_and_rotate(const attention_args *a, float *restrict head, const float *norm, int position) {
@@ -60,9 +60,10 @@ typedef struct {
     _Atomic bool *failed;
 } attention_job;
 
-/* `count` rows of PANEL halves, `stride` apart, from each of ABREAST places. As much is prefetched from `ahead`. */
+/* `count` rows of PANEL halves, `stride` apart, from each of PANELS_AT_ONCE places. As much is prefetched from
+ * `ahead`. */
 typedef struct {
-    const uint16_t *data[ABREAST], *ahead[ABREAST];
+    const uint16_t *data[PANELS_AT_ONCE], *ahead[PANELS_AT_ONCE];
     int stride, count;
 } columns;
 
@@ -70,18 +71,19 @@ typedef struct {
  * Both products of attention have this form. */
 INLINE void accumulate(int rows, float *sums, size_t sum_stride, bool from_zero, const float *factors,
                        size_t factor_stride, columns c) {
-    vfloat s[TILE][ACROSS], w[ACROSS];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++)
+    vfloat s[TILE][ROW_VECTORS], w[ROW_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
         s[r][v] = from_zero ? splat(0) : load(sums + r * sum_stride + v * LANES);
     for (size_t i = 0; i < (size_t)c.count; i++) {
-        UNROLL for (int k = 0; k < ABREAST; k++) __builtin_prefetch(c.ahead[k] + i * PANEL);
-        UNROLL for (int v = 0; v < ACROSS; v++) w[v] = load_half(c.data[v / SPAN] + i * c.stride + v % SPAN * LANES);
+        UNROLL for (int k = 0; k < PANELS_AT_ONCE; k++) __builtin_prefetch(c.ahead[k] + i * PANEL);
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+            w[v] = load_half(c.data[v / SPAN] + i * c.stride + v % SPAN * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             vfloat factor = splat(factors[r * factor_stride + i]);
-            UNROLL for (int v = 0; v < ACROSS; v++) s[r][v] = multiply_add(w[v], factor, s[r][v]);
+            UNROLL for (int v = 0; v < ROW_VECTORS; v++) s[r][v] = multiply_add(w[v], factor, s[r][v]);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++)
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
         store(sums + r * sum_stride + v * LANES, s[r][v]);
 }
 
@@ -104,8 +106,8 @@ INLINE int entry_end(const attention_args *a, int row) {
     return a->layout.contexts[row];
 }
 
-/* Turn the scores of entries [begin, end), whole pages that take in all of the tree, into weights.
- * The sinks' scores are the first of them. Returns the denominator of the softmax. */
+/* Turn the scores of entries [begin, end) into weights. The range is whole pages, it includes all of the tree, and it
+ * starts with the sinks' scores. Returns the denominator of the softmax. */
 static float softmax(const attention_args *a, int row, int head, float *scores, int begin, int end) {
     int context = a->layout.contexts[row], first = first_position(a, row);
     for (int entry = begin + a->sinks; entry < min_int(first, context); entry++) scores[entry] = -INFINITY;
@@ -127,17 +129,18 @@ static float softmax(const attention_args *a, int row, int head, float *scores, 
     return sum_lanes(lanes) + sink_weight;
 }
 
-/* Both leave room for the sums of a last panel that has no partner, and is taken twice. */
-INLINE int sum_stride(const attention_args *a) { return round_up(a->head_dim, ABREAST * PANEL); }
+/* Both strides leave room for the extra sums of a last panel that has no partner and is multiplied twice. */
+INLINE int sum_stride(const attention_args *a) { return round_up(a->head_dim, PANELS_AT_ONCE * PANEL); }
 INLINE size_t score_stride(const attention_args *a) { return (size_t)a->layout.table_width * PAGE + PANEL; }
 
-/* Score the sinks again, as if the row stood at the end of the first window, right behind them. */
+/* Score the sinks again, as if the row were the last of the first window, which starts right after them. */
 static void score_sinks(const attention_args *a, int kv_head, const int32_t *table, float *query, float *scores) {
     norm_and_rotate(a, query, a->q_norm, a->window - 1);
     for (int first = 0; first < a->sinks; first += PAGE) {
-        float page_scores[ABREAST * PAGE];
+        float page_scores[PANELS_AT_ONCE * PAGE];
         columns keys = {.stride = PAGE, .count = a->head_dim};
-        for (int k = 0; k < ABREAST; k++) keys.data[k] = keys.ahead[k] = key_page(a, kv_head, table[first / PAGE]);
+        for (int k = 0; k < PANELS_AT_ONCE; k++)
+            keys.data[k] = keys.ahead[k] = key_page(a, kv_head, table[first / PAGE]);
         accumulate(1, page_scores, 0, true, query, 0, keys);
         memcpy(scores + first, page_scores, min_int(PAGE, a->sinks - first) * sizeof(float));
     }
@@ -158,7 +161,8 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
         begin = min_int(begin, min_int(first_position(a, rows[i]), a->layout.contexts[rows[i]]));
         end = max_int(end, entry_end(a, rows[i]));
     }
-    /* Pages between the sinks and the window may be evicted. The sinks' pages stand in for the last of those. */
+    /* Pages between the sinks and the window may have been freed. The sinks' pages are read in place of the last of
+     * those pages. */
     int sink_pages = ceil_div(a->sinks, PAGE), first_page = max_int(0, begin / PAGE - sink_pages);
     int end_page = ceil_div(end, PAGE);
 #define PAGE_AT(p) table[(p) - first_page < sink_pages ? (p) - first_page : (p)]
@@ -167,10 +171,12 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
     ((p) < end_page ? key_page(a, tile->kv_head, PAGE_AT(p)) \
                     : value_page(a, tile->kv_head, PAGE_AT(min_int((p) - end_page + first_page, end_page - 1))))
 
-    for (int p = first_page; p < end_page; p += ABREAST) {
+    for (int p = first_page; p < end_page; p += PANELS_AT_ONCE) {
         columns keys = {.stride = PAGE, .count = dim};
-        for (int k = 0; k < ABREAST; k++)
-            keys.data[k] = READ_AT(min_int(p + k, end_page - 1)), keys.ahead[k] = READ_AT(p + k + PAGES_AHEAD);
+        for (int k = 0; k < PANELS_AT_ONCE; k++) {
+            keys.data[k] = READ_AT(min_int(p + k, end_page - 1));
+            keys.ahead[k] = READ_AT(p + k + PAGES_AHEAD);
+        }
         accumulate(queries, scores + p * PAGE, stride, true, q, width, keys);
     }
     for (int i = 0; i < queries; i++) {
@@ -185,10 +191,11 @@ INLINE void attend_tile(int queries, const attention_args *a, const query_tile *
         const uint16_t *page = READ_AT(p - first_page + end_page);
         const uint16_t *ahead = READ_AT(p - first_page + end_page + PAGES_AHEAD);
         columns values = {.stride = value_width(a), .count = min_int(PAGE, end - p * PAGE)};
-        for (int d = 0; d < width; d += ABREAST * PANEL) {
-            for (int k = 0; k < ABREAST; k++) {
+        for (int d = 0; d < width; d += PANELS_AT_ONCE * PANEL) {
+            for (int k = 0; k < PANELS_AT_ONCE; k++) {
                 int from = min_int(d + k * PANEL, values.stride - PANEL);
-                values.data[k] = page + from, values.ahead[k] = ahead + from * PAGE;
+                values.data[k] = page + from;
+                values.ahead[k] = ahead + from * PAGE;
             }
             accumulate(queries, sums + d, width, false, scores + p * PAGE, stride, values);
         }

@@ -218,7 +218,7 @@ static __attribute__((noinline)) void advance_block(delta_token t, const float *
 
 INLINE int blocks_in_state(const delta_job *job) { return job->args.value_heads * (job->value_width / PANEL); }
 
-/* All of a sequence's steps on one of its blocks. These are numbered through all the heads. */
+/* All of a sequence's steps on one of its blocks. A head's blocks follow those of the head before it. */
 static void recur_block(const delta_job *job, int sequence, int block, float *copies) {
     const delta_net_args *a = &job->args;
     const state_layout *layout = &a->layout;

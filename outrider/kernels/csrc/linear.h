@@ -1,4 +1,4 @@
-/* Matrix products for a few rows at the price of one.
+/* Matrix products in which a few rows cost little more than one.
  *
  * Weights stream from memory once, a panel at a time, and every tile of rows passes over the panel
  * while it is in cache. Each output is one lane's running sum over the inputs in order. With int8
@@ -6,7 +6,8 @@
 #pragma once
 
 #define PREFETCH_DISTANCE 4096
-#define RUN_BYTES 524288  /* a stream starts cold, so it is cut shorter than this only to occupy every thread */
+/* A thread waits for memory at the start of each range, so ranges are shorter than this only to occupy every thread. */
+#define RUN_BYTES 524288
 #define GRAIN_BYTES 16384 /* less than this is not worth handing to another thread */
 
 /* One matrix and its rows. To *stage* a row is to norm it, perhaps quantise it, and store it as its tile reads it. */
@@ -23,7 +24,7 @@ INLINE size_t staged_group_bytes(int format) { return GROUP * (format == INT8 ? 
 INLINE size_t staged_row_bytes(const linear_job *job) { return job->groups * staged_group_bytes(job->args.format); }
 INLINE float *scratch_row(const linear_job *job, int row) { return job->scratch + (size_t)row * job->groups * GROUP; }
 
-/* All of the job's memory is one block at `staged`, which is NULL if there was none to be had. */
+/* All of the job's memory is one block at `staged`, which is NULL if the allocation failed. */
 static linear_job allocate_linear_job(const linear_args *a, int scratch_rows) {
     linear_job job = {.args = *a, .groups = ceil_div(a->inputs, GROUP), .tiles = tile_count(a->rows)};
     size_t staged_bytes = a->rows * staged_row_bytes(&job), scratch_floats = (size_t)scratch_rows * job.groups * GROUP;
@@ -74,7 +75,7 @@ static void stage_row(const linear_job *job, int row, const float *x, float *scr
     staged_row to = locate_row(job, row);
     if (a->format == INT8) {
         job->scales[row] = stage_int16(to, scratch, job->groups);
-        /* This also carries a NaN, which integers would hide. */
+        /* This also passes a NaN on to the output, which the integers would hide. */
         job->along[row] = dot(scratch, a->direction, padded);
     } else {
         for (int g = 0; g < job->groups; g++)
@@ -104,8 +105,8 @@ INLINE void load_columns(vfloat w[SPAN], const char *p, int format) {
     }
 }
 
-/* One tile's pass over ABREAST panels, which lie `apart`. For each cache line that it reads of a panel, it prefetches
- * `pace` bytes further from `ahead`. */
+/* One tile's pass over PANELS_AT_ONCE panels, which lie `apart` bytes from each other. For each cache line that it
+ * reads of a panel, it prefetches at `ahead`, and moves that on by `pace` bytes. */
 typedef struct {
     const char *weights, *staged, *ahead;
     size_t apart;
@@ -113,28 +114,29 @@ typedef struct {
 } tile_pass;
 
 INLINE void prefetch(const tile_pass *p) {
-    UNROLL for (int k = 0; k < ABREAST; k++) __builtin_prefetch(p->ahead + k * p->apart);
+    UNROLL for (int k = 0; k < PANELS_AT_ONCE; k++) __builtin_prefetch(p->ahead + k * p->apart);
 }
 
-INLINE void multiply_floats(int rows, int format, tile_pass p, vfloat out[TILE][ACROSS]) {
+INLINE void multiply_floats(int rows, int format, tile_pass p, vfloat out[TILE][ROW_VECTORS]) {
     const int row_bytes = group_bytes(format) / GROUP, per_line = 64 / row_bytes;
     const float *x = (const float *)p.staged;
-    vfloat sums[TILE][ACROSS] = {0}, w[ACROSS];
+    vfloat sums[TILE][ROW_VECTORS] = {0}, w[ROW_VECTORS];
     for (int g = 0; g < p.groups; g++, x += rows * GROUP)
         for (int line = 0; line < GROUP; line += per_line, p.ahead += p.pace) {
             prefetch(&p);
             UNROLL for (int i = 0; i < per_line; i++, p.weights += row_bytes) {
-                UNROLL for (int k = 0; k < ABREAST; k++) load_columns(w + k * SPAN, p.weights + k * p.apart, format);
+                UNROLL for (int k = 0; k < PANELS_AT_ONCE; k++)
+                    load_columns(w + k * SPAN, p.weights + k * p.apart, format);
                 UNROLL for (int r = 0; r < rows; r++) {
                     vfloat input = splat(x[r * GROUP + line + i]);
-                    UNROLL for (int v = 0; v < ACROSS; v++) sums[r][v] = multiply_add(w[v], input, sums[r][v]);
+                    UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[r][v] = multiply_add(w[v], input, sums[r][v]);
                 }
             }
         }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++) out[r][v] = sums[r][v];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ROW_VECTORS; v++) out[r][v] = sums[r][v];
 }
 
-INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][ACROSS]) {
+INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][ROW_VECTORS]) {
     typedef int32_t __attribute__((may_alias)) pair;
     const pair *x = (const pair *)p.staged;
     memset(out, 0, rows * sizeof *out);
@@ -143,26 +145,28 @@ INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][ACROSS]) {
         p.weights += PANEL * 2;
         prefetch(&p);
         p.ahead += p.pace / 2;
-        vint sums[TILE][ACROSS] = {0}, w[ACROSS];
+        vint sums[TILE][ROW_VECTORS] = {0}, w[ROW_VECTORS];
         _Pragma("GCC unroll 1") for (int line = 0; line < GROUP / 2; line += 2, p.ahead += p.pace) {
             prefetch(&p);
             UNROLL for (int i = 0; i < 2; i++, p.weights += PANEL * 2) {
-                UNROLL for (int v = 0; v < ACROSS; v++)
+                UNROLL for (int v = 0; v < ROW_VECTORS; v++)
                     w[v] = load_int8_pairs(p.weights + v / SPAN * p.apart + v % SPAN * LANES * 2);
                 UNROLL for (int r = 0; r < rows; r++) {
                     vint input = x[r * GROUP / 2 + line + i] + (vint){0};
-                    UNROLL for (int v = 0; v < ACROSS; v++) sums[r][v] = add_pair_products(sums[r][v], w[v], input);
+                    UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+                        sums[r][v] = add_pair_products(sums[r][v], w[v], input);
                 }
             }
         }
-        vfloat scale[ACROSS];
-        UNROLL for (int k = 0; k < ABREAST; k++) load_columns(scale + k * SPAN, scales + k * p.apart, BFLOAT16);
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ACROSS; v++)
+        vfloat scale[ROW_VECTORS];
+        UNROLL for (int k = 0; k < PANELS_AT_ONCE; k++) load_columns(scale + k * SPAN, scales + k * p.apart, BFLOAT16);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
             out[r][v] = multiply_add(to_float(sums[r][v]), scale[v], out[r][v]);
     }
 }
 
-static __attribute__((noinline)) void multiply(int rows, int format, const tile_pass *p, vfloat out[TILE][ACROSS]) {
+static __attribute__((noinline)) void multiply(int rows, int format, const tile_pass *p,
+                                               vfloat out[TILE][ROW_VECTORS]) {
     switch (format) {
         case INT8: WITH_TILE_ROWS(rows, multiply_int8, *p, out); break;
         case BFLOAT16: WITH_TILE_ROWS(rows, multiply_floats, BFLOAT16, *p, out); break;
@@ -197,22 +201,22 @@ INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]
 
 INLINE int panel_count(const linear_args *a) { return ceil_div(a->outputs, panel_outputs(a)); }
 
-/* Items are sets of ABREAST panels. A last panel that has no partner is its own. */
+/* Items are sets of PANELS_AT_ONCE panels. If the last panel has no partner, it is multiplied twice. */
 static void multiply_panels(const void *context, int begin, int end) {
     const linear_job *job = context;
     const linear_args *a = &job->args;
     size_t panel_bytes = job->groups * group_bytes(a->format);
-    vfloat sums[TILE][ACROSS];
+    vfloat sums[TILE][ROW_VECTORS];
     /* Partners come from the two halves of the range, so that each half is one unbroken stream. */
-    int base = begin * ABREAST, count = end - begin, panels = min_int(end * ABREAST, panel_count(a));
+    int base = begin * PANELS_AT_ONCE, count = end - begin, panels = min_int(end * PANELS_AT_ONCE, panel_count(a));
     for (int at = 0; at < PREFETCH_DISTANCE; at += 64)
-        for (int k = 0; k < ABREAST; k++) __builtin_prefetch(a->weights + (base + k * count) * panel_bytes + at);
+        for (int k = 0; k < PANELS_AT_ONCE; k++) __builtin_prefetch(a->weights + (base + k * count) * panel_bytes + at);
     for (int panel = base; panel < base + count; panel++)
         for (int tile = 0; tile < job->tiles; tile++) {
             int first = tile_start(tile, a->rows), height = tile_start(tile + 1, a->rows) - first;
-            int partner = ABREAST > 1 && panel + count < panels ? count : 0;
+            int partner = PANELS_AT_ONCE > 1 && panel + count < panels ? count : 0;
             const char *weights = a->weights + panel * panel_bytes;
-            /* Several tiles share out the fetching of the next panel, so that memory never idles. */
+            /* If there are several tiles, each prefetches its share of the next panel, so memory is never idle. */
             size_t lead = job->tiles == 1 ? PREFETCH_DISTANCE : panel_bytes + tile * panel_bytes / job->tiles;
             tile_pass pass = {
                 .weights = weights,
@@ -225,7 +229,7 @@ static void multiply_panels(const void *context, int begin, int end) {
             multiply(height, a->format, &pass, sums);
             for (int r = 0; r < height; r++) {
                 finish_row(job, first + r, panel, sums[r]);
-                if (partner) finish_row(job, first + r, panel + partner, sums[r] + ACROSS - SPAN);
+                if (partner) finish_row(job, first + r, panel + partner, sums[r] + ROW_VECTORS - SPAN);
             }
         }
 }
@@ -235,7 +239,7 @@ typedef struct {
     int items_each;
 } product_job;
 
-/* The items of all the matrices are numbered through. */
+/* The items of each matrix follow those of the matrix before it. */
 static void multiply_matrices(const void *context, int begin, int end) {
     const product_job *job = context;
     for (int matrix = begin / job->items_each; matrix * job->items_each < end; matrix++) {
@@ -246,8 +250,9 @@ static void multiply_matrices(const void *context, int begin, int end) {
 
 /* Multiply matrices of one shape and format by their staged rows, in one parallel job. */
 static void multiply_staged(const linear_job *matrices, int count) {
-    product_job job = {matrices, ceil_div(panel_count(&matrices->args), ABREAST)};
-    int items = count * job.items_each, item_bytes = ABREAST * matrices->groups * group_bytes(matrices->args.format);
+    product_job job = {matrices, ceil_div(panel_count(&matrices->args), PANELS_AT_ONCE)};
+    int items = count * job.items_each;
+    int item_bytes = PANELS_AT_ONCE * matrices->groups * group_bytes(matrices->args.format);
     int run = min_int(RUN_BYTES / item_bytes, ceil_div(items, pool_size()));
     parallel_for(multiply_matrices, &job, items, max_int(ceil_div(GRAIN_BYTES, item_bytes), run));
 }

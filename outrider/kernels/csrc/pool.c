@@ -7,8 +7,8 @@
 #include <stdint.h>
 #include <time.h>
 
-/* Long enough to bridge the Python between two kernels, short enough that a worker whose turn
- * is over leaves the cores to the next one. */
+/* How long an idle thread spins before it sleeps. That covers the Python between two kernels, and is short enough that
+ * a worker that has finished its pass soon leaves the cores to the next worker. */
 #define SPIN_NANOSECONDS 250000
 #define SPINS_PER_YIELD 64
 
@@ -23,7 +23,7 @@ static struct {
 
 static atomic_int thread_count = 1;
 static atomic_int sleepers;
-static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t job_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 
@@ -42,8 +42,9 @@ static void relax(unsigned spins) {
 #endif
 }
 
-/* Ranges start long, for streaming, and shrink, for balance. Nobody waits for a thread that has
- * claimed nothing, so a sleeping or descheduled helper delays no job. */
+/* The first ranges are long, so that memory streams well, and later ones are shorter, so that the threads finish
+ * together. A job waits only for threads that have claimed a range, so one that is asleep or descheduled delays
+ * none. */
 static void work(void) {
     int left = atomic_load(&job.unclaimed);
     while (left > 0) {
@@ -59,20 +60,20 @@ static void work(void) {
 }
 
 static void await_job(void) {
-    int64_t bedtime = now() + SPIN_NANOSECONDS;
+    int64_t sleep_at = now() + SPIN_NANOSECONDS;
     for (unsigned spins = 1; atomic_load(&job.unclaimed) == 0; spins++) {
         relax(spins);
-        if (spins % SPINS_PER_YIELD || now() < bedtime) continue;
+        if (spins % SPINS_PER_YIELD || now() < sleep_at) continue;
         pthread_mutex_lock(&sleep_lock);
         atomic_fetch_add(&sleepers, 1);
         if (atomic_load(&job.unclaimed) == 0) pthread_cond_wait(&wake, &sleep_lock);
         atomic_fetch_sub(&sleepers, 1);
         pthread_mutex_unlock(&sleep_lock);
-        bedtime = now() + SPIN_NANOSECONDS;
+        sleep_at = now() + SPIN_NANOSECONDS;
     }
 }
 
-static void *helper(void *unused) {
+static void *pool_thread(void *unused) {
     for (;;) {
         await_job();
         work();
@@ -81,13 +82,13 @@ static void *helper(void *unused) {
 }
 
 int pool_grow(int threads) {
-    pthread_mutex_lock(&one_job);
+    pthread_mutex_lock(&job_lock);
     pthread_t thread;
-    while (thread_count < threads && pthread_create(&thread, NULL, helper, NULL) == 0) {
+    while (thread_count < threads && pthread_create(&thread, NULL, pool_thread, NULL) == 0) {
         pthread_detach(thread);
         thread_count++;
     }
-    pthread_mutex_unlock(&one_job);
+    pthread_mutex_unlock(&job_lock);
     return thread_count;
 }
 
@@ -98,7 +99,7 @@ void parallel_for(range_fn fn, const void *context, int count, int grain) {
         if (count > 0) fn(context, 0, count);
         return;
     }
-    pthread_mutex_lock(&one_job);
+    pthread_mutex_lock(&job_lock);
     job.fn = fn;
     job.context = context;
     job.count = count;
@@ -112,5 +113,5 @@ void parallel_for(range_fn fn, const void *context, int count, int grain) {
     }
     work();
     for (unsigned spins = 1; atomic_load(&job.unfinished); spins++) relax(spins);
-    pthread_mutex_unlock(&one_job);
+    pthread_mutex_unlock(&job_lock);
 }

@@ -8,12 +8,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define SPAN (PANEL / LANES) /* vectors across a panel, or a page */
-/* Where a panel is one vector, two go together. Each input that is loaded then serves two products, and there are
- * twice as many sums in flight. */
-#define ABREAST (SPAN == 1 ? 2 : 1)
-#define ACROSS (ABREAST * SPAN) /* vectors of sums for a row */
-#define TILE (SPAN == 1 ? 10 : 6) /* the most rows whose sums stay in registers together */
-#define SHORT_TILE 6              /* where it takes several anyway: a taller one's inputs overflow the first cache */
+/* Where a panel is one vector, two panels are multiplied together. Each input that is loaded then serves two products,
+ * and there are twice as many sums in flight. */
+#define PANELS_AT_ONCE (SPAN == 1 ? 2 : 1)
+#define ROW_VECTORS (PANELS_AT_ONCE * SPAN) /* vectors of sums for a row */
+#define TILE (SPAN == 1 ? 10 : 6)           /* the most rows whose sums stay in registers together */
+/* The height of tiles when the rows need several. A taller tile's inputs would overflow the first-level cache. */
+#define SHORT_TILE 6
 
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
@@ -67,6 +68,6 @@ INLINE void *allocate(size_t bytes) { return aligned_alloc(64, (bytes / 64 + 1) 
     }
 
 /* Rows are cut into tiles of nearly equal height: 13 rows make 4 + 4 + 5, not 6 + 6 + 1. */
-INLINE int tile_count(int rows) { return rows <= TILE ? rows > 0 : ceil_div(rows, SHORT_TILE); }
+INLINE int tile_count(int rows) { return rows <= TILE ? min_int(rows, 1) : ceil_div(rows, SHORT_TILE); }
 INLINE int tile_start(int tile, int rows) { return (int)((int64_t)tile * rows / tile_count(rows)); }
 INLINE int tile_of(int row, int rows) { return (int)(((int64_t)(row + 1) * tile_count(rows) - 1) / rows); }

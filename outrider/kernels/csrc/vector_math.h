@@ -1,4 +1,4 @@
-/* Elementary functions and reductions on vectors. Lanes never influence one another but in the
+/* Elementary functions and reductions on vectors. Lanes influence one another only in the
  * reductions, so a value gives the same result in any lane. */
 #pragma once
 
