@@ -1,6 +1,6 @@
-"""What one heavy request costs the others: how long it silences a live stream, and what refusing it takes.
+"""What one heavy request costs the others: how long it stalls a live stream, and what refusing it takes.
 
-The model is tiny, so that its own passes hide nothing. A silence is measured in the processor time that the server
+The model is tiny, so that its own passes hide nothing. A stall is measured in the processor time that the server
 used during it, which a busy machine does not inflate. Linux only.
 """
 
@@ -71,7 +71,7 @@ class LiveStream(threading.Thread):
 
     def __init__(self, server: Server) -> None:
         super().__init__(daemon=True)
-        self.silences = [0.0, 0.0]
+        self.stalls = [0.0, 0.0]
         self.flowing, self.enough = threading.Event(), threading.Event()
         self._server = server
 
@@ -82,7 +82,7 @@ class LiveStream(threading.Thread):
             before = None
             for _ in reply.iter_raw():
                 now = [cpu_seconds(server.coordinator), cpu_seconds(server.target)]
-                self.silences = [max(s, b - a) for s, a, b in zip(self.silences, before or now, now, strict=True)]
+                self.stalls = [max(s, b - a) for s, a, b in zip(self.stalls, before or now, now, strict=True)]
                 before = now
                 self.flowing.set()
                 if self.enough.is_set():
@@ -128,7 +128,7 @@ def measure(server: Server, case: Case) -> str:
         f"{seconds:.2f}",
         f"{max(0, peak_bytes(server.coordinator) - memory) / MIB:.0f}",
     ]
-    cells += [f"{silence:.2f}" for silence in stream.silences]
+    cells += [f"{stall:.2f}" for stall in stream.stalls]
     return f"| {' | '.join(cells)} |" + (f" a one-token request took up to {small:.2f} s" if small else "")
 
 
@@ -137,9 +137,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the names of the cases to run")
     arguments, flags = parser.parse_known_args()
     with tiny_server(flags) as server:
-        print(
-            "| Request | Status | Seconds | MiB | Silence: coordinator, s | Silence: target, s |\n" + "|---" * 6 + "|"
-        )
+        print("| Request | Status | Seconds | MiB | Stall: coordinator, s | Stall: target, s |\n" + "|---" * 6 + "|")
         for case in (*beyond_the_limits(), *within_the_limits()):
             if re.search(arguments.only, case.name):
                 print(measure(server, case), flush=True)

@@ -46,7 +46,7 @@ async def main() -> None:
             ]
             overall, median = totals[first][figure] / total[figure], statistics.median(ratios)
             against = f"  {first}: {overall:.2f}x in all, {median:.2f}x in the median turn"
-            print(f"  {figure:14}{total[figure]:7.1f}{against * (name != first)}")
+            print(f"  {figure:14}{total[figure]:7.1f}{'' if name == first else against}")
         if args.save:
             args.save.mkdir(exist_ok=True)
             (args.save / f"{name}.json").write_text(json.dumps(total | {"label": name}))
