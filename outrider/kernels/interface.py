@@ -41,7 +41,7 @@ class StepSpec:
     dtype: torch.dtype
     groups: Sequence[CacheGroup]  # `compute` takes a layout for each
     max_len: int
-    taps: Collection[int] = ()  # those that will usually be asked for
+    taps: Collection[int] = ()  # the hidden states that will usually be asked for
     agree: Callable[[bool], bool] = bool  # whether something holds on every rank that runs it
     # If given, the instructions that `compute` runs for each layer. Its output then has the key len(layers).
     layers: Sequence[Sequence[Instruction[Operation]]] = ()
@@ -54,7 +54,7 @@ class RowEdit(NamedTuple):
     """What the logits pipeline does to one row, in this order."""
 
     bias: Tensor | None = None  # [vocab], float32
-    counts: Tensor | None = None  # [2 (in the prompt, in the output), vocab], float32; without them, no penalties
+    counts: Tensor | None = None  # [2 (in the prompt, in the output), vocab], float32; None for no penalties
     path: Sequence[int] = ()  # drafted tokens, which count as output too
     repetition: float = 1.0
     frequency: float = 0.0

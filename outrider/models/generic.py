@@ -60,7 +60,7 @@ class GenericModel:
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
                 layer.register_forward_hook(self._count_layer)
         self._crops, self._steps_singly = False, True
-        self._examine()
+        self._choose_shortcuts()
 
     def abilities(self) -> Abilities:
         warning = (
@@ -87,11 +87,11 @@ class GenericModel:
         return Output(stacked, _joined(states))
 
     def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
-        """No page holds anything."""
+        """There is nothing to move: its pages only account for memory."""
 
     def _extend(self, span: Span, tokens: list[int], wanted: int, taps: Sequence[int]) -> Output:
         """The logits of the last `wanted` tokens, and the hidden states of all."""
-        if any(mask & mask + 1 for mask in span.tree_masks):
+        if any(mask.bit_count() != mask.bit_length() for mask in span.tree_masks):  # in a chain, no mask has gaps
             raise ValueError("a model that runs on transformers takes chains only")
         state = (span.private or Private()).get(_State)
         replayed = self._rewind(state, span.start)
@@ -136,8 +136,8 @@ class GenericModel:
         return Output(output.logits[0, -wanted:], {layer: output.hidden_states[layer][0] for layer in taps})
 
     @torch.no_grad()
-    def _examine(self) -> None:
-        """Allow each shortcut that gives the logits of single steps."""
+    def _choose_shortcuts(self) -> None:
+        """Try cutting the cache back, and feeding several tokens at once. Use each if it gives single steps' logits."""
         vocab_size = self._module.get_input_embeddings().num_embeddings
         count = min(_TRIAL_TOKENS, self._max_len)
         tokens, half = [(101 + 37 * i) % vocab_size for i in range(count)], count // 2

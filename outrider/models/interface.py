@@ -26,7 +26,7 @@ class Abilities(NamedTuple):
     pages: int
     max_len: int
     cache: Literal["paged", "private", "checkpointed"] = "paged"  # as in the wire's CacheKind
-    runs_on: str = ""  # if not on the kernels
+    runs_on: str = ""  # the name to report in place of the kernels'
     warnings: Sequence[str] = ()
     rank_pids: Sequence[int] = ()
     groups: Sequence[CacheGroup] = ()  # of a native model; the first has `pages`

@@ -1,7 +1,7 @@
-"""EAGLE-3: one decoder layer over the target's features, in SafeAILab's, SpecForge's and speculators' layouts."""
+"""EAGLE-3's config and tensors, in SafeAILab's, SpecForge's and speculators' layouts."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,24 +9,11 @@ import torch
 from torch import Tensor
 
 from outrider.errors import StartupError
-from outrider.kernels.interface import StepSpec
-from outrider.kernels.layout import Layout, Span
-from outrider.kernels.program import HIDDEN, first_values, run
-from outrider.kernels.transfer import upload
-from outrider.models.blocks.attention import SelfAttention
-from outrider.models.blocks.base import Instructions
-from outrider.models.blocks.loader import Loader, RmsNorm
-from outrider.models.blocks.mlp import Mlp
-from outrider.models.building import OperationBuilder
-from outrider.models.cache_groups import assign_group
-from outrider.models.heads.builder import HeadBuilder
-from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
+from outrider.models.heads.files import HeadOptions, HeadTensors, Shapes, Target, dense
 from outrider.models.loading.hub import Source
-from outrider.models.rotary import ROPE_TYPES, Rotary, rotary_table
-from outrider.pages import CacheGroup, Window
+from outrider.models.rotary import ROPE_TYPES, rotary_table
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
-_RESIDUAL = "residual"
 _INERT = (
     *("bias", "attention_bias", "mlp_bias"),  # a projection has a bias if there is a tensor for it
     *("tie_word_embeddings", "max_position_embeddings", "max_window_layers", "target_model_type"),
@@ -48,7 +35,7 @@ def usual_layers(count: int) -> tuple[int, ...]:
 class EagleConfig:
     FILES: ClassVar[tuple[str, ...]] = ("model.safetensors", "pytorch_model.bin")
 
-    layers: tuple[int, ...]  # of the target, whose inputs are the features
+    layers: tuple[int, ...]  # the target's layers whose inputs are the features
     target_size: int
     vocab_size: int
     draft_vocab_size: int
@@ -62,7 +49,7 @@ class EagleConfig:
     window: int | None = None
     qk_norm: bool = False
     norm_before_fc: bool = False  # one norm over all the features
-    fc_norm: bool = False  # one for each layer's
+    fc_norm: bool = False  # one norm for each layer's features
     norm_before_residual: bool = False
     norm_output: bool = False  # what is fed back has been through the last norm
 
@@ -80,13 +67,13 @@ class EagleConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any], tensors: HeadTensors, target: Target) -> Self:
-        outer = Options(config)
+        outer = HeadOptions(config)
         outer.only("speculators_model_type", "eagle3")
         if "fc.weight" in tensors and not any(name.endswith("hidden_norm.weight") for name in tensors.names):
             raise StartupError("it has no tensor midlayer.hidden_norm.weight: EAGLE-1 and EAGLE-2 are not implemented")
-        layer = Options(nested) if (nested := outer.take("transformer_layer_config", dict, {})) else outer
+        layer = HeadOptions(nested) if (nested := outer.take("transformer_layer_config", dict, {})) else outer
         hidden_size, heads = layer.size("hidden_size"), layer.size("num_attention_heads")
-        Options({"hidden_size": outer.size("target_hidden_size", hidden_size)}).like_target(
+        HeadOptions({"hidden_size": outer.size("target_hidden_size", hidden_size)}).like_target(
             "hidden_size", target.config.hidden_size
         )
         layer.like_target("vocab_size", target.config.vocab_size)
@@ -98,7 +85,7 @@ class EagleConfig:
         head_dim = layer.size("head_dim", (alias := layer.take("attention_head_dim", int, 0)) or hidden_size // heads)
         if alias not in (0, head_dim):
             raise StartupError(f"its attention_head_dim is {alias}, but its head_dim is {head_dim}")
-        eagle = Options(outer.take("eagle_config", dict, {}))
+        eagle = HeadOptions(outer.take("eagle_config", dict, {}))
         for options in (outer, eagle):
             _check_modelopt_options(options)
         if nested:  # elsewhere the layer is a Llama's, and the type is only the target's
@@ -149,7 +136,7 @@ class EagleConfig:
         }
 
     def target_ids(self, tensors: HeadTensors) -> Tensor:
-        """Of each id of the draft vocabulary. `d2t` holds the differences."""
+        """The target's id for each id of the draft vocabulary. `d2t` holds the differences."""
         ids = torch.arange(self.draft_vocab_size)
         if self.draft_vocab_size == self.vocab_size and "d2t" not in tensors:
             return ids
@@ -175,17 +162,17 @@ class EagleConfig:
                 raise StartupError("its d2t leads to ids that its t2d leaves out of the draft vocabulary")
 
 
-def _check_modelopt_options(options: Options) -> None:
+def _check_modelopt_options(options: HeadOptions) -> None:
     """NVIDIA's exporter describes the layer with switches. These values give the one that is implemented."""
     for key in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):
         options.only(key, True)
     options.only("use_mtp_layernorm", False)
     options.only("parallel_draft_step", 1)
-    options.take("parallel_draft_heads_num_layers", int, 0)  # of the steps after the first
-    options.take("next_layer_regular", bool, True)  # of the layers after the first
+    options.take("parallel_draft_heads_num_layers", int, 0)  # it only affects parallel steps after the first
+    options.take("next_layer_regular", bool, True)  # it only affects layers after the first
 
 
-def _layers(options: Options, nested: Options, count: int) -> tuple[int, ...]:
+def _layers(options: HeadOptions, nested: HeadOptions, count: int) -> tuple[int, ...]:
     """At the top of a config the ids count layers' inputs. In `eagle_config` they count outputs."""
     key = "eagle_aux_hidden_state_layer_ids"
     inputs, outputs = options.take(key, list, []), nested.take(key, list, [])
@@ -199,7 +186,7 @@ def _layers(options: Options, nested: Options, count: int) -> tuple[int, ...]:
     return layers
 
 
-def _window(options: Options) -> int | None:
+def _window(options: HeadOptions) -> int | None:
     size = options.take("sliding_window", int, 0)
     switched_on = options.take("use_sliding_window", bool, size > 0)
     kinds = options.take("layer_types", list, ["sliding_attention" if switched_on else "full_attention"])
@@ -208,7 +195,7 @@ def _window(options: Options) -> int | None:
     return None if kinds == ["full_attention"] else size
 
 
-def _rope(options: Options) -> dict[str, Any]:
+def _rope(options: HeadOptions) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_theta": options.take("rope_theta", float, 1e4)}
     rope |= options.take("rope_scaling", dict, {}) | options.take("rope_parameters", dict, {})
     rope = {"rope_type": rope.get("type", "default")} | rope
@@ -219,91 +206,3 @@ def _rope(options: Options) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError) as error:
         raise StartupError(f"its rope settings are incomplete ({error}): {rope}") from None
     return rope
-
-
-class EagleHead:
-    def __init__(
-        self,
-        config: EagleConfig,
-        tensors: HeadTensors,
-        target: Target,
-        build: HeadBuilder,
-        pages: int,
-        max_entries: int,
-    ) -> None:
-        self.config, self.pages, self.max_entries = config, pages, max_entries
-        self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
-        hidden, features = config.hidden_size, len(config.layers) * config.target_size
-        own = "embed_tokens.weight" in tensors
-        embedding = tensors.read("embed_tokens.weight", config.vocab_size, hidden) if own else target.embedding()
-        self._embedding = embedding.to(self._device, copy=True)
-        ids = config.target_ids(tensors)
-        self.columns = torch.full((config.vocab_size,), -1).index_copy(0, ids, torch.arange(len(ids))).to(self._device)
-
-        def norm(name: str, width: int) -> Callable[[Tensor], Tensor]:
-            return build.rms_norm(RmsNorm(name, config.norm_eps), width)
-
-        self._feature_norms = [norm("input_norm", features)] if config.norm_before_fc else []
-        self._layer_norms = [
-            norm(f"fc_norm.{i}", config.target_size) for i in range(len(config.layers)) if config.fc_norm
-        ]
-        self._fc = build.linear("fc", hidden, features)
-        self._token_norm = norm("midlayer.input_layernorm", hidden)
-        self._hidden_norm = norm("midlayer.hidden_norm", hidden)
-        load = Loader(tensors, hidden, build.format, tensors.dtype, max_len=max_entries, device=self._device)
-        groups = [
-            CacheGroup("windowed", pages, Window(config.window, 0)) if config.window else CacheGroup("full", pages)
-        ]
-        builder = OperationBuilder(build.kernels)
-        self._layer = [builder.build(assign_group(each, groups), 0) for each in _layer(config, load.within("midlayer"))]
-        self._last_norm = norm("norm", hidden)
-        head_norm = None if config.norm_output else RmsNorm("norm", config.norm_eps)
-        self._head = build.linear("lm_head", config.draft_vocab_size, hidden, head_norm)
-        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self._dtype, groups, max_entries))
-
-    def fuse(self, features: Tensor) -> Tensor:
-        """[rows, layers * the target's hidden size] to [rows, hidden]."""
-        features = features.to(self._device, self._dtype)
-        for norm in self._feature_norms:
-            features = norm(features)
-        if norms := self._layer_norms:
-            features = torch.cat(
-                [norm(part) for norm, part in zip(norms, features.chunk(len(norms), 1), strict=True)], 1
-            )
-        return self._fc(features)
-
-    @torch.inference_mode()
-    def forward(self, tokens: Sequence[int], features: Tensor, spans: Sequence[Span]) -> Tensor:
-        """Each token beside the fused features, or the output, of the position before it."""
-        embedded = self._embedding[upload(tokens, self._device)].to(self._dtype)
-        return self._step(torch.cat([embedded, features], 1), spans, ())[0]
-
-    def logits(self, outputs: Tensor) -> Tensor:
-        """Over the draft vocabulary. `columns` finds the target's tokens in it."""
-        return self._head(outputs)
-
-    def _compute(self, x: Tensor, layouts: Sequence[Layout], taps: Collection[int]) -> dict[int, Tensor]:
-        embedded, features = x.chunk(2, 1)
-        normed = self._hidden_norm(features)
-        residual = normed if self.config.norm_before_residual else features.contiguous()
-        values = first_values(x, layouts)
-        values |= {HIDDEN: torch.cat([self._token_norm(embedded), normed], 1), _RESIDUAL: residual}
-        run(self._layer, values)
-        return {0: self._last_norm(values[HIDDEN]) if self.config.norm_output else values[HIDDEN]}
-
-
-def _layer(config: EagleConfig, load: Loader) -> Instructions:
-    """A Llama layer whose attention reads the token and the features side by side, each already normed."""
-    attention = SelfAttention(
-        norm=None,
-        heads=config.heads,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
-        rotary=Rotary(config.rope, config.head_dim),
-        window=config.window,
-        q_norm=RmsNorm("self_attn.q_norm", config.norm_eps) if config.qk_norm else None,
-        k_norm=RmsNorm("self_attn.k_norm", config.norm_eps) if config.qk_norm else None,
-        input_size=2 * config.hidden_size,
-    )
-    mlp = Mlp(norm=RmsNorm("post_attention_layernorm", config.norm_eps), width=config.intermediate_size)
-    return [*attention.instructions(load, HIDDEN, _RESIDUAL), *mlp.instructions(load, HIDDEN, HIDDEN)]

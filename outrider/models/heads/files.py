@@ -43,7 +43,7 @@ class Target:
         return weights.read(name, config.vocab_size, config.hidden_size) if name else self.embedding()
 
 
-class Options:
+class HeadOptions:
     """Each key of a config must be taken, or else be unset or known not to matter."""
 
     def __init__(self, values: object) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from outrider.kernels.operations import Linear, LinearSpec
 from outrider.kernels.weights import Weight
 from outrider.models.heads.builder import HeadBuilder
-from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
+from outrider.models.heads.files import HeadOptions, HeadTensors, Shapes, Target, dense
 from outrider.models.loading.hub import Source
 
 
@@ -21,7 +21,7 @@ class MedusaConfig:
     FILES: ClassVar[tuple[str, ...]] = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
     kv_bytes_per_token: ClassVar = 0
 
-    layers: tuple[int]  # of the target
+    layers: tuple[int]  # the target's last hidden state
     hidden_size: int
     vocab_size: int
     heads: int
@@ -39,7 +39,7 @@ class MedusaConfig:
     @classmethod
     def read(cls, config: Mapping[str, Any], tensors: HeadTensors, target: Target) -> Self:
         """Published configs miscount their heads, so the tensors decide."""
-        options = Options(config)
+        options = HeadOptions(config)
         options.like_target("hidden_size", target.config.hidden_size)
         options.like_target("vocab_size", target.config.vocab_size)
         options.only("version", "1", "2", 1, 2)
@@ -50,7 +50,7 @@ class MedusaConfig:
             hidden_size=target.config.hidden_size,
             vocab_size=target.config.vocab_size,
             heads=1 + max((int(match[1]) for match in found if match), default=0),
-            blocks=max((int(match[2]) + bool(match[3]) for match in found if match), default=1),
+            blocks=max((int(match[2]) + (1 if match[3] else 0) for match in found if match), default=1),
             shares_output=str(config.get("version")) == "2" and all(match and match[3] for match in found),
         )
         tensors.check(head.shapes())
@@ -84,9 +84,8 @@ class MedusaHeads:
         self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
         outputs: Sequence[Linear]
         if config.shares_output:
-            outputs = [
-                build.kernels.linear(LinearSpec(Weight(target.output_matrix().to(tensors.dtype), build.format)))
-            ] * config.heads
+            shared = build.kernels.linear(LinearSpec(Weight(target.output_matrix().to(tensors.dtype), build.format)))
+            outputs = [shared] * config.heads
         else:
             names = [f"{head}.{config.blocks}" for head in range(config.heads)]
             outputs = [build.linear(name, config.vocab_size, config.hidden_size) for name in names]

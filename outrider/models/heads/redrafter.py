@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.models.heads.builder import HeadBuilder
-from outrider.models.heads.files import HeadTensors, Options, Shapes, Target, dense
+from outrider.models.heads.files import HeadOptions, HeadTensors, Shapes, Target, dense
 from outrider.models.heads.medusa import ResidualStack
 from outrider.models.loading.hub import Source
 
@@ -19,7 +19,7 @@ class RedrafterConfig:
     FILES: ClassVar[tuple[str, ...]] = ("model.safetensors", "pytorch_model.bin")
     kv_bytes_per_token: ClassVar = 0
 
-    layers: tuple[int]  # of the target
+    layers: tuple[int]  # the target's last hidden state
     hidden_size: int
     vocab_size: int
     exit_dim: int
@@ -36,7 +36,7 @@ class RedrafterConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any], tensors: HeadTensors, target: Target) -> Self:
-        options = Options(config)
+        options = HeadOptions(config)
         options.like_target("hidden_size", target.config.hidden_size)
         options.like_target("vocab_size", target.config.vocab_size)
         head = cls(

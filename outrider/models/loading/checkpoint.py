@@ -73,7 +73,7 @@ class Checkpoint:
         return min(max(self.tokenizer.get_vocab().values()) + 1, self.config.vocab_size)  # ids may have gaps
 
     def check_weights(self) -> None:
-        """They must be on this host."""
+        """The weights must be on this host."""
         with explained(f"cannot load {self.name}"):
             check_tensors(Weights(self.folder), self.config)
 
@@ -102,7 +102,7 @@ class Checkpoint:
 
 
 def _check_encodings(source: Source) -> None:
-    """`transformers` cannot read these with the mark, and its errors do not say which file has it, or why."""
+    """`transformers` cannot read these files with a byte order mark, and its errors name neither file nor cause."""
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", INDEX_FILE):
         if (path := source.folder / name).exists():
             with path.open("rb") as file:
@@ -111,12 +111,13 @@ def _check_encodings(source: Source) -> None:
 
 
 def _read_config(source: Source, described: Mapping[str, Any]) -> tuple[Any, ModelConfig | GenericConfig]:
-    """As `transformers` has it, and as the workers need it."""
+    """Returns the config of `transformers`, and the one that the workers build the model from."""
     model_type, has_code = described.get("model_type"), "AutoModelForCausalLM" in (described.get("auto_map") or ())
     runs_own_code = has_code and source.trusted
     unsupported = f"the architecture {model_type!r} is not supported: it is no causal model of transformers"
     if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not runs_own_code:
-        raise StartupError(unsupported + "; --trust-remote-code runs the checkpoint's own code" * has_code)
+        hint = "; --trust-remote-code runs the checkpoint's own code" if has_code else ""
+        raise StartupError(unsupported + hint)
     check_quantization(described)
     config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
     is_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
@@ -137,7 +138,7 @@ def _read_config(source: Source, described: Mapping[str, Any]) -> tuple[Any, Mod
 
 
 def _check_weight_files(source: Source) -> None:
-    """Goes by names alone, so that nothing has to be downloaded."""
+    """Looks only at file and tensor names, so that nothing has to be downloaded."""
     files, shards = [file for file in source.files if "/" not in file], shard_names(source.folder)
     if SINGLE_FILE in files and SINGLE_FILE not in shards:
         raise StartupError(f"it has both {SINGLE_FILE} and a {INDEX_FILE} of other files: remove the stale one")

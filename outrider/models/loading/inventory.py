@@ -32,7 +32,7 @@ _OTHER_PARTS = {
 
 
 def check_names(names: Iterable[str]) -> None:
-    """Needs only the index, so it can come before the download."""
+    """This needs only the index, so it can run before the download."""
     for name in sorted(names):
         if _LORA.search(name):
             raise StartupError(f"{name} belongs to a LoRA adapter, and adapters are not supported: merge it first")
@@ -41,7 +41,7 @@ def check_names(names: Iterable[str]) -> None:
 
 
 def check_tensors(weights: Weights, config: ModelConfig | GenericConfig) -> None:
-    """From the files' headers. What a model on `transformers` needs is known only once that has loaded it."""
+    """Reads the files' headers. Which tensors a generic model needs is known only once `transformers` loads it."""
     check_names(weights.names)
     if isinstance(config, GenericConfig):
         names = [name for name in sorted(weights.names) if not is_spare(name, config)]

@@ -91,7 +91,7 @@ class Weights:
 
     @property
     def embedding_name(self) -> str | None:
-        """In any architecture. Longer names are those of encoders and extra heads."""
+        """The token embedding, in any architecture. Longer matches belong to encoders and extra heads."""
         return min(filter(_EMBEDDING.fullmatch, self.names), key=len, default=None)
 
     @property
@@ -117,7 +117,7 @@ class Weights:
             raise StartupError(f"{name} has the shape {found}, but the config implies {list(shape)}")
 
     def tensor(self, name: str) -> Tensor:
-        """Of any type and shape."""
+        """The tensor as it is stored, with no check of its type or shape."""
         return _map_tensor(self._headers[name].file, name)
 
     def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:

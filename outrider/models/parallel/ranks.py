@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, distributed
 
-_PATIENCE = timedelta(minutes=10)  # for another rank to reach the same layer, which may mean reading it from disk
-_IDLE = timedelta(days=3650)  # for the next command
+_COLLECTIVE_TIMEOUT = timedelta(minutes=10)  # another rank may have to read a layer from disk first
+_COMMAND_TIMEOUT = timedelta(days=3650)  # a server may be idle for any length of time
 
 
 class Membership(NamedTuple):
@@ -29,19 +29,19 @@ class Ranks:
     """Tensors go by NCCL on GPUs and by gloo on CPUs. Commands always go by gloo, so that no GPU waits for one."""
 
     def __init__(self, membership: Membership, device: torch.device, ordered: bool) -> None:
-        """`ordered` sums in order of rank. A library's order depends on the size of the batch."""
+        """With `ordered`, sums go in order of rank. NCCL's and gloo's order depends on the size of the batch."""
         self.rank, self.size, file = membership
         self._ordered = ordered and self.size > 2
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(
-            backend, f"file://{_lasting_path(file)}", rank=self.rank, world_size=self.size, timeout=_PATIENCE
+            backend, f"file://{_lasting_path(file)}", rank=self.rank, world_size=self.size, timeout=_COLLECTIVE_TIMEOUT
         )
-        self._control = distributed.new_group(backend="gloo", timeout=_IDLE)
+        self._control = distributed.new_group(backend="gloo", timeout=_COMMAND_TIMEOUT)
         self.pids = [int(pid) for pid in self.gather(torch.tensor([os.getpid()], device=device))]  # NCCL connects now
         self.agree(True)
-        if self.rank == 0:  # all have it open, and so nothing is left behind, however they end
+        if self.rank == 0:  # every rank has the file open, so removing it now leaves nothing behind after a crash
             Path(file).unlink(missing_ok=True)
 
     def sum(self, x: Tensor) -> Tensor:
@@ -63,13 +63,13 @@ class Ranks:
         return bool(vote)
 
     def exchange(self, texts: list[str]) -> list[list[str]]:
-        """Every rank's."""
+        """Returns the texts of every rank."""
         gathered: list[list[str]] = [[]] * self.size
         distributed.all_gather_object(gathered, texts, self._control)
         return gathered
 
     def broadcast(self, message: bytes = b"") -> bytes:
-        """Rank 0's, which must not be empty."""
+        """Returns rank 0's message, which must not be empty."""
         length = torch.tensor([len(message)])
         distributed.broadcast(length, 0, self._control)
         buffer = bytearray(message or int(length))

@@ -16,7 +16,8 @@ from outrider.decoding.pipeline import LogitsPipeline
 from outrider.errors import StartupError
 from outrider.kernels.layout import Span
 from outrider.models.heads import Head
-from outrider.models.heads.eagle import EagleConfig, EagleHead
+from outrider.models.heads.eagle import EagleConfig
+from outrider.models.heads.eagle_head import EagleHead
 from outrider.pages import PAGE_SIZE
 from outrider.wire.worker_pb2 import ResetReply
 from outrider.workers.drafters.growth import Step
