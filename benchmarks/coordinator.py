@@ -72,7 +72,7 @@ async def measure(endpoint: Endpoint, batch: int, context: int, rounds: int) -> 
         await client.connect()
     metrics, chunk = Metrics("stand-in"), batch * context
     pool = DraftPool([drafter], [target], DraftSettings(catch_up_chunk=chunk), len(VOCABULARY))
-    replica = Replica(target, Drafting(pool, metrics), Limits(batch, chunk), None, metrics)
+    replica = Replica(target, Drafting(pool, metrics), Limits(batch, chunk), metrics)
     coordinator = Coordinator([replica], pool, 0, VOCABULARY, metrics)
     for prompt in itertools.islice(_prompts(context), batch):
         coordinator.submit(Request(prompt, 1 << 20, wire.SequenceSettings(prompt_len=context), draft_len=DRAFT_LEN))

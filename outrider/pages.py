@@ -25,6 +25,10 @@ class Window(NamedTuple):
         """The pages that no token from `position` on will read."""
         return range(pages_for(self.sinks), (position + 1 - self.recent) // PAGE_SIZE)
 
+    def most_pages(self, reach: int) -> int:
+        """The most pages that a sequence has at once, if a call adds at most `reach` entries to it."""
+        return pages_for(self.sinks) + pages_for(self.recent - 1) + pages_for(PAGE_SIZE - 1 + reach)
+
 
 class CacheGroup(NamedTuple):
     """Layers whose caches are allocated together: by the page for attention, and by the state for recurrent layers."""
@@ -52,6 +56,11 @@ class Private:
 
 def pages_for(entries: int) -> int:
     return -(-entries // PAGE_SIZE)
+
+
+def page_start(entry: int) -> int:
+    """The first entry of this entry's page."""
+    return entry - entry % PAGE_SIZE
 
 
 def slot_of(pages: Sequence[int], entry: int) -> int:

@@ -23,7 +23,7 @@ from benchmarks.gpu_check.profiles import PROFILES, Profile, Tables
 from benchmarks.hosts import access
 from outrider.errors import OutriderError, first_line
 from outrider.wire.transport import Endpoint
-from outrider.workers.assembly import WorkerConfig
+from outrider.workers.assembly import CacheSizes, WorkerConfig
 from outrider.workers.draft import DraftWorker
 from outrider.workers.runtime.memory import Footprint
 from outrider.workers.runtime.process import WorkerProcess
@@ -52,9 +52,9 @@ class SubprocessWorker:
     async def footprints(self) -> Sequence[Footprint]:
         return [await asyncio.to_thread(self._order, "delegate", "footprint")]
 
-    async def serve(self, pages: int, on_progress: Callable[[float], object] = lambda _: None) -> None:
-        self._pages = pages
-        self.endpoint = await asyncio.to_thread(self._order, "delegate", "serve", pages, 0, "", self._access)
+    async def serve(self, sizes: CacheSizes, on_progress: Callable[[float], object] = lambda _: None) -> None:
+        self._sizes = sizes
+        self.endpoint = await asyncio.to_thread(self._order, "delegate", "serve", sizes, 0, "", self._access)
         on_progress(1.0)
 
     async def serve_colocated(self, config: WorkerConfig) -> Endpoint:
@@ -65,7 +65,7 @@ class SubprocessWorker:
         self.kill()
         self._spawn()
         await self.fetch()
-        await self.serve(self._pages)
+        await self.serve(self._sizes)
 
     def kill(self) -> None:
         self._process.kill()

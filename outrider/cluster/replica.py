@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import DecoderState
-from outrider.cluster.scheduling.kv_cache_manager import Eviction, KVCacheManager
+from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
 from outrider.cluster.scheduling.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
 from outrider.cluster.speculation.drafting import Drafting
 from outrider.cluster.worker_client import UnsentError, WorkerClient, WorkerError
@@ -18,12 +18,10 @@ log = logging.getLogger(__name__)
 
 
 class Replica:
-    def __init__(
-        self, client: WorkerClient, drafting: Drafting, limits: Limits, eviction: Eviction | None, metrics: Metrics
-    ) -> None:
+    def __init__(self, client: WorkerClient, drafting: Drafting, limits: Limits, metrics: Metrics) -> None:
         self.client = client
         self._drafting = drafting
-        self._eviction = eviction
+        self._limits = limits
         self._metrics = metrics
         self.scheduler = Scheduler(limits, self._blank_cache(), drafting.release)
         self._wakeup = asyncio.Event()
@@ -116,4 +114,4 @@ class Replica:
                 await self._wakeup.wait()
 
     def _blank_cache(self) -> KVCacheManager:
-        return KVCacheManager(self.client.epoch, self.client.info, self._eviction)
+        return KVCacheManager(self.client.epoch, self.client.info, self._limits.reach)

@@ -151,10 +151,17 @@ def _is_smaller(draft: DraftWeights, target: Checkpoint) -> bool:
     return isinstance(ours, ModelConfig) and ours.hidden_size < theirs.hidden_size
 
 
+def _is_recurrent(draft: DraftWeights) -> bool:
+    shape = draft and draft.config
+    return isinstance(shape, ModelConfig) and shape.cache_groups()[-1].kind == "recurrent"
+
+
 def _check_features(config: EngineConfig, target: Checkpoint, draft: DraftWeights) -> None:
     """Refuse a flag that these models would ignore."""
     if config.draft_ahead and not (isinstance(draft, Checkpoint) and isinstance(draft.config, ModelConfig)):
         raise StartupError("--draft-ahead needs a native draft model as --draft")
+    if config.draft_ahead and _is_recurrent(draft):
+        raise StartupError(f"--draft-ahead needs a draft model without recurrent layers, and {config.draft} has some")
     if isinstance(target.config, ModelConfig):
         target.config.cache_groups(
             ranks=config.tensor_parallel_size

@@ -11,7 +11,6 @@ from outrider.api.engine import Engine
 from outrider.cluster.coordinator import Coordinator
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.replica import Replica
-from outrider.cluster.scheduling.kv_cache_manager import Eviction
 from outrider.cluster.scheduling.scheduler import Limits
 from outrider.cluster.speculation.draft_pool import DraftPool
 from outrider.cluster.speculation.draft_settings import HIDDEN_STATE_BYTES, DraftSettings
@@ -22,16 +21,14 @@ from outrider.config import EngineConfig, Role
 from outrider.errors import StartupError
 from outrider.grammars.compiler import GrammarCompiler
 from outrider.models.heads import Head
-from outrider.pages import PAGE_SIZE
+from outrider.startup.cache_sizes import largest_batch, longest_context, prefill_chunk
 from outrider.startup.model_setup import ModelSetup
+from outrider.wire.cache_groups import read_groups
 from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PRIVATE, Features, ResetReply
 
 log = logging.getLogger(__name__)
 
 Hosts = Mapping[Role, Sequence[WorkerHost]]
-
-CPU_PREFILL_CHUNK = 66  # enough to saturate the kernels, and a stall of about a second for live streams
-GPU_PREFILL_CHUNK = 2048
 
 
 @contextlib.asynccontextmanager
@@ -68,7 +65,7 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
     config, info, workers = setup.config, targets[0].info, [client.info for client in (*targets, *drafters)]
     kernels = sorted({f"{client.info.kernels} {client.info.device}" for client in targets})
     _warn(config, workers, kernels)
-    chunk = config.prefill_chunk or (CPU_PREFILL_CHUNK if info.device == "cpu" else GPU_PREFILL_CHUNK)
+    chunk = prefill_chunk(config, on_gpu=info.device != "cpu")
     features = drafters[0].info.features
     position_bytes = _position_bytes(setup, features, info.device)
     if position_bytes and not features.newest_only:
@@ -89,21 +86,15 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
         hidden_state_bytes=HIDDEN_STATE_BYTES,
     )
 
-    max_len, eviction = info.max_len, None
-    if config.window:
-        eviction = Eviction(
-            config.window, max(settings.catch_up_chunk, settings.max_inline_lag) + config.most_tree_rows
-        )
-        if info.pages < eviction.pages:
-            raise StartupError(f"--attention-window needs --kv-cache-tokens {eviction.pages * PAGE_SIZE} or more")
-    elif info.pages * PAGE_SIZE < max_len:
-        max_len = info.pages * PAGE_SIZE
-        log.warning("the KV cache holds %d tokens, which limits the context (--kv-cache-tokens)", max_len)
+    groups = read_groups(info)
+    limits = Limits(largest_batch(config, groups), chunk, config.most_tree_rows)
+    max_len = longest_context(config, groups, info.max_len, limits.reach)
+    draft_reach = max(settings.catch_up_chunk, settings.max_inline_lag) + config.most_tree_rows
 
     model, vocabulary = setup.served(max_len, ", ".join(kernels)), setup.vocabulary
-    metrics, limits = Metrics(model.name), Limits(config.max_num_seqs, chunk)
-    pool = DraftPool(drafters, targets, settings, len(vocabulary), eviction)
-    replicas = [Replica(client, Drafting(pool, metrics), limits, eviction, metrics) for client in targets]
+    metrics = Metrics(model.name)
+    pool = DraftPool(drafters, targets, settings, len(vocabulary), draft_reach)
+    replicas = [Replica(client, Drafting(pool, metrics), limits, metrics) for client in targets]
     return Engine(
         model, Coordinator(replicas, pool, config.max_waiting, vocabulary, metrics), GrammarCompiler(vocabulary)
     )

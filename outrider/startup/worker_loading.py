@@ -1,8 +1,7 @@
-"""Taking a set of started workers to the point where they serve: fetch, size the KV pools, load."""
+"""Taking a set of started workers to the point where they serve: fetch, size the caches, load."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -10,16 +9,16 @@ from tqdm import tqdm
 
 from outrider.cluster.worker_client import WorkerHost
 from outrider.config import EngineConfig, Role
+from outrider.startup.cache_sizes import size_groups
 from outrider.startup.model_setup import ModelSetup
-from outrider.startup.wiring import GPU_PREFILL_CHUNK, Hosts
+from outrider.startup.wiring import Hosts
 from outrider.wire.transport import Endpoint
-from outrider.workers.assembly import WorkerConfig
-from outrider.workers.runtime.memory import Footprint, pool_pages
+from outrider.workers.assembly import CacheSizes, WorkerConfig
+from outrider.workers.runtime.memory import Footprint
 
 T = TypeVar("T")
 Report = Callable[[str], object]
 
-_CPU_KV_TOKENS = 32768  # a CPU is too slow to keep a larger pool busy
 _ALL_LAYERS = 0.98  # of a checkpoint's tensors: a few, such as the output head, may be read later or never
 
 
@@ -34,7 +33,7 @@ class LoadableWorker(WorkerHost, Protocol):
     async def footprints(self) -> Sequence[Footprint]:
         """Measure the memory that each rank has and needs."""
 
-    async def serve(self, pages: int, on_progress: Callable[[float], object]) -> None:
+    async def serve(self, sizes: CacheSizes, on_progress: Callable[[float], object]) -> None:
         """Load the model and set `endpoint`. `on_progress` is told the share that has been loaded."""
 
     async def serve_colocated(self, config: WorkerConfig) -> Endpoint:
@@ -63,7 +62,9 @@ async def load_workers(
     report("measuring free memory, and compiling the first kernels of any GPU")
     footprints = dict(zip(workers, await _together(worker.footprints() for worker in workers), strict=True))
     on_gpu = any(rank.gpu_bytes for ranks in footprints.values() for rank in ranks)
-    await _load(setup.config, _size_pools(setup, footprints), on_gpu, report)
+    by_role = {role: [rank for worker in pool for rank in footprints[worker]] for role, pool in pools.items()}
+    sizes = size_groups(setup, by_role)
+    await _load(setup.config, {worker: sizes[role] for role in pools for worker in pools[role]}, on_gpu, report)
     if pools.get("draft"):
         return pools
     drafters = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]
@@ -71,25 +72,8 @@ async def load_workers(
     return {"target": pools["target"], "draft": drafters}
 
 
-def _size_pools(setup: ModelSetup, workers: Mapping[LoadableWorker, Sequence[Footprint]]) -> dict[LoadableWorker, int]:
-    """In pages. A drafter has as many as its share of the targets have together."""
-    config = setup.config
-    scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
-    footprints = [
-        replace(footprint, kv_bytes_per_token=footprint.kv_bytes_per_token * scale[worker.role])
-        for worker, ranks in workers.items()
-        for footprint in ranks
-    ]
-    longest = config.window.size + 3 * GPU_PREFILL_CHUNK if config.window else setup.worker("target").max_len
-    useful_tokens = min(
-        longest * config.max_num_seqs, 2**31 if footprints[0].gpu_bytes else max(longest, _CPU_KV_TOKENS)
-    )
-    pages = pool_pages(footprints, config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization)
-    return {worker: pages * scale[worker.role] for worker in workers}
-
-
-async def _load(config: EngineConfig, pages: dict[LoadableWorker, int], on_gpu: bool, report: Report) -> None:
-    progress = dict.fromkeys(pages, 0.0)
+async def _load(config: EngineConfig, sizes: Mapping[LoadableWorker, CacheSizes], on_gpu: bool, report: Report) -> None:
+    progress = dict.fromkeys(sizes, 0.0)
     report(_loading_phase(config, on_gpu, 0))
     style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(desc=f"loading {config.model}", total=1, bar_format=style, disable=None) as bar:
@@ -99,7 +83,7 @@ async def _load(config: EngineConfig, pages: dict[LoadableWorker, int], on_gpu: 
             bar.update(min(progress.values()) - bar.n)
             report(_loading_phase(config, on_gpu, min(progress.values())))
 
-        await _together(worker.serve(count, partial(advance, worker)) for worker, count in pages.items())
+        await _together(worker.serve(sizes[worker], partial(advance, worker)) for worker in sizes)
 
 
 def _loading_phase(config: EngineConfig, on_gpu: bool, share: float) -> str:

@@ -115,6 +115,7 @@ class ResetReply(_message.Message):
     HARDWARE_FIELD_NUMBER: _builtins.int
     HARDWARE_SHARE_FIELD_NUMBER: _builtins.int
     EXTERNAL_DRAFTS_ONLY_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     node: _builtins.str
     device: _builtins.str
@@ -145,6 +146,12 @@ class ResetReply(_message.Message):
     def rank_pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The processes of a tensor-parallel group, by rank."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """With CACHE_KIND_PAGED. The first group has `pages`, and a recurrent one comes last. An empty list stands for one
+        group of full attention.
+        """
+
     def __init__(
         self,
         *,
@@ -163,14 +170,50 @@ class ResetReply(_message.Message):
         hardware: _builtins.str = ...,
         hardware_share: _builtins.float = ...,
         external_drafts_only: _builtins.bool = ...,
+        groups: _abc.Iterable[Global___CacheGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "external_drafts_only", b"external_drafts_only", "features", b"features", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "external_drafts_only", b"external_drafts_only", "features", b"features", "groups", b"groups", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResetReply: _TypeAlias = ResetReply  # noqa: Y015
+
+@_typing.final
+class CacheGroup(_message.Message):
+    """Layers whose caches are allocated together, from a pool of their own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    SINKS_FIELD_NUMBER: _builtins.int
+    RECURRENT_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    """How many pages it has, or how many states if it is recurrent."""
+    window: _builtins.int
+    """How many positions a token sees, or 0 for all. Pages that no later token sees are freed, and their numbers stay
+    in the page table, where they must not be read.
+    """
+    sinks: _builtins.int
+    """How many of those positions are the sequence's first."""
+    recurrent: _builtins.bool
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        window: _builtins.int = ...,
+        sinks: _builtins.int = ...,
+        recurrent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["recurrent", b"recurrent", "sinks", b"sinks", "size", b"size", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class Features(_message.Message):
@@ -278,7 +321,7 @@ Global___Call: _TypeAlias = Call  # noqa: Y015
 
 @_typing.final
 class Fork(_message.Message):
-    """Starts a sequence with another's settings, tokens and page table, so that they need not be sent again."""
+    """Starts a sequence with another's settings, tokens and page tables, so that they need not be sent again."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -305,21 +348,27 @@ Global___Fork: _TypeAlias = Fork  # noqa: Y015
 
 @_typing.final
 class PageCopy(_message.Message):
+    """Copies a page, or a state if the group is recurrent. All of a call's sources are read before any is overwritten."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SOURCE_FIELD_NUMBER: _builtins.int
     DESTINATION_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     source: _builtins.int
     destination: _builtins.int
+    group: _builtins.int
+    """An index into the worker's `groups`."""
     def __init__(
         self,
         *,
         source: _builtins.int = ...,
         destination: _builtins.int = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["destination", b"destination", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destination", b"destination", "group", b"group", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -338,9 +387,11 @@ class SequenceUpdate(_message.Message):
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    MORE_PAGES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     first_page: _builtins.int
-    """Replaces the page table from index `first_page` on."""
+    """Replaces the first group's page table from index `first_page` on."""
     end: _builtins.int
     """Compute the KV of the tokens before this position that the rewind did not keep."""
     @_builtins.property
@@ -355,6 +406,14 @@ class SequenceUpdate(_message.Message):
 
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def more_pages(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageTableUpdate]:
+        """The same as `first_page` and `pages`, for each further group that has pages."""
+
+    @_builtins.property
+    def state(self) -> Global___StateUpdate:
+        """In every update, if the worker has a recurrent group."""
+
     def __init__(
         self,
         *,
@@ -365,14 +424,72 @@ class SequenceUpdate(_message.Message):
         first_page: _builtins.int = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
         end: _builtins.int = ...,
+        more_pages: _abc.Iterable[Global___PageTableUpdate] | None = ...,
+        state: Global___StateUpdate | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rewind", b"rewind", "settings", b"settings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rewind", b"rewind", "settings", b"settings", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "end", b"end", "first_page", b"first_page", "id", b"id", "pages", b"pages", "rewind", b"rewind", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "end", b"end", "first_page", b"first_page", "id", b"id", "more_pages", b"more_pages", "pages", b"pages", "rewind", b"rewind", "settings", b"settings", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SequenceUpdate: _TypeAlias = SequenceUpdate  # noqa: Y015
+
+@_typing.final
+class PageTableUpdate(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_PAGE_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    first_page: _builtins.int
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        first_page: _builtins.int = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_page", b"first_page", "pages", b"pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageTableUpdate: _TypeAlias = PageTableUpdate  # noqa: Y015
+
+@_typing.final
+class StateUpdate(_message.Message):
+    """After a call, a sequence's slot has its state before the root, which is the token at `end - 1`, and the inputs of the
+    root and the nodes. The next call first advances the state over those that its rewind keeps. In a first update,
+    the slot has the state after `rewind.keep` tokens, unless that is 0.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_SLOT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_AT_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    checkpoint_slot: _builtins.int
+    """This slot receives a copy of the state after `checkpoint_at` tokens, which must lie within this call's advance."""
+    checkpoint_at: _builtins.int
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        checkpoint_slot: _builtins.int | None = ...,
+        checkpoint_at: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_slot", b"_checkpoint_slot", "checkpoint_slot", b"checkpoint_slot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_slot", b"_checkpoint_slot", "checkpoint_at", b"checkpoint_at", "checkpoint_slot", b"checkpoint_slot", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__checkpoint_slot: _TypeAlias = _typing.Literal["checkpoint_slot"]  # noqa: Y015
+    _WhichOneofArgType__checkpoint_slot: _TypeAlias = _typing.Literal["_checkpoint_slot", b"_checkpoint_slot"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__checkpoint_slot) -> _WhichOneofReturnType__checkpoint_slot | None: ...
+
+Global___StateUpdate: _TypeAlias = StateUpdate  # noqa: Y015
 
 @_typing.final
 class SequenceSettings(_message.Message):
@@ -1254,6 +1371,9 @@ class RankCommand(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     LOGIT_ROWS_FIELD_NUMBER: _builtins.int
     TAPS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    group: _builtins.int
+    """The cache group of `sources` and `destinations`."""
     @_builtins.property
     def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1275,10 +1395,11 @@ class RankCommand(_message.Message):
         spans: _abc.Iterable[Global___RowSpan] | None = ...,
         logit_rows: _abc.Iterable[_builtins.int] | None = ...,
         taps: _abc.Iterable[_builtins.int] | None = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "logit_rows", b"logit_rows", "sources", b"sources", "spans", b"spans", "taps", b"taps", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "group", b"group", "logit_rows", b"logit_rows", "sources", b"sources", "spans", b"spans", "taps", b"taps", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1295,6 +1416,9 @@ class RowSpan(_message.Message):
     PLAIN_FIELD_NUMBER: _builtins.int
     TREE_MASKS_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
+    MORE_PAGES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     plain: _builtins.int
     stored: _builtins.int
@@ -1304,6 +1428,14 @@ class RowSpan(_message.Message):
     def tree_masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Big-endian."""
 
+    @_builtins.property
+    def more_pages(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageTableUpdate]:
+        """Whole tables."""
+
+    @_builtins.property
+    def state(self) -> Global___StateUpdate: ...
+    @_builtins.property
+    def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1312,10 +1444,13 @@ class RowSpan(_message.Message):
         plain: _builtins.int = ...,
         tree_masks: _abc.Iterable[_builtins.bytes] | None = ...,
         stored: _builtins.int = ...,
+        more_pages: _abc.Iterable[Global___PageTableUpdate] | None = ...,
+        state: Global___StateUpdate | None = ...,
+        accepted: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "plain", b"plain", "start", b"start", "stored", b"stored", "tree_masks", b"tree_masks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "more_pages", b"more_pages", "pages", b"pages", "plain", b"plain", "start", b"start", "state", b"state", "stored", b"stored", "tree_masks", b"tree_masks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,8 +1,9 @@
 """Building a worker from its config."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from outrider.models.parallel.ranks import Ranks
 from outrider.models.parallel.sharding import Shard
 from outrider.models.transformer import Transformer
 from outrider.models.weight_counts import count_weights
-from outrider.pages import PAGE_SIZE, Window
+from outrider.pages import PAGE_SIZE, CacheGroup, Window
 from outrider.text.vocabulary import Vocabulary
 from outrider.workers.draft import DraftWorker
 from outrider.workers.drafters.interface import Drafter, DrafterContext
@@ -32,6 +33,10 @@ from outrider.workers.group import Leader
 from outrider.workers.target import TargetWorker
 
 Progress = Callable[[float], None]
+CacheSizes = int | Sequence[int]
+"""How many pages or states each cache group has. A single number gives every group that many pages, or a few states."""
+
+_FEW_STATES = 4
 
 
 @dataclass(frozen=True)
@@ -64,14 +69,20 @@ class WorkerConfig:
     def is_generic(self) -> bool:
         return isinstance(self.source, LanguageModel) and isinstance(self.source.config, GenericConfig)
 
+    @cached_property
+    def cache_groups(self) -> Sequence[CacheGroup]:
+        """Those of a native language model, without their sizes. Any other worker has just one pool of pages."""
+        if isinstance(self.source, LanguageModel) and isinstance(self.source.config, ModelConfig):
+            return self.source.config.cache_groups(self.window, self.ranks, self.max_nodes)
+        return ()
+
     @property
     def kv_bytes_per_token(self) -> int:
-        """On each rank, as are the weights."""
+        """In the first cache group. Like the weights' bytes, they are those of one rank."""
         if self.source is None:
             return 0
         if isinstance(self.source.config, ModelConfig):
-            groups = self.source.config.cache_groups(self.window, self.ranks)
-            return sum(group.unit_bytes for group in groups if group.kind != "recurrent") // PAGE_SIZE
+            return self.cache_groups[0].unit_bytes // PAGE_SIZE
         return self.source.config.kv_bytes_per_token
 
     def weight_bytes(self, kernels: Kernels) -> int:
@@ -92,12 +103,12 @@ class WorkerConfig:
 def build_worker(
     config: WorkerConfig,
     kernels: Kernels,
-    pages: int,
+    sizes: CacheSizes,
     on_progress: Progress = lambda _: None,
     ranks: Ranks | None = None,
 ) -> TargetWorker | DraftWorker:
     if config.role == "target":
-        model = load_model(config, kernels, pages, on_progress, ranks)
+        model = load_model(config, kernels, sizes, on_progress, ranks)
         return TargetWorker(Leader(model, ranks) if ranks else model, config.vocabulary)
 
     def builder(tensors: HeadTensors) -> HeadBuilder:
@@ -106,11 +117,11 @@ def build_worker(
     context = DrafterContext(
         flags=config.flags,
         pipeline=LogitsPipeline(kernels, config.vocabulary),
-        pages=pages,
+        pages=_first_size(sizes),
         max_len=config.max_len,
         head=config.source if isinstance(config.source, Head) else None,
         builder=builder,
-        load_model=lambda: load_model(config, kernels, pages, on_progress),
+        load_model=lambda: load_model(config, kernels, sizes, on_progress),
     )
     return DraftWorker([drafter.create(context) for drafter in config.drafters], context.pipeline, config.max_len)
 
@@ -118,7 +129,7 @@ def build_worker(
 def load_model(
     config: WorkerConfig,
     kernels: Kernels,
-    pages: int,
+    sizes: CacheSizes,
     on_progress: Progress = lambda _: None,
     ranks: Ranks | None = None,
 ) -> Model:
@@ -134,19 +145,25 @@ def load_model(
             shape,
             weights,
             kernels,
-            pages=pages,
+            pages=_first_size(sizes),
             max_len=config.max_len,
             trusted=config.source.trusted,
             warnings=warnings,
         )
     options: dict[str, Any] = {name: getattr(config, name) for name in ("max_len", "format", "taps")}
-    groups = shape.cache_groups(config.window, config.ranks, config.max_nodes)
-    options |= {
-        "groups": [group._replace(size=4 if group.kind == "recurrent" else pages) for group in groups],
-        "warnings": warnings,
-    }
+    options |= {"groups": _with_sizes(config.cache_groups, sizes), "warnings": warnings}
     model = (
         Shard(shape, weights, kernels, ranks, **options) if ranks else Transformer(shape, weights, kernels, **options)
     )
     model.forward([0], [Span([0], 0, 1)], [0])  # the first pass is slow, and would mislead the cost model
     return model
+
+
+def _first_size(sizes: CacheSizes) -> int:
+    return sizes if isinstance(sizes, int) else sizes[0]
+
+
+def _with_sizes(groups: Sequence[CacheGroup], sizes: CacheSizes) -> list[CacheGroup]:
+    if isinstance(sizes, int):
+        return [group._replace(size=_FEW_STATES if group.kind == "recurrent" else sizes) for group in groups]
+    return [group._replace(size=size) for group, size in zip(groups, sizes, strict=True)]

@@ -1,10 +1,19 @@
 """A model's abilities, as the coordinator is told them."""
 
 from outrider.models.interface import Model
+from outrider.wire.cache_groups import write_groups
 from outrider.wire.worker_pb2 import CacheKind, ResetReply
 
 
 def describe(model: Model) -> ResetReply:
-    pages, max_len, cache, runs_on, warnings, rank_pids, _, _ = model.abilities()
-    kind = CacheKind.Value(f"CACHE_KIND_{cache.upper()}")
-    return ResetReply(pages=pages, max_len=max_len, cache=kind, kernels=runs_on, warnings=warnings, rank_pids=rank_pids)
+    abilities = model.abilities()
+    reply = ResetReply(
+        pages=abilities.pages,
+        max_len=abilities.max_len,
+        cache=CacheKind.Value(f"CACHE_KIND_{abilities.cache.upper()}"),
+        kernels=abilities.runs_on,
+        warnings=abilities.warnings,
+        rank_pids=abilities.rank_pids,
+    )
+    write_groups(abilities.groups, reply)
+    return reply

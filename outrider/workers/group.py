@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from outrider.kernels.layout import Span
 from outrider.models.interface import Abilities, Model, Output
 from outrider.models.parallel.ranks import Ranks
-from outrider.wire.worker_pb2 import RankCommand
+from outrider.wire.worker_pb2 import PageTableUpdate, RankCommand, RowSpan, StateUpdate
+from outrider.workers.sequences import state_use
 
 
 class Leader:
@@ -27,19 +28,14 @@ class Leader:
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
     ) -> Output:
-        command = RankCommand(tokens=tokens, logit_rows=logit_rows, taps=taps)
-        for span in spans:
-            masks = [mask.to_bytes((mask.bit_length() + 7) // 8) for mask in span.tree_masks]
-            command.spans.add(
-                pages=span.pages, start=span.start, plain=span.plain, tree_masks=masks, stored=span.stored
-            )
+        command = RankCommand(tokens=tokens, spans=map(_pack_span, spans), logit_rows=logit_rows, taps=taps)
         with self._together(command):
             return self._shard.forward(tokens, spans, logit_rows, taps)
 
     def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         if sources:
-            with self._together(RankCommand(sources=sources, destinations=destinations)):
-                self._shard.move(sources, destinations)
+            with self._together(RankCommand(sources=sources, destinations=destinations, group=group)):
+                self._shard.move(sources, destinations, group)
 
     @contextmanager
     def _together(self, command: RankCommand) -> Iterator[None]:
@@ -58,10 +54,33 @@ def follow(shard: Model, ranks: Ranks) -> None:
     """Run the commands of rank 0, until one raises."""
     while True:
         command = RankCommand.FromString(ranks.broadcast())
-        shard.move(list(command.sources), list(command.destinations))
+        shard.move(list(command.sources), list(command.destinations), command.group)
         if command.spans:
-            spans = [
-                Span(list(span.pages), span.start, span.plain, [*map(int.from_bytes, span.tree_masks)], span.stored)
-                for span in command.spans
-            ]
+            spans = [_unpack_span(span) for span in command.spans]
             shard.forward(list(command.tokens), spans, list(command.logit_rows), list(command.taps))
+
+
+def _pack_span(span: Span) -> RowSpan:
+    use = span.state
+    return RowSpan(
+        pages=span.pages,
+        start=span.start,
+        plain=span.plain,
+        tree_masks=[mask.to_bytes((mask.bit_length() + 7) // 8) for mask in span.tree_masks],
+        stored=span.stored,
+        more_pages=[PageTableUpdate(pages=pages) for pages in span.more_pages],
+        state=StateUpdate(slot=use.slot, checkpoint_slot=use.checkpoint_slot, checkpoint_at=use.checkpoint_at),
+        accepted=use.accepted,
+    )
+
+
+def _unpack_span(span: RowSpan) -> Span:
+    return Span(
+        pages=list(span.pages),
+        start=span.start,
+        plain=span.plain,
+        tree_masks=[int.from_bytes(mask) for mask in span.tree_masks],
+        stored=span.stored,
+        more_pages=[list(table.pages) for table in span.more_pages],
+        state=state_use(span.state, list(span.accepted)),
+    )

@@ -53,8 +53,7 @@ class _Rows:
         return Guesses(root, self.tree.tokens[:count], self.tree.parents[:count])
 
     def span(self) -> Span:
-        sequence = self.sequence
-        return Span(sequence.pages, sequence.start, self.root - self.first, self.tree.masks, private=sequence.private)
+        return self.sequence.span(self.tree.masks)
 
     def sites(self) -> dict[int, Site]:
         """The rows at which a token is drawn: the tree's nodes in order, then those that readouts ask for."""

@@ -49,11 +49,11 @@ class WorkerActors:
     async def footprints(self) -> list[Any]:
         return await self._results([actor.footprint.remote() for actor in self._actors])
 
-    async def serve(self, pages: int, on_progress: Callable[[float], object] = lambda _: None) -> None:
-        self._pages = pages
+    async def serve(self, sizes: int | Sequence[int], on_progress: Callable[[float], object] = lambda _: None) -> None:
+        self._sizes = sizes
         [meeting_file] = await self._results([self._actors[0].meeting_file.remote()])
         serving = [
-            actor.serve.remote(pages, rank, meeting_file, self._access) for rank, actor in enumerate(self._actors)
+            actor.serve.remote(sizes, rank, meeting_file, self._access) for rank, actor in enumerate(self._actors)
         ]
         loop = asyncio.get_running_loop()
         progress, progressed_at = 0.0, loop.time()
@@ -82,7 +82,7 @@ class WorkerActors:
         self._timeout = _RESTART_SECONDS
         await asyncio.to_thread(self._respawn)  # these calls block, and the other workers are still serving
         await self.fetch()
-        await self.serve(self._pages)
+        await self.serve(self._sizes)
 
     def _respawn(self) -> None:
         for actor in self._actors:

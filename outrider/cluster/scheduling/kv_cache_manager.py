@@ -1,56 +1,48 @@
-"""The coordinator's record of what one worker holds, from which it writes the deltas of each call."""
+"""The coordinator's record of what one worker holds, from which it writes the deltas of each call.
+
+A worker's layers form cache groups, each with a pool of its own. A sequence has a `PageTable` in each group of
+attention layers, and a `StateSlot` if there is a group of recurrent layers.
+"""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.requests.sequence_group import Fork
-from outrider.cluster.scheduling.page_pool import PagePool, page_digest, salt_digest
+from outrider.cluster.scheduling.digests import PageDigests, cache_key
+from outrider.cluster.scheduling.page_pool import PagePool
+from outrider.cluster.scheduling.page_table import PageTable, cached_prefixes
+from outrider.cluster.scheduling.state_slot import StateSlot
 from outrider.cluster.trees import follow
-from outrider.pages import PAGE_SIZE, Window, pages_for
+from outrider.pages import PAGE_SIZE, page_start, pages_for
 from outrider.wire import worker_pb2 as wire
+from outrider.wire.cache_groups import read_groups
 from outrider.wire.worker_pb2 import Call, PageCopy, ResetReply, Rewind, SequenceUpdate, Tree
 
-NEW_SEQUENCE_BYTES = 256 << 10  # of tokens and settings, after which a call brings a worker no more new sequences
-_TOKENS_PER_NEIGHBOUR = (
-    128  # a worker must have this many more of a prompt cached, to be chosen despite one more request
-)
-
-
-class Eviction(NamedTuple):
-    """With an attention window a sequence has pages only for its sinks, its window, and a little way ahead."""
-
-    window: Window
-    reach: int  # the most entries that one call adds
-
-    @property
-    def pages(self) -> int:
-        """The most that a sequence has at once."""
-        return pages_for(self.window.sinks) + pages_for(self.window.recent + self.reach) + 1
+NEW_SEQUENCE_BYTES = 256 << 10  # once a call has this many bytes of tokens and settings, it takes no more new sequences
+_TOKENS_PER_NEIGHBOUR = 128  # in routing, one more request on a worker weighs as much as this many tokens of prefill
+# A chat template may rewrite the end of a prompt in the next turn, such as the `<think>` of its generation prompt.
+_REWRITTEN_TOKENS = 8
+_SLOTS_TO_FOLLOW_OUTPUT = 3  # for each running sequence: its state, its prompt's checkpoint and its output's
 
 
 @dataclass
 class _Held:
-    salt: bytes  # its digest, from which those of the pages follow
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # of the leading pages, which are full and final
-    computed: int = 0  # entries that hold committed tokens, in their places
+    """What the worker holds of one sequence."""
+
+    digests: PageDigests
+    tables: list[PageTable]
+    slot: StateSlot | None
+    # The lengths, in order, from which later requests are likely to go on. Their windows and states are worth caching.
+    resume_points: list[int]
+    computed: int  # how many entries hold committed tokens, in their places
     tree: Tree = field(default_factory=Tree)  # the nodes in the entries after those
     tokens_sent: int = 0
-    pages_sent: int = 0
-    evicted: range = range(0)  # indices of pages that have left the window; their numbers are stale
-    checkpoint: int | None = None  # the only length to which a cache that cannot be cut back can return
-    _rewound: tuple[int, Rewind] | None = None  # a round asks several times, for the same number of tokens
+    fallback: int | None = None  # the only length to which a cache that cannot be cut back can return
+    _rewound: tuple[int, Rewind] | None = None  # the last rewind, and the number of tokens that it was worked out for
 
     def store(self, computed: int, tree: Tree) -> None:
         self.computed, self.tree, self._rewound = computed, tree, None
-
-    def owned(self) -> list[int]:
-        return self.pages[: self.evicted.start] + self.pages[self.evicted.stop :]
-
-    def next_digest(self, tokens: list[int]) -> bytes:
-        start = len(self.digests) * PAGE_SIZE
-        return page_digest(self.digests[-1] if self.digests else self.salt, tokens[start : start + PAGE_SIZE])
 
     def rewind(self, tokens: list[int]) -> Rewind:
         if not self._rewound or self._rewound[0] != len(tokens):
@@ -58,78 +50,105 @@ class _Held:
         return self._rewound[1]
 
     def _rewind(self, tokens: list[int]) -> Rewind:
-        """Keep the nodes that have since been committed, but for the last token: it is the next root."""
+        """Keep the nodes that have since been committed, except for the last token, which is the next root."""
         since = tokens[self.computed : min(len(tokens) - 1, self.computed + len(self.tree.tokens))]
         entries = [self.computed + node - 1 for node in follow(self.tree, since)]
-        if self.checkpoint is not None and len(entries) < len(self.tree.tokens):
-            return Rewind(keep=self.checkpoint)
+        if self.fallback is not None and len(entries) < len(self.tree.tokens):
+            return Rewind(keep=self.fallback)
         in_place = sum(entry == place for place, entry in enumerate(entries, self.computed))
         return Rewind(keep=self.computed + in_place, path=entries[in_place:])
 
 
 class KVCacheManager:
-    """Serves the target and the drafter alike, for one epoch. A request that the worker does not hold,
-    whether it is new, was preempted or outlived a crash, is rebuilt from its tokens in the same way."""
+    """Serves the target and the drafter alike, for one epoch. A sequence that the worker does not hold, whether it is
+    new, was preempted or outlived a crash, is rebuilt from its tokens in the same way."""
 
-    def __init__(self, epoch: int, info: ResetReply, eviction: Eviction | None = None) -> None:
+    def __init__(self, epoch: int, info: ResetReply, reach: int = 0) -> None:
+        """`reach` is the most entries that one call adds to a sequence. A windowed group reserves no further ahead."""
         self.epoch = epoch
-        self._kind = info.cache
-        self._eviction = eviction
-        self._forks: list[wire.Fork] = []
-        self._copies: dict[int, int] = {}  # by destination
-        self.pool = PagePool(info.pages)
+        self._kind, self._reach = info.cache, reach
+        groups = read_groups(info)
+        self.pools = [PagePool(group.size) for group in groups]
+        self.pool = self.pools[0]
+        self._paged = [(pool, g.window) for pool, g in zip(self.pools, groups, strict=True) if g.kind != "recurrent"]
+        self._states = self.pools[-1] if groups[-1].kind == "recurrent" else None
+        self._has_windows = any(group.window for group in groups)
         self._held: dict[DecoderState, _Held] = {}
-        self._released: list[int] = []
+        self._digests: WeakKeyDictionary[DecoderState, PageDigests] = WeakKeyDictionary()  # waiting sequences' too
         self._serial = 0
+        # For the next call:
+        self._forks: list[wire.Fork] = []
+        self._released: list[int] = []
+        self._copies: dict[tuple[int, int], int] = {}  # the source for each (group, destination)
 
     def __contains__(self, state: DecoderState) -> bool:
         return state in self._held
 
     def reserve(self, state: DecoderState, entries: int) -> bool:
-        """Make room for this many entries. A new request starts from whatever prefix is cached."""
-        held = self._held.get(state) or self._cached_prefix(state)
-        if self._eviction:
-            entries = min(entries, self._evict(held, state.tokens, self._eviction))
-        missing = pages_for(entries) - len(held.pages)
-        if missing > self.pool.available:
-            if state not in self._held:
-                self.pool.release(held.owned())
-            return False
-        held.pages += [self.pool.allocate() for _ in range(missing)]
-        self._held[state] = held
-        return True
+        """Make room for this many entries. A new sequence starts from the longest prefix that is cached."""
+        held = self._held.get(state)
+        if not held:
+            return self._admit(state, entries)
+        if not self._has_windows and entries <= len(held.tables[0].pages) * PAGE_SIZE:
+            return True
+        position = min(held.rewind(state.tokens).keep, len(state.tokens) - 1)  # a drafter may compute the root again
+        # Only a full group shows where prompts diverge. Without one, any window may be the one that is needed.
+        resume_points = None if held.tables[0].window else held.resume_points
+        for table in held.tables:
+            table.slide(held.digests, position, resume_points)
+        return self._grow(held.tables, entries, self.computed(state))
 
     def cost(self, state: DecoderState, load: int) -> int:
-        """Of giving a request to this worker, which has `load` others: in tokens of prefill."""
-        cached, digest = 0, salt_digest(state.request.cache_salt)
-        while (digest := page_digest(digest, state.tokens[cached : cached + PAGE_SIZE])) in self.pool:
-            cached += PAGE_SIZE
+        """The cost of giving a sequence to this worker, which has `load` others, in tokens of prefill."""
+        cached, _ = self._look_up(state)
         return len(state.tokens) - cached + load * _TOKENS_PER_NEIGHBOUR
 
+    def has_room_for(self, state: DecoderState) -> bool:
+        """Whether a new sequence would fit, even if nothing of it were cached."""
+        for pool, window in self._paged:
+            pages = pages_for(len(state.tokens))
+            if pool.available < (min(pages, window.most_pages(self._reach)) if window else pages):
+                return False
+        return not self._states or self._states.available > 0
+
     def room(self, state: DecoderState) -> int:
-        """How many entries a request that is held could have."""
-        room = (len(self._held[state].pages) + self.pool.available) * PAGE_SIZE
-        return min(room, self.computed(state) + self._eviction.reach) if self._eviction else room
+        """How many entries a sequence that is held could have."""
+        room = min(table.room for table in self._held[state].tables)
+        return min(room, self.computed(state) + self._reach) if self._has_windows else room
+
+    def call_end(self, state: DecoderState, end: int) -> int:
+        """Where a chunk of prefill that could go as far as `end` had better stop, for the sake of a checkpoint."""
+        held = self._held[state]
+        return held.slot.call_end(end, held.resume_points) if held.slot else end
 
     def fork(self, fork: Fork) -> bool:
-        """Share the parent's pages, copying only one that both may write. False if the child must be rebuilt."""
-        entries = len(fork.child.tokens) - 1
-        full, shared = entries // PAGE_SIZE, pages_for(entries) if fork.inherits else entries // PAGE_SIZE
-        parent = self._held.get(fork.parent)
-        if not parent or (shared < pages_for(entries) and not self.pool.available):
+        """Share the parent's pages, and copy only what both may write: a last page that is not full, and the state.
+
+        Returns false if there is no room for the copies, and then the child has to be rebuilt.
+        """
+        parent, entries = self._held.get(fork.parent), len(fork.child.tokens) - 1
+        shared = entries if fork.inherits else page_start(entries)
+        if not parent or (shared < entries and not all(pool.available for pool, _ in self._paged)):
             return False
-        child = _Held(parent.salt, parent.pages[:shared], parent.digests[:full], computed=entries)
-        child.tokens_sent, child.pages_sent, child.evicted = parent.tokens_sent, shared, parent.evicted
-        self.pool.share(child.owned())
-        if shared < pages_for(entries):
-            child.pages.append(self.pool.allocate())
-            self._copies[child.pages[-1]] = parent.pages[full]
+        if self._states and not self._states.available and not fork.inherits:
+            return False
+        tables = [table.fork(shared) for table in parent.tables]
+        for group, table in enumerate(tables):
+            if shared < entries:
+                table.grow(entries)
+                self._copies[group, table.pages[-1]] = parent.tables[group].pages[entries // PAGE_SIZE]
+        slot = None
+        if parent.slot:
+            slot = parent.slot.fork(fork.inherits)
+            self._copy_state(parent.slot.slot, slot.slot)
+        digests = parent.digests.fork(fork.child.tokens, entries)
+        child = _Held(digests, tables, slot, parent.resume_points, entries, tokens_sent=parent.tokens_sent)
         self._held[fork.child] = child
         self._forks.append(wire.Fork(parent=fork.parent.id, child=fork.child.id, choice=fork.child.choice))
         return True
 
     def computed(self, state: DecoderState) -> int:
-        """How many of a request's tokens the worker need not compute again."""
+        """How many of a sequence's tokens the worker need not compute again."""
         if state not in self._held:
             return 0
         rewind = self._held[state].rewind(state.tokens)
@@ -141,36 +160,52 @@ class KVCacheManager:
 
     def release(self, state: DecoderState) -> None:
         if held := self._held.pop(state, None):
-            self._index(held, state.tokens, held.rewind(state.tokens).keep)
-            self.pool.release(held.owned())
+            self._index(held, held.rewind(state.tokens).keep)
+            for table in held.tables:
+                table.release()
+            if held.slot:
+                held.slot.release()
             if held.tokens_sent:
                 self._released.append(state.id)
 
+    def audit(self) -> None:
+        """Call it when no sequence is running."""
+        if any(in_use := [pool.in_use for pool in self.pools]):
+            raise AssertionError(f"pages or states have leaked, by cache group: {in_use}")
+
     def next_call(self) -> Call:
         self._serial += 1
-        copies = [PageCopy(source=source, destination=destination) for destination, source in self._copies.items()]
+        copies = [PageCopy(group=group, destination=to, source=source) for (group, to), source in self._copies.items()]
         call = Call(epoch=self.epoch, serial=self._serial, released=self._released, copies=copies, forks=self._forks)
         self._released, self._copies, self._forks = [], {}, []
         return call
 
     def update(self, state: DecoderState, end: int) -> SequenceUpdate:
-        """What to tell the worker so that it computes up to `end`. `acknowledge` its reply."""
+        """What to tell the worker, in the next call, so that it computes up to `end`. `acknowledge` its reply."""
         held = self._held[state]
+        first_page, pages = held.tables[0].take_unsent()
         update = SequenceUpdate(
             id=state.id,
             settings=None if held.tokens_sent else state.request.settings,
             # A drafter that has just proposed computes the root again to draft ahead, since it needs the logits.
             rewind=held.rewind(state.tokens) if held.computed < end else Rewind(keep=end - 1),
             append=state.tokens[held.tokens_sent :],
-            first_page=held.pages_sent,
-            pages=held.pages[held.pages_sent :],
+            first_page=first_page,
+            pages=pages,
             end=end,
         )
         if not held.tokens_sent:
             update.settings.choice = state.choice
+        for table in held.tables[1:]:
+            first_page, pages = table.take_unsent()
+            update.more_pages.add(first_page=first_page, pages=pages)
+        if held.slot:
+            # In a crowded pool, the outputs' checkpoints would push out the prompts', which more requests share.
+            may_follow = _SLOTS_TO_FOLLOW_OUTPUT * len(self._held) <= held.slot.pool.size
+            update.state.CopyFrom(held.slot.advance(end, held.digests, held.resume_points, may_follow))
         held.store(update.rewind.keep, Tree())
-        held.checkpoint = update.rewind.keep if self._kind == wire.CACHE_KIND_CHECKPOINTED else None
-        held.tokens_sent, held.pages_sent = len(state.tokens), len(held.pages)
+        held.fallback = update.rewind.keep if self._kind == wire.CACHE_KIND_CHECKPOINTED else None
+        held.tokens_sent = len(state.tokens)
         return update
 
     def acknowledge(self, state: DecoderState, end: int, stored: Tree) -> None:
@@ -178,36 +213,68 @@ class KVCacheManager:
         held = self._held.get(state)
         if held and held.tokens_sent:  # or else it was released while the call was under way
             held.store(end, stored)
-            self._index(held, state.tokens, end)
+            self._index(held, end)
+            if held.slot:
+                held.slot.acknowledge()
 
-    def _evict(self, held: _Held, tokens: list[int], eviction: Eviction) -> int:
-        """Give up the pages that no later row sees, and say how far ahead there may be pages."""
-        rewind = held.rewind(tokens)
-        unseen = eviction.window.unseen_pages(rewind.keep)
-        if len(unseen) > len(held.evicted):
-            self._index(held, tokens, rewind.keep)
-            self.pool.release(held.pages[unseen.start + len(held.evicted) : unseen.stop])
-            held.evicted = unseen
-        return rewind.keep + len(rewind.path) + eviction.reach
+    def _admit(self, state: DecoderState, entries: int) -> bool:
+        if self._states and not self._states.available:
+            return False
+        digests, (cached, known) = self._digests_of(state), self._look_up(state)
+        tables = [PageTable(pool, window) for pool, window in self._paged]
+        for table in tables:
+            table.start_from_cache(digests, cached)
+        if not self._grow(tables, entries, cached):
+            for table in tables:
+                table.release()
+            return False
+        slot = None
+        if self._states:
+            slot, checkpoint = StateSlot.start(self._states, digests, cached)
+            if checkpoint is not None:
+                self._copy_state(checkpoint, slot.slot)
 
-    def _cached_prefix(self, state: DecoderState) -> _Held:
-        held, tokens, scored = _Held(salt_digest(state.request.cache_salt)), state.tokens, state.group.scored
-        reusable = len(tokens) - 1 if scored is None else scored  # rows whose logits are needed must be computed
-        while held.computed + PAGE_SIZE <= reusable:
-            digest = held.next_digest(tokens)
-            if (page := self.pool.acquire(digest)) is None:
-                break
-            held.pages.append(page)
-            held.digests.append(digest)
-            held.computed += PAGE_SIZE
-        return held
+        resume_points = {cached, page_start(max(0, len(state.request.prompt) - _REWRITTEN_TOKENS))}
+        if known > cached + PAGE_SIZE:  # an earlier request had this prefix too, so a later one may well
+            resume_points.add(known)
+        self._held[state] = _Held(digests, tables, slot, sorted(resume_points), cached)
+        return True
 
-    def _index(self, held: _Held, tokens: list[int], computed: int) -> None:
-        if self._kind != wire.CACHE_KIND_PAGED:  # then a page's content cannot be found again
-            return
-        for page in held.pages[len(held.digests) : computed // PAGE_SIZE]:
-            held.digests.append(held.next_digest(tokens))
-            self.pool.index(page, held.digests[-1])
+    def _look_up(self, state: DecoderState) -> tuple[int, int]:
+        """The length of the longest prefix that every group has cached, and of the longest that the first one has."""
+        digests, scored = self._digests_of(state), state.group.scored
+        reusable = len(state.tokens) - 1 if scored is None else scored  # rows whose logits are needed must be computed
+        lengths = cached_prefixes(*self._paged[0], digests.up_to(reusable))
+        known = max(lengths)
+        for pool, window in self._paged[1:]:
+            lengths &= cached_prefixes(pool, window, digests.up_to(known))
+        if self._states:
+            lengths = {length for length in lengths if not length or digests.of_prefix(length) in self._states}
+        return max(lengths), known
+
+    def _grow(self, tables: list[PageTable], entries: int, computed: int) -> bool:
+        """Grow all the tables, or none."""
+        sizes = [(table, min(entries, computed + self._reach) if table.window else entries) for table in tables]
+        if any(size > table.room for table, size in sizes):
+            return False
+        for table, size in sizes:
+            table.grow(size)
+        return True
+
+    def _copy_state(self, source: int, destination: int) -> None:
+        """A call reads all the sources of its copies first, so a source may be evicted and reused before then."""
+        if source != destination:
+            self._copies[len(self.pools) - 1, destination] = source
+
+    def _digests_of(self, state: DecoderState) -> PageDigests:
+        if state not in self._digests:
+            self._digests[state] = PageDigests(cache_key(state.request), state.tokens)
+        return self._digests[state]
+
+    def _index(self, held: _Held, entries: int) -> None:
+        if self._kind == wire.CACHE_KIND_PAGED:  # or else the pages hold nothing that could be shared
+            for table in held.tables:
+                table.index(held.digests, entries)
 
 
 class PackedCacheManager(KVCacheManager):
@@ -228,9 +295,7 @@ class PackedCacheManager(KVCacheManager):
         return super().update(state, end)
 
 
-def cache_manager_for(epoch: int, info: ResetReply, eviction: Eviction | None) -> KVCacheManager:
-    return (
-        PackedCacheManager(epoch, info)
-        if info.cache == wire.CACHE_KIND_PACKED
-        else KVCacheManager(epoch, info, eviction)
-    )
+def cache_manager_for(epoch: int, info: ResetReply, reach: int) -> KVCacheManager:
+    if info.cache == wire.CACHE_KIND_PACKED:
+        return PackedCacheManager(epoch, info)
+    return KVCacheManager(epoch, info, reach)

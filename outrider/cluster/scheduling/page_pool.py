@@ -1,19 +1,7 @@
-"""The allocator and prefix index for one worker's KV pages."""
+"""The allocator and prefix index of one cache group. In a recurrent group, its pages are the slots of states."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-
-
-def salt_digest(salt: str) -> bytes:
-    """The start of a sequence's chain of digests. Its hash function differs, so no salt can collide with a page."""
-    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"cache_salt").digest()
-
-
-def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Identifies a full page by its tokens and, through `previous`, by all earlier tokens and the salt."""
-    return hashlib.blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
@@ -62,16 +50,26 @@ class PagePool:
             references[page] += 1
 
     def index(self, page: int, digest: bytes) -> None:
-        """Add a full page to the prefix cache. It must never be written again."""
+        """Add a full page to the prefix cache, in place of any unused duplicate. It must never be written again."""
+        self.evict(digest)
         if digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
 
-    def release(self, pages: Sequence[int]) -> None:
+    def evict(self, digest: bytes) -> None:
+        """Make the page with this content blank, if it is cached."""
+        page = self._page_of.get(digest)
+        if page is not None and page in self._cached:
+            del self._cached[page], self._page_of[digest], self._digest_of[page]
+            self._blank.append(page)
+
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
+        """With `evict_first`, the pages that stay cached are reused before all other cached pages."""
         references = self._references
         for page in reversed(pages):  # a sequence's end is evicted before its start, which more requests share
             references[page] -= 1
             if not references[page]:
                 if page in self._digest_of:
                     self._cached[page] = None
+                    self._cached.move_to_end(page, last=not evict_first)
                 else:
                     self._blank.append(page)

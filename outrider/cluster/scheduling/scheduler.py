@@ -23,6 +23,12 @@ CRASHES_UNTIL_ALONE = 2  # a sequence that was in this many failed calls runs al
 class Limits:
     max_num_seqs: int
     prefill_chunk: int  # prompt tokens in one round, over all requests
+    tree_nodes: int = 0  # in one sequence's tree, not counting its root
+
+    @property
+    def reach(self) -> int:
+        """The most entries that a round adds to one sequence."""
+        return self.prefill_chunk + self.tree_nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +113,7 @@ class Scheduler:
                 return self.plan()  # a suspect was just admitted, so plan again with it alone
             start, known = self.cache.computed(state), len(state.tokens)
             is_prefill = known - start > 1 and not state.replay
-            end = min(known, start + budget) if is_prefill else known
+            end = self.cache.call_end(state, min(known, start + budget)) if is_prefill else known
             if end > start:
                 may_draft = end == known and state.output_len > 0 and not state.replay
                 plan.append(Work(state, start, end, decodes=end == known, may_draft=may_draft))
@@ -149,8 +155,8 @@ class Scheduler:
         finished = [state for state in self.running if state.finished]
         for state in finished:
             self._leave(state)
-        if not self.running and self.cache.pool.available != self.cache.pool.size:
-            raise AssertionError(f"{self.cache.pool.size - self.cache.pool.available} pages have leaked")
+        if not self.running:
+            self.cache.audit()
         return bool(finished)
 
     def restart(self, cache: KVCacheManager) -> None:

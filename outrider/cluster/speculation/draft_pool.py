@@ -5,7 +5,6 @@ from functools import partial
 
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.requests.request import Request
-from outrider.cluster.scheduling.kv_cache_manager import Eviction
 from outrider.cluster.speculation.draft_settings import DraftSettings
 from outrider.cluster.speculation.proposal_checks import is_sound
 from outrider.cluster.speculation.shared_drafter import SharedDrafter
@@ -21,10 +20,10 @@ class DraftPool:
         targets: Sequence[WorkerClient],
         settings: DraftSettings,
         vocab_size: int,
-        eviction: Eviction | None = None,
+        reach: int = 0,
     ) -> None:
         check = partial(is_sound, settings=settings, vocab_size=vocab_size)
-        self.members = [SharedDrafter(client, eviction, check, settings.hidden_state_bytes) for client in clients]
+        self.members = [SharedDrafter(client, reach, check, settings.hidden_state_bytes) for client in clients]
         self.settings = settings
         self.info = clients[0].info  # read only for what the draft method decides, which is the same for all
         # Without a draft method, the members only serve external drafts, from inside the targets' processes.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outrider.cluster.requests.decoder import DecoderState
-from outrider.cluster.scheduling.kv_cache_manager import Eviction, cache_manager_for
+from outrider.cluster.scheduling.kv_cache_manager import cache_manager_for
 from outrider.cluster.speculation.hidden_state_buffer import HiddenStateBuffer
 from outrider.cluster.trees import subtree
 from outrider.cluster.worker_client import WorkerClient, WorkerError
@@ -46,17 +46,17 @@ class SharedDrafter:
     def __init__(
         self,
         client: WorkerClient,
-        eviction: Eviction | None,
+        reach: int,
         is_sound: Callable[[Proposal, ProposeTask], bool],
         hidden_state_bytes: int,
     ) -> None:
         """One call carries at most `hidden_state_bytes` of hidden states to catch up on."""
         self.client = client
         self._hidden_state_bytes = hidden_state_bytes
-        self.cache = cache_manager_for(client.epoch, client.info, eviction)
+        self.cache = cache_manager_for(client.epoch, client.info, reach)
         self.hidden_states = HiddenStateBuffer()
         self.states: set[DecoderState] = set()  # the requests that it drafts for
-        self._eviction = eviction
+        self._reach = reach
         self._is_sound = is_sound
         self._queued: list[DraftJob] = []
         self._sent: list[DraftJob] = []
@@ -113,7 +113,7 @@ class SharedDrafter:
             if self.ready:
                 await self._call()
             elif self.client.ready:  # the worker has been reset, and holds nothing
-                self.cache = cache_manager_for(self.client.epoch, self.client.info, self._eviction)
+                self.cache = cache_manager_for(self.client.epoch, self.client.info, self._reach)
             for job in self._sent:
                 job.done.set()
             self._sent = []

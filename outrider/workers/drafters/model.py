@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from outrider.decoding.pipeline import LogitsPipeline, Site
-from outrider.kernels.layout import Span
 from outrider.models.interface import Model
 from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PAGED, CACHE_KIND_PRIVATE, ResetReply
 from outrider.workers.description import describe
@@ -28,7 +27,8 @@ class ModelDrafter(GrowingDrafter):
 
     def describe(self, reply: ResetReply) -> None:
         reply.CopyFrom(describe(self.model))
-        reply.drafts_ahead = reply.cache == CACHE_KIND_PAGED
+        # A recurrent state keeps the inputs of one tree's nodes, and drafting ahead grows many trees.
+        reply.drafts_ahead = reply.cache == CACHE_KIND_PAGED and not any(group.recurrent for group in reply.groups)
         if reply.cache == CACHE_KIND_CHECKPOINTED:  # a draft model replays by itself, so the coordinator need not
             reply.cache = CACHE_KIND_PRIVATE
 
@@ -46,8 +46,8 @@ class ModelDrafter(GrowingDrafter):
         spans, rows = [], {}
         for sequence, drafts in itertools.groupby(steps, key=lambda draft: draft.sequence):
             masks, stored = sequence.nodes, len(sequence.nodes)
-            plain = [] if stored else sequence.unseen[:-1]
-            tokens += plain
+            if not stored:
+                tokens += sequence.unseen[:-1]
             for draft in drafts:
                 step = steps[draft]
                 for node in step.fresh:
@@ -55,7 +55,6 @@ class ModelDrafter(GrowingDrafter):
                     masks[path] = masks.get(path[:-1], 0) | 1 << len(masks)
                     tokens.append(path[-1] if path else sequence.unseen[-1])
                 draft.stored = [*step.earlier, *step.fresh][1:]
-            start, fresh = sequence.end - 1 + stored - len(plain), list(masks.values())[stored:]
-            spans.append(Span(sequence.pages, start, len(plain), fresh, stored, sequence.private))
+            spans.append(sequence.span(list(masks.values())[stored:], stored))
         wanted = [rows[node] for step in steps.values() for node in step.frontier]
         return self.model.forward(tokens, spans, wanted).logits

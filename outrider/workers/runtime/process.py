@@ -21,7 +21,7 @@ from outrider.kernels.interface import Kernels
 from outrider.models.interface import Model
 from outrider.models.parallel.ranks import Membership, Ranks
 from outrider.wire.transport import Access, Endpoint
-from outrider.workers.assembly import WorkerConfig, build_worker, load_model
+from outrider.workers.assembly import CacheSizes, WorkerConfig, build_worker, load_model
 from outrider.workers.draft import DraftWorker
 from outrider.workers.group import follow
 from outrider.workers.runtime.cuda import cuda_obstacle
@@ -75,7 +75,7 @@ class WorkerProcess:
         """A new path for the rendezvous file through which the ranks find each other."""
         return os.path.join(tempfile.gettempdir(), f"outrider-ranks-{uuid.uuid4().hex}")
 
-    def serve(self, pages: int, rank: int, meeting_file: str, access: Access) -> Endpoint | None:
+    def serve(self, sizes: CacheSizes, rank: int, meeting_file: str, access: Access) -> Endpoint | None:
         """Loads the model and starts serving. Rank 0 returns its gRPC endpoint, and the other ranks None."""
         config, ranks, endpoint = self._config, None, None
         # Beside native kernels, torch's own threads would only spin on their cores.
@@ -85,10 +85,10 @@ class WorkerProcess:
             ordered = config.deterministic or self._device.type == "cpu"
             ranks = Ranks(Membership(rank, config.ranks, meeting_file), self._device, ordered)
         if ranks and rank > 0:
-            shard = load_model(config, self._kernels, pages, self._report, ranks)
+            shard = load_model(config, self._kernels, sizes, self._report, ranks)
             threading.Thread(target=_follow_or_exit, args=(shard, ranks), daemon=True).start()
         else:
-            endpoint = self._listen(build_worker(config, self._kernels, pages, self._report, ranks), access)
+            endpoint = self._listen(build_worker(config, self._kernels, sizes, self._report, ranks), access)
         gc.collect()
         gc.freeze()  # or each full collection would stall a round to walk all of torch
         with contextlib.suppress(OSError, AttributeError):
