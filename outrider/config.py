@@ -112,6 +112,7 @@ class EngineConfig:
 
     model: str
     revision: str | None = None
+    lora: str | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
     tool_call_parser: str | None = None
@@ -169,6 +170,8 @@ class EngineConfig:
                     parse(getattr(self, name))
             except ValueError as error:
                 raise StartupError(f"--{name.replace('_', '-')} {error}") from None
+        if self.lora == "":  # as from a shell variable that is not set, which must not serve the base model instead
+            raise StartupError("--lora is empty: give an adapter's folder or hub name")
         if self.lookahead and self.draft != "lookahead":
             raise StartupError("--lookahead needs --draft lookahead")
         if self.draft_replicas > 1 and not self.replica_counts["draft"]:

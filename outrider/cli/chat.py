@@ -34,6 +34,9 @@ def chat(system: str | None, **flags: Any) -> None:
 
     Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.
     """
+    lora_source = click.get_current_context().get_parameter_source("lora")
+    if lora_source is click.core.ParameterSource.COMMANDLINE and not flags["model"]:
+        raise click.UsageError("--lora needs MODEL")
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # importing it gives `input` line editing and history
     fields = pop_request_fields(flags)

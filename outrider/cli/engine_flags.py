@@ -53,6 +53,7 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         click.argument("model", required=model_required),
         config_option("A YAML file with MODEL and any of these flags. The command line overrides it."),
         model("--revision", help="The branch, tag or commit of MODEL on the hub."),
+        model("--lora", metavar="FOLDER_OR_NAME", help="A PEFT LoRA adapter, which is merged into MODEL as it loads."),
         model("--quantization", help="'none' keeps the checkpoint's own precision."),
         model(
             "--max-model-len",

@@ -16,6 +16,7 @@ _EQUIVALENTS = {
         "--max-draft-len to cap the draft length, which adapts, or --draft-len-schedule to fix it"
     ),
     "--spec-draft-device --device-draft -devd --gpu-layers-draft --n-gpu-layers-draft -ngld": "--draft-device",
+    "--enable-lora --lora-modules": "--lora FOLDER_OR_NAME, which merges one adapter into the model for all requests",
     "-q": "--quantization",
     "--ctx-size -c": "--max-model-len for a request, and --kv-cache-tokens for the pool that all share",
     "--kv-cache-memory-bytes --num-gpu-blocks-override": "--kv-cache-tokens",
@@ -40,6 +41,7 @@ _EQUIVALENTS = {
 _NEEDLESS = {
     "--dtype": "weights keep the checkpoint's own precision, unless --quantization is int8",
     "--enable-prefix-caching --cache-prompt": "prefixes are cached wherever the model allows it",
+    "--max-lora-rank": "--lora takes an adapter of any rank",
     "--enable-chunked-prefill": "prompts are always read in chunks",
     "--cont-batching -cb": "batching is always continuous",
     "--enable-prompt-tokens-details": "usage always has cached_tokens",
@@ -53,7 +55,8 @@ _NEEDLESS = {
     "--flash-attn -fa --attention-backend": "the kernels follow from the device",
 }
 _LACKING = {
-    "--enable-lora --lora-modules --max-loras --max-lora-rank --lora --lora-scaled": "LoRA adapters; merge them first",
+    "--max-loras --max-cpu-loras": "switching between adapters; --lora merges one into the model",
+    "--lora-scaled": "scale for --lora; change lora_alpha in the adapter's adapter_config.json",
     "--kv-cache-dtype --cache-type-k --cache-type-v -ctk -ctv": "quantised KV cache",
     "--pipeline-parallel-size -pp": "pipeline parallelism",
     "--enable-expert-parallel -ep": "expert parallelism",

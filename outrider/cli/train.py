@@ -41,6 +41,7 @@ def _option(name: str, kind: Any, text: str | None = None) -> Callable[[Command]
 @_option("held_out", click.FloatRange(0, 0.5), "The share of the prompts to measure on, up to 256.")
 @_option("seed", click.IntRange(0, 2**63 - 1))
 @_option("revision", str, "The branch, tag or commit of MODEL on the hub.")
+@_option("lora", str, "A PEFT LoRA adapter for MODEL, as for `outrider serve`.")
 @_option("quantization", PRECISION, "MODEL's quantization, while its answers and hidden states are computed.")
 @_option("device", click.Choice(get_args(Device)))
 def train(**flags: Any) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -18,9 +18,11 @@ from outrider.errors import InvalidRequestError, StartupError
 from outrider.kernels.steps import StepLimits
 from outrider.kernels.weights import WeightFormat
 from outrider.models.config import GenericConfig, ModelConfig
-from outrider.models.heads import Head
+from outrider.models.heads import Head, HeadConfig
 from outrider.models.loading.checkpoint import Checkpoint
 from outrider.models.loading.hub import Source, explained
+from outrider.models.loading.lora.adapter import Adapter
+from outrider.models.loading.lora.opening import adapter_digest, open_adapter
 from outrider.models.loading.settings import ignored_generation_settings
 from outrider.startup.draft_method import DraftMethod, DraftWeights
 from outrider.text.vocabulary import Vocabulary
@@ -37,7 +39,8 @@ _ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")  # for clients that send raw p
 @dataclass(frozen=True)
 class ModelSetup:
     config: EngineConfig
-    target: Checkpoint
+    target: Checkpoint  # with the adapter's tokenizer, if it has one
+    adapter: Adapter | None
     draft: DraftWeights
     drafters: tuple[type[Drafter], ...]
     template: ChatTemplate
@@ -48,8 +51,9 @@ class ModelSetup:
     @classmethod
     def open(cls, config: EngineConfig) -> "ModelSetup":
         """Checks all that can be checked before the long downloads."""
-        target = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
-        _check_context_length(config, target)
+        base = Checkpoint.open(config.model, config.revision, config.trust_remote_code)
+        _check_context_length(config, base)
+        adapter, target = open_adapter(config.lora, base, config.revision) if config.lora else (None, base)
         if config.chat_template:
             target.tokenizer.chat_template = _chat_template(config.chat_template)
         reasoning, defaults = _reasoning(config), _defaults(target)
@@ -60,8 +64,8 @@ class ModelSetup:
             tool_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
         )
-        method = DraftMethod.open(config, target)
-        draft = method.weights
+        method = DraftMethod.open(config, base)
+        draft = _fit_draft_to_adapter(method.weights, target, adapter) if adapter else method.weights
         _check_features(config, target, draft)
         with explained(f"cannot use the tokenizer of {target.name}"):
             vocabulary = _vocabulary(target, template.tool_format)
@@ -70,7 +74,7 @@ class ModelSetup:
             if isinstance(checkpoint, Checkpoint) and checkpoint.source.on_hub and not config.ray_address:
                 checkpoint.source.fetch_weights()
                 checkpoint.check_weights()
-        return cls(config, target, draft, method.drafters, template, vocabulary, defaults, reasoning)
+        return cls(config, target, adapter, draft, method.drafters, template, vocabulary, defaults, reasoning)
 
     def worker(self, role: Role) -> WorkerConfig:
         config, own = self.config, self.target if role == "target" else self.draft
@@ -86,9 +90,15 @@ class ModelSetup:
         origins: tuple[Source, ...] = ()
         if own and config.ray_address:
             origins = (own.source, self.target.source) if isinstance(own, Head) else (own.source,)
+        source: LanguageModel | Head[HeadConfig] | None
+        if isinstance(own, Checkpoint):
+            adapter = self.adapter if role == "target" else None
+            source = LanguageModel(own.folder, own.config, own.source.trusted, adapter)
+        else:
+            source = own
         return WorkerConfig(
             role=role,
-            source=LanguageModel(own.folder, own.config, own.source.trusted) if isinstance(own, Checkpoint) else own,
+            source=source,
             vocabulary=self.vocabulary,
             window=config.window,
             max_len=max_len,
@@ -107,11 +117,15 @@ class ModelSetup:
             origins=origins,
         )
 
+    def target_digest(self) -> str:
+        """Tells versions of the target apart, its adapter included."""
+        return self.target.digest() + (adapter_digest(self.adapter) if self.adapter else "")
+
     def served(self, max_model_len: int, kernels: str) -> ServedModel:
         config, target = self.config, self.target
         identity: tuple[object, ...] = (
             __version__,
-            target.digest(),
+            self.target_digest(),
             config.quantization,
             config.window,
             self.reasoning,
@@ -134,6 +148,17 @@ class ModelSetup:
             request_timeout=config.request_timeout,
             fingerprint="fp_" + hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
         )
+
+
+def _fit_draft_to_adapter(draft: DraftWeights, target: Checkpoint, adapter: Adapter) -> DraftWeights:
+    """A head borrows the target's embedding and output matrix, as merged. A draft model stays as it is."""
+    if isinstance(draft, Head):
+        return replace(draft, target=replace(draft.target, adapter=adapter))
+    if draft and draft.config.vocab_size < target.vocab_size:
+        raise StartupError(
+            f"{draft.name} embeds {draft.config.vocab_size} tokens, but the adapter's tokenizer has {target.vocab_size}"
+        )
+    return draft
 
 
 def _check_context_length(config: EngineConfig, target: Checkpoint) -> None:

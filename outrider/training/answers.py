@@ -30,10 +30,11 @@ class Example(NamedTuple):
 def answer_all(setup: ModelSetup, texts: Sequence[str], path: Path, max_tokens: int) -> list[Example]:
     """Answers that `path` already holds are not generated again."""
     config, prompts = setup.config, _tokenized(setup, texts, max_tokens)
-    header = {"format": _FORMAT, "target": setup.target.digest(), "max_tokens": max_tokens}
+    header = {"format": _FORMAT, "target": setup.target_digest(), "max_tokens": max_tokens}
     known = _read(path, header)
     if missing := [prompt for prompt in prompts if prompt not in known]:
-        flags = {name: getattr(config, name) for name in ("revision", "quantization", "device", "max_model_len")}
+        names = ("revision", "lora", "quantization", "device", "max_model_len")
+        flags = {name: getattr(config, name) for name in names}
         with LLM(config.model, prefill_chunk=512, **flags) as llm, path.open("a") as file:
             bar = tqdm(desc="answering", initial=len(prompts) - len(missing), total=len(prompts), disable=None)
             for start in range(0, len(missing), _BATCH):

@@ -19,6 +19,8 @@ from outrider.config import EngineConfig
 from outrider.errors import OutriderError, first_line
 from outrider.kernels import select_kernels
 from outrider.models.heads.files import Target
+from outrider.models.loading.lora.adapter import Adapter
+from outrider.models.loading.lora.opening import adapter_digest
 from outrider.pages import pages_for
 from outrider.startup.model_setup import ModelSetup
 from outrider.training.answers import Example, answer_all
@@ -34,7 +36,18 @@ METHODS: Mapping[Method, type[TrainableHead]] = {"eagle3": Eagle, "medusa": Medu
 
 _FORMAT = 1
 _MOST_HELD_OUT = 256
-_MAY_CHANGE = ("model", "prompts", "output", "answers", "epochs", "max_minutes", "learning_rate", "device", "revision")
+_MAY_CHANGE = (
+    "model",
+    "lora",
+    "prompts",
+    "output",
+    "answers",
+    "epochs",
+    "max_minutes",
+    "learning_rate",
+    "device",
+    "revision",
+)
 
 
 class Result(NamedTuple):
@@ -55,7 +68,7 @@ def train(settings: TrainSettings, report: Callable[[str], None] = lambda _: Non
         raise OutriderError(f"training needs at least 2 different prompts with answers, and has {len(examples)}")
     random.Random(settings.seed).shuffle(examples)
     held_out = min(max(1, int(settings.held_out * len(examples))), _MOST_HELD_OUT)
-    _check_resumable(work, settings, examples)
+    _check_resumable(work, settings, examples, setup.adapter)
 
     kind, shape = METHODS[settings.method], setup.target.config
     layers, worker = kind.layers(shape.layer_count), setup.worker("target")
@@ -106,16 +119,17 @@ def _device(settings: TrainSettings) -> torch.device:
 
 
 def _open_target(settings: TrainSettings) -> ModelSetup:
-    flags = {name: getattr(settings, name) for name in ("model", "revision", "quantization", "device")}
+    flags = {name: getattr(settings, name) for name in ("model", "revision", "lora", "quantization", "device")}
     setup = ModelSetup.open(EngineConfig(**flags))
     max_len = min(settings.max_model_len, setup.target.config.max_positions)
     return replace(setup, config=replace(setup.config, max_model_len=max_len))
 
 
-def _check_resumable(work: Path, settings: TrainSettings, examples: Sequence[Example]) -> None:
+def _check_resumable(work: Path, settings: TrainSettings, examples: Sequence[Example], adapter: Adapter | None) -> None:
     """Records this run's settings. An earlier run's files can be resumed only with the same data and head."""
     run = {"format": _FORMAT} | {name: value for name, value in asdict(settings).items() if name not in _MAY_CHANGE}
     run["set of answers"] = hashlib.sha256(json.dumps(examples).encode()).hexdigest()
+    run["adapter"] = adapter_digest(adapter) if adapter else None
     work.mkdir(exist_ok=True)
     if not (file := work / "run.json").exists():
         _write_atomically(file, lambda new: new.write_text(json.dumps(run)))
@@ -133,7 +147,7 @@ def _head_spec(
     settings: TrainSettings,
     device: torch.device,
 ) -> HeadSpec:
-    target = Target(setup.target.folder, setup.target.config)
+    target = Target(setup.target.folder, setup.target.config, setup.adapter)
     counts = Counter(token for example in corpus.examples[held_out:] for token in example.answer)
     # Among tokens that never came up, a low id is the better bet.
     ranked = sorted(range(len(setup.vocabulary)), key=lambda token: -counts[token])

@@ -31,6 +31,7 @@ class TrainSettings:
     held_out: float = 0.05
     seed: int = 0
     revision: str | None = None
+    lora: str | None = None
     quantization: Quantization = "none"
     device: Device = "auto"
 

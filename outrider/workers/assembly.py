@@ -20,6 +20,7 @@ from outrider.models.heads.files import HeadTensors
 from outrider.models.interface import Model
 from outrider.models.loading.hub import Source
 from outrider.models.loading.inventory import check_tensors, tensor_warnings
+from outrider.models.loading.lora.adapter import Adapter, MergedWeights
 from outrider.models.loading.weights import Weights
 from outrider.models.parallel.ranks import Ranks
 from outrider.models.parallel.sharding import Shard
@@ -44,6 +45,7 @@ class LanguageModel:
     folder: Path
     config: ModelConfig | GenericConfig
     trusted: bool = False  # to run its own code
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,8 @@ def load_model(
     weights = Weights(folder, on_progress)
     check_tensors(weights, shape)  # on a cluster, only this host may have them
     warnings = tensor_warnings(weights, shape)
+    if config.source.adapter:
+        weights = MergedWeights(folder, config.source.adapter, on_progress)
     if isinstance(shape, GenericConfig):
         from outrider.models.generic import GenericModel  # native models need no transformers
 

@@ -203,6 +203,14 @@ def test_answers_to_other_requests_are_neither_kept_nor_lost(numbers, flags):
     assert f"its answer to line {1 if flags else 2} is for another row" in done.stderr
 
 
+def test_answers_from_another_adapter_are_not_resumed(echo, monkeypatch):
+    monkeypatch.setattr(servers.LocalEngine, "connect", echo.connect)
+    run(prompts([0]), "model", "--lora", "a")
+    assert (run(prompts([0, 1]), "model", "--lora", "a").exit_code, len(echo.asked)) == (0, 2)
+    for flags in ([], ["--lora", "b"]):
+        assert "is for another row, model or flags" in run(None, "model", *flags).stderr
+
+
 @pytest.mark.parametrize("content", ["my notes", "my notes\n", '{"id": "batch_req_1", "custom_id": "a"}\n'])
 def test_a_file_that_is_not_our_output_is_left_alone(content):
     OUT.write_text(content)

@@ -70,6 +70,7 @@ def batch(
     from outrider.cli.batch.job import Job
     from outrider.cli.batch.results import ResultsFile
     from outrider.cli.batch.rows import RowReader
+    from outrider.cli.batch.servers import LocalEngine
 
     defaults = pop_request_fields(flags) | extra_body
     try:
@@ -79,7 +80,8 @@ def batch(
         if output_file.exists() and output_file.samefile(input_file):
             raise OutriderError("the output must be another file than the input")
         server = _server(flags, url, api_key)
-        rows = RowReader(input_file, server.models(), defaults, raw)
+        lora = server.config.lora if isinstance(server, LocalEngine) else None
+        rows = RowReader(input_file, server.models(), defaults, raw, lora)
         with ResultsFile(output_file, overwrite) as results:
             job = Job(rows, results)
             if not run_until_signal(job.run(server, concurrency or server.concurrency)):

@@ -32,12 +32,15 @@ class Row:
     body: bytes = b""
     replaced_model: str | None = None  # the model that the row names, if that is not served
     problem: str | None = None
+    lora: str | None = None  # the adapter that answers it
 
     @property
     def digest(self) -> str:
         """A hash of everything that the row's result depends on. Its line number is not part of that."""
-        labels = json.dumps([self.custom_id, self.columns, self.route]).encode()
-        return hashlib.blake2b(labels + self.body, digest_size=16).hexdigest()
+        labels = [self.custom_id, self.columns, self.route]
+        if self.lora:
+            labels.append(self.lora)
+        return hashlib.blake2b(json.dumps(labels).encode() + self.body, digest_size=16).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class RowReader:
     models: Sequence[str]  # the names that the server answers to
     defaults: Mapping[str, Any]  # request fields
     raw: bool  # a plain row's prompt is for a completion, and not a user's message
+    lora: str | None = None  # the --lora of a local engine, which the model's name does not show
 
     def __iter__(self) -> Iterator[Row]:
         for number, text in enumerate(self._lines(), 1):
@@ -70,7 +74,7 @@ class RowReader:
                     yield None
 
     def _row(self, number: int, text: str) -> Row:
-        row = Row(number)
+        row = Row(number, lora=self.lora)
         try:
             fields = _json_object(text)
             row.custom_id = fields.pop("custom_id", None)

@@ -1,19 +1,18 @@
 """Reading a head's config and tensors strictly: whatever is not understood could change what it computes."""
 
-import pickle
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from outrider.errors import StartupError, first_line
+from outrider.errors import StartupError
 from outrider.models.config import GenericConfig, ModelConfig
+from outrider.models.loading.lora.adapter import Adapter, MergedWeights
+from outrider.models.loading.state_dict import read_state_dict
 from outrider.models.loading.weights import Weights
 
 T = TypeVar("T")
@@ -32,15 +31,19 @@ class Target:
 
     folder: Path
     config: ModelConfig | GenericConfig
+    adapter: Adapter | None = None
 
     def embedding(self) -> Tensor:
-        weights, config = Weights(self.folder), self.config
+        weights, config = self._weights(), self.config
         return weights.read(weights.embedding_name or "embed_tokens.weight", config.vocab_size, config.hidden_size)
 
     def output_matrix(self) -> Tensor:
-        weights, config = Weights(self.folder), self.config
+        weights, config = self._weights(), self.config
         name = weights.output_name
         return weights.read(name, config.vocab_size, config.hidden_size) if name else self.embedding()
+
+    def _weights(self) -> Weights:
+        return MergedWeights(self.folder, self.adapter) if self.adapter else Weights(self.folder)
 
 
 class HeadOptions:
@@ -85,16 +88,9 @@ class HeadTensors:
     """One file, mapped into memory. A pickle may hold nothing but tensors."""
 
     def __init__(self, path: Path, rename: Callable[[str], str]) -> None:
-        try:
-            loaded: Any = load_file(path) if path.suffix == ".safetensors" else _unpickle(path)
-        except pickle.UnpicklingError:
-            raise StartupError(f"{path.name} is damaged, or holds more than weights") from None
-        except (OSError, SafetensorError, RuntimeError, EOFError, ValueError, IndexError, KeyError) as error:
-            raise StartupError(f"cannot read {path.name}: {first_line(error)}") from None
-        if not isinstance(loaded, Mapping) or not all(isinstance(value, Tensor) for value in loaded.values()):
-            raise StartupError(f"{path.name} is not a plain state dict")
-        self._spellings = {rename(str(name)): name for name in loaded}
-        if shadowed := [str(name) for name in loaded if self._spellings[rename(str(name))] != name]:
+        loaded = read_state_dict(path)
+        self._spellings = {rename(name): name for name in loaded}
+        if shadowed := [name for name in loaded if self._spellings[rename(name)] != name]:
             raise StartupError(f"it has one tensor twice, as {shadowed[0]} and {self._spellings[rename(shadowed[0])]}")
         self._tensors: dict[str, Tensor] = {name: loaded[spelling] for name, spelling in self._spellings.items()}
         matrices = [tensor for tensor in self._tensors.values() if tensor.is_floating_point()]
@@ -115,7 +111,7 @@ class HeadTensors:
         """In the file's own type."""
         if name not in self:
             raise StartupError(f"it has no tensor {name}")
-        tensor = self._tensors[name].detach()
+        tensor = self._tensors[name]
         if tensor.shape != shape:
             found = f"{self._spellings[name]} has the shape {list(tensor.shape)}"
             raise StartupError(f"{found}, but its config and the target imply {list(shape)}")
@@ -129,12 +125,6 @@ class HeadTensors:
                 raise StartupError(f"{name} is {dtype}: quantised heads are not implemented")
         if unknown := self.names - shapes.keys() - set(ignored):
             raise StartupError(f"it has a tensor that nothing implemented here uses: {self._spellings[min(unknown)]}")
-
-
-def _unpickle(path: Path) -> object:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"PK"
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
 
 
 def dense(name: str, outputs: int, inputs: int, bias: bool = False) -> Shapes:

@@ -14,7 +14,7 @@ from huggingface_hub.errors import GatedRepoError
 from tqdm.auto import tqdm
 
 from outrider.errors import StartupError, first_line
-from outrider.models.loading.formats import check_format, gguf_error
+from outrider.models.loading.formats import check_adapter_format, check_format, gguf_error
 from outrider.models.loading.weights import shard_names
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -72,29 +72,35 @@ class Source:
     on_hub: bool
     trusted: bool = False  # its code may be run
     files: tuple[str, ...] = ()  # all that it has, downloaded or not
+    is_adapter: bool = False
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, trusted: bool = False) -> "Source":
+    def find(cls, name: str, revision: str | None = None, trusted: bool = False, is_adapter: bool = False) -> "Source":
         """Downloads no weights, so that a model that cannot be served is refused at once."""
         path = Path(name).expanduser()
         if path.is_dir():
-            source = cls(name, path.absolute(), False, trusted, _local_files(path))
+            source = cls(name, path.absolute(), False, trusted, _local_files(path), is_adapter)
         elif _GGUF_NAME.fullmatch(name):
             raise gguf_error(name)
         elif path.is_file():
-            raise StartupError(f"{name} is a file: give the folder that holds a checkpoint's config.json and weights")
+            contents = "the adapter's files" if is_adapter else "a checkpoint's config.json and weights"
+            raise StartupError(f"{name} is a file: give the folder that holds {contents}")
         else:
-            with explained(f"{name} is neither a folder nor a model that the Hugging Face Hub offers"):
+            kind = "an adapter" if is_adapter else "a model"
+            with explained(f"{name} is neither a folder nor {kind} that the Hugging Face Hub offers"):
                 patterns = [*_SMALL_FILES, "*.py"] if trusted else _SMALL_FILES
                 folder, files = _download_small_files(name, revision, patterns)
-            source = cls(name, folder, True, trusted, files)
-        check_format(name, source.files)
+            source = cls(name, folder, True, trusted, files, is_adapter)
+        if is_adapter:
+            check_adapter_format(name, source.files)
+        else:
+            check_format(name, source.folder, source.files)
         return source
 
     def here(self) -> "Source":
         """Finds the same files on this host, which may not be the one that first found them."""
         if self.on_hub:  # even if the folder is here, since it may be incomplete
-            return self.find(self.name, self.folder.name, self.trusted)
+            return self.find(self.name, self.folder.name, self.trusted, self.is_adapter)
         if not self.folder.is_dir():
             raise StartupError(f"{socket.gethostname()} has no folder {self.folder}; copy it there, or use a hub name")
         return self

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import replace
 
 from outrider.errors import StartupError
 from outrider.models.config import GenericConfig, ModelConfig, model_prefix
@@ -35,7 +36,9 @@ def check_names(names: Iterable[str]) -> None:
     """This needs only the index, so it can run before the download."""
     for name in sorted(names):
         if _LORA.search(name):
-            raise StartupError(f"{name} belongs to a LoRA adapter, and adapters are not supported: merge it first")
+            raise StartupError(
+                f"{name} belongs to a LoRA adapter: save the adapter apart from its base model, and give it as --lora"
+            )
         if _QUANTIZATION.search(name):
             raise StartupError(f"{name} belongs to quantised weights, which are not supported")
 
@@ -50,14 +53,21 @@ def check_tensors(weights: Weights, config: ModelConfig | GenericConfig) -> None
                 weights.dtype(name)
         _check_experts(names)
         return
-    load = OutlineLoader.of(config.hidden_size, names=weights.names, model_prefix=model_prefix(weights))
+    load = outline(config, weights.names)
+    for name, shape in load.tensors.shapes.items():
+        weights.check(name, *shape)
+    check_unused(weights.names - load.tensors.shapes.keys() - load.skipped, weights, config)
+
+
+def outline(config: ModelConfig, names: Container[str]) -> OutlineLoader:
+    """Learns which tensors the model would read from a checkpoint that has these names, and their shapes."""
+    load = OutlineLoader.of(config.hidden_size, names=names)
+    load = replace(load, model_prefix=model_prefix(load.tensors))
     for embedding in config.embeddings:
         config.read_embedding(embedding, load)
     list(config.read_layers(load))
     config.read_head(load)
-    for name, shape in load.tensors.shapes.items():
-        weights.check(name, *shape)
-    check_unused(weights.names - load.tensors.shapes.keys() - load.skipped, weights, config)
+    return load
 
 
 def check_unused(names: Iterable[str], weights: Weights, config: ModelConfig | GenericConfig) -> None:

@@ -11,9 +11,11 @@ def with_local_files(config: WorkerConfig) -> WorkerConfig:
     match config.source, [origin.here() for origin in config.origins]:
         case LanguageModel() as model, [origin]:
             origin.fetch_weights()
-            return replace(config, source=replace(model, folder=origin.folder))
+            adapter = model.adapter.here() if model.adapter else None
+            return replace(config, source=replace(model, folder=origin.folder, adapter=adapter))
         case Head() as head, [origin, target]:
             target.fetch_weights()  # a head borrows its embedding
-            fitted = replace(head.target, folder=target.folder)
+            adapter = head.target.adapter.here() if head.target.adapter else None
+            fitted = replace(head.target, folder=target.folder, adapter=adapter)
             return replace(config, source=replace(head, file=origin.fetch(head.file.name), target=fitted))
     return config
