@@ -26,7 +26,7 @@ Tls = bool | str | os.PathLike[str]
 
 
 class RequestFields(TypedDict, total=False):
-    """As over HTTP. Give `messages` in place of a prompt to use the model's chat template."""
+    """The same fields as over HTTP. Give `messages` instead of a prompt to use the model's chat template."""
 
     messages: Sequence[Mapping[str, Any]]
     model: str | None
@@ -80,7 +80,7 @@ def build_request(prompt: Prompt | None, fields: RequestFields) -> wire.Generate
     if isinstance(named.get("logprobs"), bool):
         named["logprobs"] = 0 if named["logprobs"] else None
     if isinstance(seed := named.get("seed"), int) and 2**63 <= seed < 2**64:
-        named["seed"] -= 2**64  # the same seed
+        named["seed"] -= 2**64  # the field is signed, and the server reads it modulo 2**64
     return message_from(wire.GenerateRequest, named)
 
 
@@ -103,9 +103,9 @@ def _typed_errors() -> Iterator[None]:
 
 
 class Client:
-    """Failures raise subclasses of `RequestError`, or `TimeoutError` after `timeout` seconds.
+    """A blocking client. Failures raise subclasses of `RequestError`, or `TimeoutError` after `timeout` seconds.
 
-    `api_key` defaults to $OUTRIDER_API_KEY. `tls` is True, or the file of the certificates to trust.
+    `api_key` defaults to $OUTRIDER_API_KEY. `tls` is True, or the path of a file with the certificates to trust.
     """
 
     def __init__(
@@ -135,7 +135,7 @@ class Client:
             return all_fields(self._stub.Status(wire.StatusRequest(), **self._options))
 
     def tokenize(self, prompt: str | None = None, **fields: Any) -> list[int]:
-        """Give `messages` in place of a prompt to see what the chat template makes of them."""
+        """Give `messages` instead of a prompt to tokenise them with the chat template."""
         request = message_from(wire.TokenizeRequest, {"prompt": prompt, **fields})
         with _typed_errors():
             return list(self._stub.Tokenize(request, **self._options).tokens)
@@ -146,7 +146,7 @@ class Client:
             return self._stub.Detokenize(request, **self._options).prompt
 
     def set_speculation(self, enabled: bool) -> None:
-        """For the whole server."""
+        """Switches speculation on or off for the whole server."""
         with _typed_errors():
             self._stub.SetSpeculation(wire.SpeculationSwitch(enabled=enabled), **self._options)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 INTERNAL_ERROR = "the server failed, through no fault of the request; its log has the cause"
 
 _SHORT_NAME = 4  # letters
-_LONGEST_ENDING = 2  # that two forms of one word differ by, as in draft and drafter
+_LONGEST_ENDING = 2  # letters by which two forms of one word may differ, as in draft and drafter
 
 
 class OutriderError(Exception):
@@ -19,7 +19,7 @@ class StartupError(OutriderError):
 class RequestError(OutriderError):
     """A request failed. No other request is affected."""
 
-    code: str | None = None  # for programs and logs. It never quotes the request.
+    code: str | None = None  # for programs and logs; it never quotes the request
 
 
 class InvalidRequestError(RequestError):
@@ -40,35 +40,35 @@ class AuthenticationError(RequestError):
 
 
 class OverloadedError(RequestError):
-    """The queue is full. Worth retrying."""
+    """The queue is full. The request can be retried."""
 
     code = "rate_limit_exceeded"
 
 
 class UnavailableError(RequestError):
-    """The server is loading, stopping or out of reach. Worth retrying."""
+    """The server is loading, stopping or unreachable. The request can be retried."""
 
     code = "service_unavailable"
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` is a misspelling of, if there is one. Names that only share a word are not near."""
-    given = _letters(name[:100])
+    """Returns the known name that `name` is a misspelling of, if any. Sharing only a word does not count."""
+    given = _normalized(name[:100])
     if not given:
         return None
-    slips = 1 if len(given) < 10 else 2
+    max_typos = 1 if len(given) < 10 else 2
     near = []
     for candidate in known:
-        letters = _letters(candidate)
+        letters = _normalized(candidate)
         if abs(len(letters) - len(given)) > _LONGEST_ENDING:
             continue
         distance = _edit_distance(given, letters)
         shorter, longer = sorted([given, letters], key=len)
-        # In a short name, one other letter makes another word: min_p is no misspelling of min_k.
-        is_slip = distance <= slips and (len(longer) > _SHORT_NAME or _is_shuffled_or_padded(shorter, longer))
+        # In a short name, one changed letter makes another word: min_p is not a misspelling of min_k.
+        is_typo = distance <= max_typos and (len(longer) > _SHORT_NAME or _is_shuffled_or_padded(shorter, longer))
         if _is_opposite(given, letters):
             continue
-        if is_slip or (len(shorter) > _SHORT_NAME and longer.startswith(shorter)):
+        if is_typo or (len(shorter) > _SHORT_NAME and longer.startswith(shorter)):
             near.append((distance, candidate))
     if not near:
         return None
@@ -77,7 +77,7 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def hint(name: str, known: Iterable[str], within: str = "", equivalents: Mapping[str, str] | None = None) -> str:
-    """The end of a message about an unknown name: what to write instead, or nothing if we cannot tell.
+    """Returns the end of a message about an unknown name, saying what to write instead. It is empty if we cannot tell.
 
     `equivalents` maps other programs' names to ours, or to a phrase that can follow "use".
     """
@@ -91,8 +91,8 @@ def unknown_key(name: str, known: Iterable[str], within: str = "", equivalents: 
     return f"{within}{name} is not a known key{hint(name, known, within, equivalents)}"
 
 
-def _letters(name: str) -> str:
-    """So that maxTokens, max-tokens and max_tokens are alike."""
+def _normalized(name: str) -> str:
+    """Makes maxTokens, max-tokens and max_tokens equal."""
     return "".join(character for character in name.lower() if character not in "_- ")
 
 
@@ -105,12 +105,13 @@ def _is_shuffled_or_padded(shorter: str, longer: str) -> bool:
 
 
 def _edit_distance(first: str, second: str) -> int:
-    """The fewest letters to add, drop, change or swap with a neighbour."""
+    """Returns the fewest letters to add, drop, change or swap with a neighbour."""
     rows = [list(range(len(second) + 1))]
     for i, letter in enumerate(first, 1):
         row = [i]
         for j, other in enumerate(second, 1):
-            cost = min(row[j - 1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + (letter != other))
+            substitution = 0 if letter == other else 1
+            cost = min(row[j - 1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + substitution)
             if i > 1 and j > 1 and letter == second[j - 2] and other == first[i - 2]:
                 cost = min(cost, rows[-2][j - 2] + 1)
             row.append(cost)

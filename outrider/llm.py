@@ -1,4 +1,4 @@
-"""An engine inside a script, for batch work."""
+"""Runs an engine inside a Python script, for batch work."""
 
 import asyncio
 import threading
@@ -23,7 +23,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """Starts workers as `outrider serve` does, but opens no public port. One can be open in a process at a time.
+    """Starts workers as `outrider serve` does, but opens no public port. A process can have only one open at a time.
 
     Keyword arguments are the flags of `outrider serve`, as `EngineConfig` lists them.
     """
@@ -31,12 +31,12 @@ class LLM:
     def __init__(self, model: str, **flags: Any) -> None:
         self._config = EngineConfig(model=model, **flags)
         self._engine: Future[Engine] = Future()
-        # A loop of its own, so that this works in a notebook, where one is already running.
+        # It has its own event loop, so that it works in a notebook, where a loop is already running.
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, name="outrider", daemon=True)
         self._thread.start()
-        # Earlier than `atexit`, by when thread pools take no more work.
+        # This runs earlier than `atexit`, by which time thread pools accept no more work.
         threading._register_atexit(self.close)  # type: ignore[attr-defined]
         try:
             self._engine.result()
@@ -59,15 +59,15 @@ class LLM:
         return self._wait(self._batch([build_request(None, {**fields, "messages": messages}) for messages in batch]))
 
     def stream(self, prompt: Prompt | None = None, **fields: Unpack[RequestFields]) -> Generator[Chunk, None, None]:
-        """One request, as `Client.stream` gives it."""
+        """Streams one request, as `Client.stream` does."""
         generation = self._wait(self._engine.result().generate(*parse_request(build_request(prompt, fields))))
         responses = aiter(generation)
 
-        async def following() -> GenerateResponse | None:
+        async def next_response() -> GenerateResponse | None:
             return await anext(responses, None)
 
         try:
-            while (response := self._wait(following())) is not None:
+            while (response := self._wait(next_response())) is not None:
                 yield Chunk.of(response)
         finally:
             if self._thread.is_alive():
@@ -78,7 +78,7 @@ class LLM:
 
     def close(self) -> None:
         if self._thread.is_alive():
-            self._loop.call_soon_threadsafe(lambda: self._serving.cancelling() or self._serving.cancel())
+            self._loop.call_soon_threadsafe(self._stop_serving)
             self._thread.join()
 
     def __enter__(self) -> Self:
@@ -86,6 +86,10 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stop_serving(self) -> None:
+        if not self._serving.cancelling():  # a second cancellation would interrupt the shutdown
+            self._serving.cancel()
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -114,10 +118,10 @@ class LLM:
     async def _batch(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
         engine, parsed = self._engine.result(), [parse_request(request) for request in requests]
         sequences = max((options.sequences for _, options in parsed), default=1)
-        room = asyncio.Semaphore(engine.coordinator.concurrency(sequences))  # or the queue overflows
+        slots = asyncio.Semaphore(engine.coordinator.concurrency(sequences))  # keeps the queue from overflowing
 
         async def complete(index: int) -> Completion:
-            async with room:
+            async with slots:
                 completion = await engine.complete(*parsed[index])
             bar.update()
             return completion

@@ -1,4 +1,4 @@
-"""What the Python interfaces return."""
+"""The results that the Python interfaces return."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -118,20 +118,24 @@ class Chunk:
     speculation: SpeculationStats | None = None
     timings: Timings | None = None
     system_fingerprint: str | None = None
-    warnings: list[str] = field(default_factory=list)  # what of the request was not honoured
+    warnings: list[str] = field(default_factory=list)  # the parts of the request that were not honoured
 
     @staticmethod
     def of(*responses: wire.GenerateResponse) -> "Chunk":
-        """Consecutive responses of one choice, joined."""
+        """Joins consecutive responses of one choice."""
         pieces = defaultdict(list)
-        for piece in (piece for response in responses for piece in response.tool_calls):
-            pieces[piece.index].append(piece)
+        for response in responses:
+            for piece in response.tool_calls:
+                pieces[piece.index].append(piece)
         chunk = Chunk(
             index=responses[0].index,
             text="".join(response.text for response in responses),
             token_ids=[token for response in responses for token in response.token_ids],
             reasoning="".join(response.reasoning for response in responses),
-            tool_calls=[ToolCall(i, p[0].id, p[0].name, "".join(x.arguments for x in p)) for i, p in pieces.items()],
+            tool_calls=[
+                ToolCall(index, deltas[0].id, deltas[0].name, "".join(delta.arguments for delta in deltas))
+                for index, deltas in pieces.items()
+            ],
             logprobs=[TokenLogprob.of(entry) for response in responses for entry in response.logprobs],
             prompt_logprobs=[*map(TokenLogprob.of, responses[0].prompt_logprobs)],
             token_origins=[
@@ -141,12 +145,15 @@ class Chunk:
         if not responses[-1].HasField("summary"):
             return chunk
         summary = responses[-1].summary
-        stop = summary.WhichOneof("stop_reason")
-        timed_out = summary.finish_reason == wire.FINISH_REASON_TIMED_OUT
+        stop_reason: int | str | None = None
+        if stop_field := summary.WhichOneof("stop_reason"):
+            stop_reason = getattr(summary, stop_field)
+        elif summary.finish_reason == wire.FINISH_REASON_TIMED_OUT:
+            stop_reason = "timeout"
         return replace(
             chunk,
             finish_reason=_FINISH_REASONS.get(summary.finish_reason, "stop"),
-            stop_reason=getattr(summary, stop) if stop else "timeout" if timed_out else None,
+            stop_reason=stop_reason,
             cumulative_logprob=summary.cumulative_logprob if summary.HasField("cumulative_logprob") else None,
             usage=Usage(**all_fields(summary.usage)),
             speculation=SpeculationStats(**all_fields(summary.speculation)),
@@ -158,7 +165,10 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion(Chunk):
-    """A whole response. Its own text, tokens and the like are its first choice's; its figures cover all of them."""
+    """A whole response.
+
+    Its text, tokens and similar fields are the first choice's; its statistics cover all choices.
+    """
 
     choices: list[Chunk]
     finish_reason: FinishReason
@@ -183,7 +193,7 @@ class Totals:
 
     @staticmethod
     def of(last_chunks: Sequence[Chunk], n: int) -> "Totals":
-        """Each run of `n` choices has one prompt."""
+        """Sums the choices' statistics. Each group of `n` choices shares a prompt, which is counted once."""
         usages = [chunk.usage for chunk in last_chunks if chunk.usage]
         prompts = [chunk.usage for chunk in last_chunks if chunk.usage and chunk.index % n == 0]
         usage = Usage(

@@ -1,1 +1,1 @@
-"""The HTTP and gRPC front ends: requests in, text out."""
+"""The HTTP and gRPC front ends, which validate and tokenise requests and write their responses."""

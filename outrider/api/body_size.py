@@ -1,4 +1,4 @@
-"""Measuring a body before it is parsed. Parsed, 16 MiB of empty lists or messages would take most of a gigabyte."""
+"""Measures a request body before it is parsed, because 16 MiB of empty lists would parse into nearly a gigabyte."""
 
 import json
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from outrider.errors import InvalidRequestError
 
-TOO_LARGE = "request_too_large"  # an error's code
+TOO_LARGE = "request_too_large"  # an error code
 MAX_ITEMS = 1 << 18
 _MAX_VALUES, _VALUES_PER_TOKEN = 1 << 20, 2
 _MAX_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN = 8 << 20, 64
 
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5  # protobuf's wire types
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))  # every byte of a varint but its last
-_SLICE = 256 << 10  # bytes that are measured without a pause
+_STEP_BYTES = 256 << 10  # bytes per step, between which other threads can run
 
 
 def max_text_bytes(max_model_len: int) -> int:
@@ -27,11 +27,11 @@ class BodySize:
     max_model_len: int
     text_bytes: int = 0
     values: int = 0  # of any kind, keys included
-    items: int = 0  # the costlier ones: strings, objects and arrays, or the fields of a protobuf message
+    items: int = 0  # the values that take more memory: strings, objects, arrays and protobuf fields
 
     @property
     def parsed_bytes(self) -> int:
-        """Roughly the memory that the body takes as Python objects. The work of preparing it grows alike."""
+        """Estimates the body's memory as Python objects, which is also a measure of the work of preparing it."""
         return self.text_bytes + 32 * self.values + 64 * self.items
 
     def check(self) -> None:
@@ -50,7 +50,7 @@ class BodySize:
 
 
 class JsonMeter:
-    """Adds JSON text to a `BodySize` as its parts arrive. Whether the text is valid is left to the parser."""
+    """Adds JSON text to a `BodySize` as its parts arrive. It does not check that the text is valid."""
 
     def __init__(self, size: BodySize) -> None:
         self._size = size
@@ -62,29 +62,32 @@ class JsonMeter:
         self._open_escape = b"\\" if part.endswith(b"\\") else b""
         part = part.removesuffix(b"\\")
         runs = part.split(b'"')
-        structure = b"".join(runs[self._in_string :: 2])
-        opened_strings = (len(runs) - self._in_string) // 2
-        self._in_string ^= len(runs) % 2 == 0
+        # The runs between quotes alternate between being inside and outside a string.
+        first_outside = 1 if self._in_string else 0
+        structure = b"".join(runs[first_outside::2])
+        opened_strings = (len(runs) - first_outside) // 2
+        if len(runs) % 2 == 0:
+            self._in_string = not self._in_string
         self._size.text_bytes += len(part) - len(structure) - (len(runs) - 1)
         self._size.values += structure.count(b",") + structure.count(b":")
         self._size.items += structure.count(b"[") + structure.count(b"{") + opened_strings
 
 
 def parse_json(text: str | bytearray) -> Any:
-    """The parser lets no other thread run, except while it calls back into Python."""
+    """Parses JSON with callbacks for numbers, because the C parser releases the GIL only when it calls into Python."""
     return json.loads(text, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits))
 
 
 class EmbeddedJson:
-    """Parses the JSON that comes as a string inside a body. Together, such strings have the limits of a body."""
+    """Parses JSON that is embedded in a body's strings. All such strings together have the limits of one body."""
 
     def __init__(self) -> None:
         self._size = BodySize(max_model_len=0)
 
     def parse(self, text: str) -> Any:
         meter = JsonMeter(self._size)
-        for start in range(0, len(text), _SLICE):
-            meter.add(text[start : start + _SLICE].encode(errors="replace"))
+        for start in range(0, len(text), _STEP_BYTES):
+            meter.add(text[start : start + _STEP_BYTES].encode(errors="replace"))
             if self._size.values > _MAX_VALUES or self._size.items > MAX_ITEMS:
                 limits = f"{_MAX_VALUES:,} values, or {MAX_ITEMS:,} strings, objects and arrays"
                 raise InvalidRequestError(f"the JSON in the request's strings has more than {limits}", code=TOO_LARGE)
@@ -92,7 +95,7 @@ class EmbeddedJson:
 
 
 def measure_message(data: memoryview, descriptor: Any, size: BodySize) -> None:
-    """Add a serialised protobuf message to `size`, or as much of it as shows that it has too many fields."""
+    """Adds a serialised protobuf message to `size`. It stops early once the message has too many fields."""
     offset, fields = 0, descriptor.fields_by_number
     while offset < len(data) and size.items <= MAX_ITEMS:
         tag, offset = _varint(data, offset)
@@ -116,12 +119,12 @@ def _measure_payload(payload: memoryview, field: Any, size: BodySize) -> None:
     elif field.type == FieldDescriptor.TYPE_DOUBLE:
         size.values += len(payload) // 8
     else:
-        for start in range(0, len(payload), _SLICE):
-            size.values += len(payload[start : start + _SLICE].tobytes().translate(None, _CONTINUATION_BYTES))
+        for start in range(0, len(payload), _STEP_BYTES):
+            size.values += len(payload[start : start + _STEP_BYTES].tobytes().translate(None, _CONTINUATION_BYTES))
 
 
 def _varint(data: memoryview, offset: int) -> tuple[int, int]:
-    """Its value, and the offset after it."""
+    """Returns the varint at `offset`, and the offset after it."""
     if offset < len(data) and data[offset] < 0x80:
         return data[offset], offset + 1
     value = 0

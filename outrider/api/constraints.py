@@ -1,4 +1,4 @@
-"""The grammar that a request's answer must keep to."""
+"""Builds the grammar that a request's answer must follow, from its tools and its response format."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,40 +16,42 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class AnswerSpec(NamedTuple):
-    grammar: GrammarSource | None = None
-    param: str = ""  # the field to blame if it does not compile
-    kind: AnswerKind = "mixed"
-    functions: Sequence[Function] = ()  # that it may call
+    """What the answer may contain: its grammar, and the tools that it may call."""
 
-    def parser(self, style: ToolFormat, compiled: CompiledGrammar | None) -> AnswerParser:
-        """For one choice."""
+    grammar: GrammarSource | None = None
+    param: str = ""  # the request field that an error names if the grammar does not compile
+    kind: AnswerKind = "mixed"
+    functions: Sequence[Function] = ()
+
+    def parser(self, tool_format: ToolFormat, compiled: CompiledGrammar | None) -> AnswerParser:
+        """Returns a new parser for one choice."""
         is_json = self.grammar is not None and "value" in self.grammar.schemas
         if not self.functions or not compiled:
             return AnswerParser(is_json)
         types = {f.name: compiled.parameter_types.get(rule_name(index)) for index, f in enumerate(self.functions)}
-        return ToolCallParser(style, types, self.kind, is_json)
+        return ToolCallParser(tool_format, types, self.kind, is_json)
 
 
 def answer_spec(
-    source: Chat | RawPrompt, options: RequestOptions, style: ToolFormat, may_reason: bool = False
+    source: Chat | RawPrompt, options: RequestOptions, tool_format: ToolFormat, may_reason: bool = False
 ) -> AnswerSpec:
-    """With both tools and a format, the answer is calls or it has the format."""
-    # A model is used to writing white space after its reasoning.
-    formatted = _format(options, "start: WS value" if may_reason and isinstance(source, Chat) else "start: value")
+    """If a request has both tools and a response format, the answer is either calls or text in that format."""
+    # Models are trained to write white space after their reasoning, so the grammar allows it there.
+    formatted = _format_spec(options, "start: WS value" if may_reason and isinstance(source, Chat) else "start: value")
     if not isinstance(source, Chat) or not (functions := source.callable_tools):
         return formatted
     parallel = source.parallel_tool_calls and not isinstance(source.tool_choice, Tool)
     if source.tool_choice != "auto" or not formatted.grammar:
         kind: AnswerKind = "mixed" if source.tool_choice == "auto" else "calls"
-        return AnswerSpec(tool_grammar(style, functions, kind, parallel), "tools", kind, functions)
-    either = tool_grammar(style, functions, "either", parallel, formatted.grammar.schemas.get("value"))
+        return AnswerSpec(tool_grammar(tool_format, functions, kind, parallel), "tools", kind, functions)
+    either = tool_grammar(tool_format, functions, "either", parallel, formatted.grammar.schemas.get("value"))
     param = f"tools or {formatted.param}"
     return AnswerSpec(replace(either, structure=formatted.grammar.structure), param, "either", functions)
 
 
-def _format(options: RequestOptions, json_frame: str) -> AnswerSpec:
+def _format_spec(options: RequestOptions, json_start_rule: str) -> AnswerSpec:
     def as_json(schema: Any, param: str, strict: bool = True) -> AnswerSpec:
-        return AnswerSpec(GrammarSource(json_frame, {"value": SchemaRule(schema, strict=strict)}), param, "either")
+        return AnswerSpec(GrammarSource(json_start_rule, {"value": SchemaRule(schema, strict=strict)}), param, "either")
 
     if (wanted := options.response_format).type == "json_object":
         return as_json(_ANY_OBJECT, "response_format")
@@ -74,7 +76,7 @@ def _format(options: RequestOptions, json_frame: str) -> AnswerSpec:
 
 
 def _structural_tag(tag: Structure) -> Structure:
-    """xgrammar's own form, or the older one that lists structures and triggers."""
+    """Accepts xgrammar's current form, and the older form that lists structures and triggers."""
     try:
         if "format" in tag:
             return dict(tag["format"])

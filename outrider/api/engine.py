@@ -1,4 +1,4 @@
-"""What every front end talks to."""
+"""The engine: the one entry point through which HTTP, gRPC and Python requests reach the coordinator."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -46,9 +46,9 @@ class Engine:
         request_id: str,
         size: int,
     ) -> list[Generation]:
-        """One request: a conversation, or any number of prompts. `size` is as `BackgroundExecutor` takes it.
+        """Starts one request, which is a conversation or any number of prompts.
 
-        The cheapest reasons to refuse it come first, and none of its prompts starts unless all can.
+        The cheapest checks come first, and no prompt starts unless all of them can. `size` selects the thread pool.
         """
         limits.check_options(len(sources), options)
         with self.coordinator.reserve():
@@ -78,7 +78,7 @@ class Engine:
     def _prepare(
         self, sources: Sequence[Chat | RawPrompt], options: RequestOptions, default_max_tokens: int | None
     ) -> tuple[AnswerSpec, bytes | None, list[Request]]:
-        """Runs in a thread. The bytes are the grammar's source."""
+        """Runs in a thread. Returns the answer's spec, the encoded grammar source if any, and a request per prompt."""
         template = self.model.template
         answer = answer_spec(
             sources[0], options, template.tool_format, may_reason(options, self.model.reasoning, template)
@@ -97,7 +97,10 @@ class Engine:
 
 @dataclass
 class EngineSlot:
-    """Front ends listen before the engine is up, so that a taken port is found at once and probes get answers."""
+    """Holds the engine once it has loaded.
+
+    The front ends listen before then, so that a port in use is found at once and health probes get an answer.
+    """
 
     engine: Engine | None = None
     _stage: str = "the model is still loading"

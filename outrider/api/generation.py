@@ -1,4 +1,4 @@
-"""One request under way, as the stream of updates that every front end reads."""
+"""A running request, as the stream of updates that every front end reads."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -31,17 +31,20 @@ class Logprob(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What is new in one choice. What a token can have much of stays compact, for a front end to write in slices."""
+    """What is new in one choice.
+
+    Log probabilities and origins can be large, so they stay in compact form until a front end writes them in slices.
+    """
 
     response: wire.GenerateResponse  # without the fields below
-    logprobs: Sequence[Reading] = ()  # of the tokens that make up the response's text
-    token_logprobs: Sequence[Reading] = ()  # of its `token_ids`, which in a chat also spell reasoning and calls
+    logprobs: Sequence[Reading] = ()  # for the tokens that make up the response's text
+    token_logprobs: Sequence[Reading] = ()  # for all its `token_ids`, including a chat's reasoning and calls
     prompt_logprobs: Sequence[Reading] | None = None  # from the second token on
     origins: Sequence[tuple[str, TextDelta]] = ()
 
 
 class Generation:
-    """Whoever starts one must `cancel` it when they stop reading."""
+    """A running request. The caller must `cancel` it when it stops reading."""
 
     def __init__(
         self,
@@ -52,8 +55,8 @@ class Generation:
         pacer: Pacer,
         warnings: Sequence[str] = (),
     ) -> None:
-        self.warnings = warnings  # what of the request is not honoured
-        self.pacer = pacer  # for all that is done on the event loop to deliver the request
+        self.warnings = warnings  # the parts of the request that are not honoured
+        self.pacer = pacer  # shared by all the work of delivering this request on the event loop
         self._group = group
         self._coordinator = coordinator
         self._model = model
@@ -68,11 +71,11 @@ class Generation:
         self._coordinator.end(self._group, FinishReason.CANCELLED)
 
     async def finished(self) -> None:
-        """Read after this, the updates are few and large."""
+        """Waits for the request to end. Updates that are read after that are few and large."""
         await self._group.wait_finished()
 
     async def updates(self) -> AsyncIterator[Update]:
-        """Each choice's last one has a summary, unless the request was cancelled."""
+        """Yields the updates. Each choice's last update has a summary, unless the request was cancelled."""
         group, request, started = self._group, self._group.request, set[int]()
         async for index, token_ids, (reasoning, text), origins, logprobs, last in group.deltas():
             state = group.choices[index]
@@ -89,17 +92,19 @@ class Generation:
             scores_prompt = request.prompt_logprobs is not None and index not in started
             started.add(index)
             readings = logprobs if request.settings.HasField("logprobs") else []
-            of_text = [readings]
-            if request.split_reasoning:  # a chat
+            text_logprobs = [readings]
+            if request.split_reasoning:  # only chats split their output
                 self._content_tokens[index].add(readings)
-                of_text = [self._content_tokens[index].take(part, state.text) for part in parts]
-            yield Update(responses[0], of_text[0], readings, group.prompt_logprobs if scores_prompt else None, origins)
-            for response, own in zip(responses[1:], of_text[1:], strict=True):
-                yield Update(response, own)
+                text_logprobs = [self._content_tokens[index].take(part, state.text) for part in parts]
+            yield Update(
+                responses[0], text_logprobs[0], readings, group.prompt_logprobs if scores_prompt else None, origins
+            )
+            for response, part_logprobs in zip(responses[1:], text_logprobs[1:], strict=True):
+                yield Update(response, part_logprobs)
             await self.pacer.step()
 
     async def __aiter__(self) -> AsyncIterator[wire.GenerateResponse]:
-        """The updates as public messages."""
+        """Yields the updates as complete messages of the public gRPC API."""
         async for update in self.updates():
             for piece in self.details(update):
                 update.response.MergeFrom(piece)
@@ -107,7 +112,7 @@ class Generation:
             yield update.response
 
     def details(self, update: Update) -> Iterator[wire.GenerateResponse]:
-        """Small messages which, merged into the update's response, complete it."""
+        """Yields the update's origins and log probabilities, as small messages to merge into its response."""
         for origin, part in update.origins:
             piece = wire.TokenOrigin(origin=origin, text=part.content, reasoning=part.reasoning)
             yield wire.GenerateResponse(token_origins=[piece])
@@ -164,7 +169,7 @@ def _message(entry: Logprob) -> wire.TokenLogprob:
 
 
 async def _score_prediction(state: DecoderState, usage: wire.Usage, pacer: Pacer) -> None:
-    """From the output alone, so that usage does not depend on what happened to be drafted."""
+    """Counts accepted and rejected prediction tokens from the output alone, so they do not depend on drafting."""
     guess = state.request.settings.external_draft.tokens
     alignment = Alignment(guess)
     for token in state.tokens[len(state.request.prompt) :]:

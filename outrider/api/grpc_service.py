@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _SERVICE = wire.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH_INTERVAL = 0.1  # seconds
-_FOREVER = 1e7  # seconds, which a later stop cuts short
+_DRAIN_GRACE = 1e7  # seconds of grace while draining; a later `stop` cuts it short
 
 Context = grpc.aio.ServicerContext[Any, Any]
 M = TypeVar("M", bound=Message)
@@ -38,7 +38,7 @@ class InferenceService:
         self._slot, self._guard = slot, guard
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """The methods whose messages can be large take and give bytes, which gRPC would convert on the event loop."""
+        """Methods with large messages take and return bytes, because gRPC would convert them on the event loop."""
         unary = grpc.unary_unary_rpc_method_handler
         switch = wire.SpeculationSwitch
         methods: dict[str, Any] = {
@@ -54,14 +54,15 @@ class InferenceService:
         async with self._guarded("Generate", context) as call_id:
             engine = self._slot.get()
             engine.coordinator.check_room()
-            async with self._received(request, wire.GenerateRequest, parse_request) as ((source, options), size):
+            async with self._parsed(request, wire.GenerateRequest, parse_request) as ((source, options), size):
                 generation = await engine.generate(source, options, request_id=call_id, size=size)
             context.add_done_callback(lambda _: generation.cancel())  # type: ignore[arg-type]
-            await context.send_initial_metadata([("x-request-id", call_id)])  # no sooner: it rules out a client's retry
+            # Metadata is sent only now, because a client cannot retry a call once it has received any.
+            await context.send_initial_metadata([("x-request-id", call_id)])
             async for update in generation.updates():
                 message = bytearray(update.response.SerializeToString())
                 for piece in generation.details(update):
-                    message += piece.SerializeToString()  # which is how protobuf merges
+                    message += piece.SerializeToString()  # concatenating serialised messages merges them
                     await generation.pacer.step()
                 yield bytes(message)
 
@@ -76,7 +77,7 @@ class InferenceService:
 
         async with (
             self._guarded("Tokenize", context),
-            self._received(request, wire.TokenizeRequest, answer) as (reply, _),
+            self._parsed(request, wire.TokenizeRequest, answer) as (reply, _),
         ):
             return reply
 
@@ -87,7 +88,7 @@ class InferenceService:
 
         async with (
             self._guarded("Detokenize", context),
-            self._received(request, wire.DetokenizeRequest, answer) as (reply, _),
+            self._parsed(request, wire.DetokenizeRequest, answer) as (reply, _),
         ):
             return reply
 
@@ -99,8 +100,8 @@ class InferenceService:
             return request
 
     @asynccontextmanager
-    async def _received(self, data: bytes, kind: type[M], parse: Callable[[M], T]) -> AsyncIterator[tuple[T, int]]:
-        """Yields the parsed request and its size, which counts against the server's memory until the block is left."""
+    async def _parsed(self, data: bytes, kind: type[M], parse: Callable[[M], T]) -> AsyncIterator[tuple[T, int]]:
+        """Yields the parsed request and its size, which counts against the memory limit until the block exits."""
         engine = self._slot.get()
         size = BodySize(engine.model.max_model_len)
 
@@ -110,16 +111,16 @@ class InferenceService:
             except DecodeError as error:
                 raise InvalidRequestError(f"the request is not a valid protobuf message: {error}") from None
 
-        with engine.background.track_memory() as hold:
-            hold(len(data))
+        with engine.background.track_memory() as set_size:
+            set_size(len(data))
             await engine.background.run(len(data), measure_message, memoryview(data), kind.DESCRIPTOR, size)
             size.check()
-            hold(size.parsed_bytes)
+            set_size(size.parsed_bytes)
             yield await engine.background.run(size.parsed_bytes, decode), size.parsed_bytes
 
     @asynccontextmanager
     async def _guarded(self, method: str, context: Context) -> AsyncIterator[str]:
-        """Yields the call's id, and turns our errors into statuses."""
+        """Authenticates and logs a call, and turns our errors into gRPC statuses. Yields the call's id."""
         metadata: dict[str, str | bytes] = dict(iter(context.invocation_metadata() or ()))
         call_id, started, outcome = request_id(metadata.get("x-request-id")), time.monotonic(), "CANCELLED"
         failure = None
@@ -129,7 +130,8 @@ class InferenceService:
             yield call_id
             outcome = "OK"
         except RequestError as error:
-            code, details = STATUS_CODES[type(error)], str(error)[:600].encode(errors="replace").decode()  # a header
+            code = STATUS_CODES[type(error)]
+            details = str(error)[:600].encode(errors="replace").decode()  # short and valid, since it goes in a header
             outcome, failure = code.name, error
             await context.abort(code, details)
         except Exception:
@@ -153,8 +155,8 @@ async def _report_health(slot: EngineSlot, servicer: Any) -> None:
 
 @asynccontextmanager
 async def serving_grpc(slot: EngineSlot, guard: Guard, host: str, port: int) -> AsyncIterator[Listener]:
-    """The system picks the port if it is 0."""
-    with listening_socket(host, port, "--grpc-port") as probe:  # gRPC would not say why it cannot bind
+    """Serves gRPC until the block exits. The system picks the port if `port` is 0."""
+    with listening_socket(host, port, "--grpc-port") as probe:  # gRPC does not report why it cannot bind
         host = probe.getsockname()[0]
     server = grpc.aio.server(options=server_options(MAX_REQUEST_BYTES))
     health_servicer = health.aio.HealthServicer()
@@ -174,7 +176,7 @@ async def serving_grpc(slot: EngineSlot, guard: Guard, host: str, port: int) -> 
 
     async def drain() -> None:
         await health_servicer.enter_graceful_shutdown()
-        await asyncio.shield(server.stop(grace=_FOREVER))
+        await asyncio.shield(server.stop(grace=_DRAIN_GRACE))
 
     try:
         yield Listener(host, port, drain)

@@ -1,4 +1,4 @@
-"""What both front ends do with a call: give it an id, check its key, and record it. No log line quotes a request."""
+"""Request ids, API keys and the access log, for both HTTP and gRPC. No log line quotes a request."""
 
 import ipaddress
 import logging
@@ -26,13 +26,13 @@ class Guard:
     refusals: Counter[tuple[str, str]] = field(default_factory=Counter, compare=False)  # by code and top-level field
 
     def check(self, *authorizations: str | bytes | None, header: str = "Authorization: Bearer KEY") -> None:
-        """One of them must bear the key. `header` is how the caller's protocol sends one."""
+        """Requires the API key in one of `authorizations`. The error tells the caller to send it as `header`."""
         if self.api_key and not any(bears(authorization, self.api_key) for authorization in authorizations):
             problem = "the API key is wrong" if any(authorizations) else "an API key is needed"
             raise AuthenticationError(f"{problem}: send it as '{header}'")
 
     def check_operator(self, peer: str) -> None:
-        """For a call that changes the server for everyone, and has passed `check`."""
+        """An extra check, after `check`, for a call that changes the server for everyone."""
         if not self.api_key and not is_loopback(peer):
             raise AuthenticationError("a server without --api-key takes this call only from its own host")
 
@@ -40,7 +40,7 @@ class Guard:
         """Logs a call that has ended, and counts it if it was refused."""
         cause = ""
         if error:
-            is_refusal = type(error) is not RequestError  # which is the server's own failure
+            is_refusal = type(error) is not RequestError  # a plain `RequestError` is the server's own failure
             code = error.code or ("invalid_request" if is_refusal else "server_error")
             param = loggable_path(error.param or "") if isinstance(error, InvalidRequestError) else ""
             cause = f" code={code} field={param}" if param else f" code={code}"
@@ -57,5 +57,5 @@ def is_loopback(host: str) -> bool:
 
 
 def request_id(given: str | bytes | None) -> str:
-    """The caller's own, if it is fit for a header and a log."""
+    """Returns the caller's id if it is safe to put in a header and a log, and otherwise a new one."""
     return given if isinstance(given, str) and _REQUEST_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"

@@ -1,4 +1,4 @@
-"""What the two public listeners have in common."""
+"""The listening socket and the request size limit that HTTP and gRPC share."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ MAX_REQUEST_BYTES = 16 << 20
 class Listener(NamedTuple):
     host: str
     port: int
-    drain: Callable[[], Awaitable[None]]  # returns when clients have taken all their replies
+    drain: Callable[[], Awaitable[None]]  # returns once clients have received all their replies
 
 
 def listening_socket(host: str, port: int, flag: str) -> socket.socket:

@@ -1,4 +1,4 @@
-"""Reading the public protobuf requests."""
+"""Converts the public protobuf requests to the validated request models."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from outrider.wire.fields import given_fields
 
 
 def parse_request(request: Message) -> tuple[Chat | RawPrompt, RequestOptions]:
-    """A GenerateRequest or a TokenizeRequest."""
+    """`request` is a `GenerateRequest` or a `TokenizeRequest`."""
     fields = given_fields(request)
     if len(fields.keys() & {"messages", "prompt", "prompt_token_ids"}) != 1:
         raise InvalidRequestError("give exactly one of messages, prompt and prompt_token_ids", "prompt")

@@ -1,4 +1,4 @@
-"""The text of /metrics: what the coordinator has observed, what its status says now, and what was refused."""
+"""The text of /metrics: the coordinator's own metrics, its current status, and the counts of refused requests."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from outrider.api.engine import Engine
 from outrider.wire.inference_pb2 import StatusResponse
 
 
-class _Status(Collector):
+class _StatusCollector(Collector):
     def __init__(self, status: StatusResponse, refusals: Mapping[tuple[str, str], int]) -> None:
         self._status, self._refusals = status, refusals
 
@@ -19,7 +19,7 @@ class _Status(Collector):
         status, stats, gauge, counter = self._status, self._status.speculation, GaugeMetricFamily, CounterMetricFamily
         targets = [worker for worker in status.workers if worker.role == "target"]
         usage = sum(worker.kv_tokens_in_use for worker in targets) / sum(worker.kv_tokens for worker in targets)
-        for kind, name, meaning, value in (
+        for kind, name, help_text, value in (
             (gauge, "num_requests_running", "Sequences in the targets' batches", status.running),
             (gauge, "num_requests_waiting", "Sequences in the queue", status.waiting),
             (gauge, "kv_cache_usage_perc", "Of the targets' pools, by live requests; 1 is full", usage),
@@ -31,36 +31,38 @@ class _Status(Collector):
             (counter, "spec_decode_num_replays", "Steps that recomputed accepted tokens", stats.replays),
             (counter, "spec_decode_num_draft_ahead_hits", "Drafts that were made ahead", status.draft_ahead.hits),
         ):
-            yield self._family(kind, name, meaning, [], {(): value})
+            yield self._family(kind, name, help_text, [], {(): value})
 
         positions = {(str(position),): count for position, count in enumerate(stats.accepted_per_position)}
-        meaning = "Drafts that were accepted past this position"
-        yield self._family(counter, "spec_decode_num_accepted_tokens_per_pos", meaning, ["position"], positions)
+        help_text = "Drafts that were accepted past this position"
+        yield self._family(counter, "spec_decode_num_accepted_tokens_per_pos", help_text, ["position"], positions)
 
-        meaning = "Calls that were refused, by the error's code and the field at fault"
-        yield self._family(counter, "request_refused", meaning, ["code", "field"], self._refusals)
+        help_text = "Calls that were refused, by the error's code and the field at fault"
+        yield self._family(counter, "request_refused", help_text, ["code", "field"], self._refusals)
 
         workers, labels = {(w.role, str(w.index)): w for w in status.workers}, ["role", "index"]
-        for kind, name, meaning, values in (
+        for kind, name, help_text, values in (
             (gauge, "worker_up", "1 while it is ready", {key: w.state == "ready" for key, w in workers.items()}),
             (gauge, "worker_kv_tokens_in_use", "By live requests", {k: w.kv_tokens_in_use for k, w in workers.items()}),
             (counter, "worker_restarts", "Returns after a failure", {key: w.restarts for key, w in workers.items()}),
         ):
-            yield self._family(kind, name, meaning, labels, values)
+            yield self._family(kind, name, help_text, labels, values)
 
     def _family(
         self,
         kind: type[GaugeMetricFamily | CounterMetricFamily],
         name: str,
-        meaning: str,
+        help_text: str,
         labels: list[str],
         values: Mapping[Any, float],
     ) -> Metric:
-        family = kind(f"outrider:{name}", meaning, labels=["model_name", *labels])
+        family = kind(f"outrider:{name}", help_text, labels=["model_name", *labels])
         for key, value in values.items():
             family.add_metric([self._status.model, *key], float(value))
         return family
 
 
 def exposition(engine: Engine, refusals: Mapping[tuple[str, str], int]) -> bytes:
-    return generate_latest(_Status(engine.status(), refusals)) + generate_latest(engine.coordinator.metrics.registry)
+    return generate_latest(_StatusCollector(engine.status(), refusals)) + generate_latest(
+        engine.coordinator.metrics.registry
+    )

@@ -1,4 +1,4 @@
-"""What the front ends know about the model, and how they turn a request's fields into tokens and settings."""
+"""The model as the front ends see it, and the conversion of a request's fields to tokens and sampling settings."""
 
 import secrets
 from collections.abc import Collection, Sequence
@@ -29,7 +29,7 @@ class ServedModel:
     template: ChatTemplate
     vocabulary: Vocabulary
     defaults: SamplingDefaults
-    reasoning: ReasoningConfig | None  # as given for the server
+    reasoning: ReasoningConfig | None  # from --reasoning-config
     max_model_len: int  # no more than the KV pool holds
     max_draft_len: int
     request_timeout: float | None
@@ -40,7 +40,7 @@ class ServedModel:
             raise UnknownModelError(f"model: {name!r} does not exist; this server has {self.name!r}")
 
     def as_user_turn(self, text: str) -> Chat | RawPrompt:
-        """As a user's message, if the model has a chat template."""
+        """Wraps `text` as a user's message if the model has a chat template, and otherwise as a raw prompt."""
         return Chat(messages=[Message(role="user", content=text)]) if self.template.source else RawPrompt(prompt=text)
 
     def tokenize(self, source: Chat | RawPrompt) -> list[int]:
@@ -60,7 +60,10 @@ class ServedModel:
         answer: AnswerSpec,
         default_max_tokens: int | None,
     ) -> list[Request]:
-        """Everything that could go wrong in a worker is refused here. The grammar is still to be added."""
+        """Returns a request for each prompt, without its grammar.
+
+        Anything that could fail in a worker is refused here.
+        """
         self.check_name(options.model)
         self._check_ids(options.stop_token_ids, "stop_token_ids")
         self._check_ids(options.logit_bias, "logit_bias")
@@ -68,7 +71,7 @@ class ServedModel:
             param = "speculation.draft_len"
             raise InvalidRequestError(f"{param}: the server's --max-draft-len is {self.max_draft_len}", param)
 
-        # A grammar ends with an end of sequence, and nothing can follow that.
+        # `ignore_eos` does not apply under a grammar, because nothing can follow the grammar's end.
         eos = frozenset() if options.ignore_eos and not answer.grammar else self.vocabulary.eos
         shared = SequenceSettings(
             sampling=self._sampling(options, eos),
@@ -102,12 +105,12 @@ class ServedModel:
         requests = {}
         prompt_tokens = output_tokens = 0
         keep = self._tokens_to_keep(options, default_max_tokens)
-        # The longest is the likeliest to be refused, and then the others need not be tokenised.
+        # The longest prompt goes first: it is the likeliest to be refused, which saves tokenising the others.
         for index, source in sorted(enumerate(sources), key=lambda each: -_length(each[1])):
             prompt, turn = self._prompt(source, must_fit=keep is None)
             if keep and len(prompt) > keep:
                 prompt = prompt[-keep:]
-                turn = turn if isinstance(source, Chat) else self._spell(prompt)
+                turn = turn if isinstance(source, Chat) else self._prompt_text(prompt)
             max_tokens = self._max_tokens(source, len(prompt), options, default_max_tokens)
             prompt_tokens, output_tokens = prompt_tokens + len(prompt), output_tokens + max_tokens
             limits.check_prompt(len(prompt), len(shared.external_draft.tokens), options)
@@ -120,7 +123,7 @@ class ServedModel:
         return [requests[index] for index in range(len(sources))]
 
     def _tokens_to_keep(self, options: RequestOptions, default_max_tokens: int | None) -> int | None:
-        """Of the end of a prompt."""
+        """Returns how many tokens to keep from the end of a prompt, or None if prompts are not truncated."""
         if (keep := options.truncate_prompt_tokens) == 0:
             param = "truncate_prompt_tokens"
             raise InvalidRequestError(f"{param}: must be at least 1, or -1 for as many as there is room for", param)
@@ -130,14 +133,15 @@ class ServedModel:
         return max(self.max_model_len - output, 1)
 
     def _max_tokens(self, source: Chat | RawPrompt, length: int, options: RequestOptions, default: int | None) -> int:
-        """After a prompt of `length` tokens."""
+        """Returns the limit on the output after a prompt of `length` tokens."""
         room = self.max_model_len - length
         if not length:
             raise InvalidRequestError(f"{_param(source)}: is empty", _param(source))
         if room < 0 or (room == 0 and options.max_tokens != 0):
             raise self._too_long(_param(source), f"the prompt has {length} and leaves none for output")
         if options.max_tokens is None:
-            return min(room, max(default or limits.longest_output(length, options) or room, options.min_tokens))
+            wanted = default or limits.longest_output(length, options) or room
+            return min(room, max(wanted, options.min_tokens))
         if options.max_tokens > room:
             raise self._too_long("max_tokens", f"{length} of prompt and {options.max_tokens} of output are more")
         return options.max_tokens
@@ -148,9 +152,10 @@ class ServedModel:
             return next(value for value in candidates if value is not None)
 
         temperature, repetition_penalty = setting("temperature", 1.0), setting("repetition_penalty", 1.0)
-        spellings = {space + word.lstrip(" ") for word in options.bad_words for space in ("", " ")} | {
-            *options.bad_words
-        }
+        spellings = set(options.bad_words)
+        for word in options.bad_words:
+            bare = word.lstrip(" ")
+            spellings.update([bare, f" {bare}"])
         bad_words = [self._encode(word, "bad_words") for word in sorted(spellings)]
         return Sampling(
             temperature=temperature if temperature >= _GREEDY_BELOW else 0,
@@ -188,9 +193,9 @@ class ServedModel:
         return draft
 
     def _prompt(self, source: Chat | RawPrompt, must_fit: bool) -> tuple[list[int], str]:
-        """The tokens, and the text that the model is to go on from."""
+        """Returns the prompt's tokens, and the text at its end from which the model continues."""
         if isinstance(source, Chat):
-            tokenizing.check_characters(_length(source), "messages", self.max_model_len)  # before it is copied
+            tokenizing.check_characters(_length(source), "messages", self.max_model_len)  # before rendering copies it
             text, turn, placed = self.template.render(source)
             controls = self.template.controls
             tokens = tokenizing.encode_chat(self.tokenizer, controls, text, placed, self.max_model_len, must_fit)
@@ -199,10 +204,10 @@ class ServedModel:
         if isinstance(source.prompt, str):
             return self._encode(source.prompt, "prompt", source.add_special_tokens, must_fit), source.prompt
         self._check_ids(source.prompt, "prompt")
-        return source.prompt, self._spell(source.prompt)
+        return source.prompt, self._prompt_text(source.prompt)
 
-    def _spell(self, prompt: Sequence[int]) -> str:
-        """Nothing for a prompt that is too long to be served."""
+    def _prompt_text(self, prompt: Sequence[int]) -> str:
+        """Returns the prompt's text, or an empty string if the prompt is too long to be served."""
         return self.vocabulary.spell(prompt).decode(errors="replace") if len(prompt) <= self.max_model_len else ""
 
     def _encode(self, text: str, param: str, add_special_tokens: bool = False, must_fit: bool = True) -> list[int]:
@@ -221,7 +226,7 @@ class ServedModel:
 
 
 def _length(source: Chat | RawPrompt) -> int:
-    """In characters, or in token ids."""
+    """Returns the length in characters, or in tokens for a prompt that is given as ids."""
     if isinstance(source, Chat):
         return sum(len(message.content or "") for message in source.messages)
     return len(source.prompt)

@@ -1,1 +1,1 @@
-"""From logits to tokens: the logits pipeline, grammar masks and draft trees. No I/O."""
+"""Turns logits into tokens: the logits pipeline, grammar masks and draft trees. Nothing here does I/O."""

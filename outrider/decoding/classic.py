@@ -1,8 +1,8 @@
-"""Classic p/q acceptance of an external draft, for a caller who asks for it.
+"""Classic p/q acceptance (rejection sampling) of an external draft, for callers who ask for it.
 
-It is written as another way for the target to draw. The draw is the draft's token with probability min(1, p/q), and
-otherwise comes from max(p - q, 0), where that token has no mass. The usual walk then accepts exactly what p/q would,
-however many rounds the draft is spread over.
+It is implemented as another way for the target to draw. The draw is the draft's token with probability min(1, p/q), and
+otherwise comes from max(p - q, 0), where that token has no mass. The usual acceptance walk then accepts exactly what
+p/q would, however many rounds the draft is spread over.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from outrider.kernels.transfer import upload
 
 
 def classic_draw(scores: Tensor, rule: DrawRule, history: History, path: Sequence[int]) -> Tensor | None:
-    """None where the usual draw stands: when greedy, past the draft's end, and after its first rejection."""
+    """Returns the token, or None if the usual draw applies: when greedy, past the draft's end, or after a rejection."""
     draft, index = history.settings.external_draft, history.output_len(path)
     if not rule.temperature or not 0 <= index < len(draft.distributions):
         return None
@@ -31,7 +31,7 @@ def classic_draw(scores: Tensor, rule: DrawRule, history: History, path: Sequenc
     dense = np.zeros(len(p))
     dense[list(given.tokens)] = list(given.probabilities)
     q = upload(dense, p.device, np.float64)
-    # Fresh noise for both choices: the caller may have sampled the draft with this very seed.
+    # Both choices use fresh noise, because the caller may have sampled the draft with the same seed.
     uniform = history.noise_key(path, " accept") / 2**64
     noise = gumbel_noise(history.noise_key(path, " residual"), torch.arange(len(p), device=p.device))
     residual = (p - q).clamp(min=0)

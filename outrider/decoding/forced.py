@@ -1,7 +1,7 @@
-"""Which of the tokens that were drawn a constraint left no choice about.
+"""Finds which of the drawn tokens were forced by a grammar or a thinking budget.
 
-It is read from the guide's masks, at a cost that is bounded by the token's length. A matcher's own forced text has
-no bound: a grammar of three lines can force a billion bytes.
+The answer comes from the guide's masks, at a cost that is bounded by the token's length. A matcher's own forced text is
+unbounded: a grammar of three lines can force a billion bytes.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ from outrider.text.vocabulary import Vocabulary
 
 
 def forced(history: History, tokens: Sequence[int], vocabulary: Vocabulary) -> list[bool]:
-    """For each of the next tokens, whether the guide allowed no other text. How that text was split is not asked."""
+    """For each token, returns whether the guide allowed no other text. Other tokenisations of the text do not count."""
     try:
         return [_is_forced(history, list(tokens[:index]), token, vocabulary) for index, token in enumerate(tokens)]
-    except GrammarError:  # which the next draw reports
+    except GrammarError:  # the next draw reports the error
         return [False] * len(tokens)
 
 
@@ -28,7 +28,8 @@ def _is_forced(history: History, path: list[int], token: int, vocabulary: Vocabu
         return False
     while True:
         other = next(vocabulary.prefixes_of(b"b" if rest.startswith(b"a") else b"a"), None)
-        if other is not None and history.walk_to([*path, other]):  # so free text costs no mask
+        # A quick probe, which saves computing a mask in free text.
+        if other is not None and history.walk_to([*path, other]):
             return False
         if not history.walk_to(path) or guide.ended:
             return False
@@ -41,9 +42,12 @@ def _is_forced(history: History, path: list[int], token: int, vocabulary: Vocabu
 
 
 def _unavoidable_token(guide: Guide, first_byte: bytes, vocabulary: Vocabulary) -> int | None:
-    """The allowed token with whose text all the others begin, if there is one and it begins with `first_byte`."""
-    mask, pieces, allowed = guide.mask(), vocabulary.pieces, []
-    for token in () if mask is None else map(int, np.flatnonzero(mask)):
+    """Returns the allowed token that is a prefix of all the others, if there is one and it begins with `first_byte`."""
+    mask = guide.mask()
+    if mask is None:
+        return None
+    pieces, allowed = vocabulary.pieces, []
+    for token in map(int, np.flatnonzero(mask)):
         if token in vocabulary.eos or not pieces[token].startswith(first_byte):
             return None
         allowed.append(token)

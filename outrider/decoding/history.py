@@ -15,7 +15,7 @@ from outrider.wire.worker_pb2 import SequenceSettings
 
 
 class History:
-    """Holds only committed tokens. Whatever depends on a draft takes the node's ancestors as `path`."""
+    """A sequence's committed tokens. Methods that depend on a draft take the node's ancestors as `path`."""
 
     def __init__(self, settings: SequenceSettings, guide: Guide | None, vocab_size: int, device: torch.device) -> None:
         self.settings, self.choice, self.guide = settings, settings.choice, guide
@@ -35,7 +35,7 @@ class History:
         for word in sampling.bad_words:
             self._banned_after[tuple(word.tokens[:-1])].append(word.tokens[-1])
         self._ban_lengths = sorted({len(prefix) for prefix in self._banned_after})
-        self._pushed: list[int] = []  # the path that the guide stands at
+        self._pushed: list[int] = []  # the draft tokens that the guide has consumed
 
     def fork(self, choice: int) -> "History":
         self.walk_to(())
@@ -46,7 +46,9 @@ class History:
         return child
 
     def bare(self, length: int) -> "History":
-        """The first `length` tokens, with the same noise and filters but no penalty, ban or guide."""
+        """Returns the history of the first `length` tokens, with the same noise and filters but no penalties, bans or
+        guide.
+        """
         past = copy.copy(self)
         past.tokens, past.guide, past.counts, past._ban_lengths = self.tokens[:length], None, None, []
         return past
@@ -58,7 +60,8 @@ class History:
             _count(self.counts[0], tokens[:in_prompt])
             _count(self.counts[1], tokens[in_prompt:])
         if self.guide:
-            self.lost |= not self.walk_to(tokens[in_prompt:])
+            if not self.walk_to(tokens[in_prompt:]):
+                self.lost = True
             self.guide.settle()
             self._pushed = []
 
@@ -66,12 +69,12 @@ class History:
         return len(self.tokens) + len(path) - self.settings.prompt_len
 
     def noise_key(self, path: Sequence[int], purpose: str = "") -> int:
-        """The noise depends on nothing else, so the token drawn does not depend on what was drafted."""
+        """Depends only on the seed, the choice and the output index, so a draw does not depend on the draft."""
         name = f"{self.settings.sampling.seed} {self.choice} {self.output_len(path)}{purpose}"
         return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
 
     def banned(self, path: Sequence[int]) -> list[int]:
-        """The tokens that would complete a bad word."""
+        """Returns the tokens that would complete a bad word."""
         if not self._ban_lengths:
             return []
         tail = (*self.tokens[-1 - self._ban_lengths[-1] :], *path)
@@ -79,7 +82,7 @@ class History:
         return [token for prefix in prefixes for token in self._banned_after.get(prefix, ())]
 
     def walk_to(self, path: Sequence[int]) -> bool:
-        """Put the guide at the end of `path`. False if it refuses a token on the way."""
+        """Moves the guide to the end of `path`. Returns False if it refuses a token on the way."""
         if self.guide:
             while self._pushed != list(path[: len(self._pushed)]):
                 self._pushed.pop()

@@ -1,4 +1,4 @@
-"""Matchers for grammars that were compiled elsewhere."""
+"""Loads and caches compiled grammars in a worker, and starts matchers for them."""
 
 import lzma
 import threading
@@ -20,7 +20,7 @@ _CACHE_BYTES = 128 << 20
 @dataclass(frozen=True)
 class _Loaded:
     starters: list[Callable[[], Matcher]]  # one for each engine
-    size: int  # in memory, roughly
+    size: int  # approximate bytes of memory
 
 
 def _cached_size(loaded: _Loaded) -> int:
@@ -40,7 +40,7 @@ class Matchers:
         return matchers[0] if len(matchers) == 1 else EitherMatcher(matchers)
 
     def load(self, grammar: Grammar) -> _Loaded:
-        """A grammar that is not cached can take a second, during which other threads may use those that are."""
+        """Loading can take a second, so the lock is released meanwhile, and other threads can use cached grammars."""
         with self._lock:
             if grammar.key in self._grammars:
                 return self._grammars[grammar.key]

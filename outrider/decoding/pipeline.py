@@ -1,8 +1,8 @@
-"""The one logits pipeline, which the target and the drafters share.
+"""The logits pipeline, which the target and the drafters share.
 
-In order: bias, penalties, bans, the guide's mask; then temperature, top-k, top-p, min-p and the draw. The host works
-out each row's edits and the kernels apply them, so nothing but `guess` waits for the device. A result that the host
-needs comes as a `Later`, to be called after `transfer.wait`.
+The order is bias, penalties, bans and the guide's mask, then temperature, top-k, top-p, min-p and the draw. The host
+works out each row's edits and the kernels apply them, so only `guess` waits for the device. A result that the host
+needs is returned as a `Later`, a function to call after `transfer.wait`.
 """
 
 import math
@@ -31,7 +31,7 @@ Later = Callable[[], T]
 
 
 class Site(NamedTuple):
-    """The place for which a row of logits is drawn: after a sequence's committed tokens, and then `path`."""
+    """The context of one row of logits: a sequence's committed tokens, followed by the draft tokens in `path`."""
 
     history: History
     path: Sequence[int] = ()
@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 class Failure(NamedTuple):
     message: str
-    code: str = ""  # set if the request is to blame
+    code: str = ""  # set if the request is at fault
 
 
 NOT_FINITE = Failure("the model's logits are not finite")
@@ -56,12 +56,18 @@ def _picks(draws: Draws, failures: Sequence[Failure | None]) -> Later[list[list[
     tokens, confidences = map(transfer.download, draws)
 
     def pick(token: int, confidence: float, failure: Failure | None) -> Pick:
-        return Pick(token, 0.0, failure or NOT_FINITE) if failure or math.isnan(confidence) else Pick(token, confidence)
+        if failure or math.isnan(confidence):
+            return Pick(token, 0.0, failure or NOT_FINITE)
+        return Pick(token, confidence)
 
-    return lambda: [
-        [pick(token, confidence, failure) for token, confidence in zip(*row, strict=True)]
-        for *row, failure in zip(tokens.tolist(), confidences.tolist(), failures, strict=True)
-    ]
+    def collect() -> list[list[Pick]]:
+        rows = zip(tokens.tolist(), confidences.tolist(), failures, strict=True)
+        return [
+            [pick(token, confidence, failure) for token, confidence in zip(row_tokens, row_confidences, strict=True)]
+            for row_tokens, row_confidences, failure in rows
+        ]
+
+    return collect
 
 
 def _rule(site: Site) -> DrawRule:
@@ -73,7 +79,7 @@ def _rule(site: Site) -> DrawRule:
 
 class LogitsPipeline:
     def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
-        """Logits beyond the vocabulary only pad a model's matrices, and are never looked at."""
+        """Logits beyond the vocabulary are padding of the model's matrices, and are ignored."""
         self.kernels = kernels
         self._vocabulary = vocabulary
 
@@ -85,7 +91,7 @@ class LogitsPipeline:
 
     def history(self, message: SequenceSettings) -> History:
         settings = SequenceSettings()
-        settings.CopyFrom(message)  # a view would keep the whole call alive
+        settings.CopyFrom(message)  # a view would keep the whole RPC message alive
         matcher = self.matchers.start(settings.grammar) if settings.HasField("grammar") else None
         rules = settings.reasoning
         guided = matcher or rules.answer_tags or rules.HasField("budget")
@@ -93,25 +99,33 @@ class LogitsPipeline:
         return History(settings, guide, len(self._vocabulary), self.kernels.device)
 
     def draw(self, logits: Tensor, sites: Sequence[Site]) -> tuple[Tensor, Later[list[Pick]]]:
-        """A token for each site, on the device and on the host."""
-        (scores, failures), rules = self._process(logits, sites), [*map(_rule, sites)]
+        """Draws a token for each row. Returns them as a tensor on the device, and as a deferred list for the host."""
+        scores, failures = self._process(logits, sites)
+        rules = [_rule(site) for site in sites]
         draws = self.kernels.draw(scores, rules)
         for row, (history, path) in enumerate(sites):
             if history.settings.external_draft.distributions:
                 token = classic_draw(scores[row], rules[row], history, path)
-                draws.tokens[row] = draws.tokens[row] if token is None else token
+                if token is not None:
+                    draws.tokens[row] = token
         picks = _picks(draws, failures)
         return draws.tokens[:, 0], lambda: [pick for [pick] in picks()]
 
     def guess(self, logits: Tensor, sites: Sequence[Site], count: int, columns: Tensor | None) -> list[list[Pick]]:
-        """For each site, its draw and its runners-up: those of `count` that are possible. `columns` is the kernel's."""
+        """For a drafter: returns each row's draw and its runners-up, at most `count` tokens in all.
+
+        Tokens without any probability are left out. `columns` is passed to `Kernels.process`.
+        """
         scores, failures = self._process(logits, sites, columns)
         picks = _picks(self.kernels.draw(scores, [*map(_rule, sites)], count), failures)
         transfer.wait(logits.device)
         return [[pick for pick in row if pick.confidence] for row in picks()]
 
     def rank(self, logits: Tensor, history: History, count: int) -> Later[list[Candidate] | Failure]:
-        """The best tokens after one row, for beam search. As in `transformers`, edits act on log probabilities."""
+        """Returns the best tokens after one row, for beam search.
+
+        As in `transformers`, edits apply to log probabilities.
+        """
         raw = self._logprobs(logits)
         scores, [failure] = self._process(raw, [Site(history)])
         best = scores[0].topk(min(count, scores.shape[1]))
@@ -126,7 +140,7 @@ class LogitsPipeline:
         return ranked
 
     def read(self, logits: Tensor, tokens: Tensor, top_ns: Sequence[int]) -> Later[list[Reading]]:
-        """Raw log probabilities: for each row, its token's and those of so many of the best."""
+        """Returns raw log probabilities for each row: of its token, and of its `top_ns` most likely tokens."""
         logprobs = self._logprobs(logits)
         own = logprobs.gather(1, tokens[:, None].long())[:, 0]
         best, best_tokens = logprobs.topk(min(max(top_ns), logprobs.shape[1]))
@@ -149,20 +163,20 @@ class LogitsPipeline:
         edits, failures = [], []
         for history, path in sites:
             allowed, sampling = self._allowed(history, path), history.settings.sampling
-            failures.append(
-                allowed if isinstance(allowed, Failure) else None if allowed is None or allowed.any() else DEAD_END
-            )
+            mask, failure = (None, allowed) if isinstance(allowed, Failure) else (allowed, None)
+            if mask is not None and not mask.any():
+                failure = DEAD_END
+            failures.append(failure)
             penalties = (sampling.repetition_penalty or 1.0, sampling.frequency_penalty, sampling.presence_penalty)
-            mask = None if isinstance(allowed, Failure) else allowed
             edits.append(RowEdit(history.bias, history.counts, path, *penalties, mask))
         return self.kernels.process(logits, edits, len(self._vocabulary), columns), failures
 
     def _allowed(self, history: History, path: Sequence[int]) -> Mask | Failure | None:
-        """None allows every token."""
+        """Returns the mask of allowed tokens, or None if all are allowed."""
         if history.lost:
             return Failure("the grammar cannot be followed: it refused a token that it had allowed")
         allowed = None
-        # A node that the guide refuses is never accepted, and what follows its end is never committed.
+        # No mask is needed after a node that the guide refuses or that ends the grammar: nothing after it is committed.
         if history.guide and history.walk_to(path) and not history.guide.ended:
             try:
                 allowed = history.guide.mask()
@@ -172,8 +186,8 @@ class LogitsPipeline:
             allowed = self._without(allowed, banned)
         sampling = history.settings.sampling
         if history.output_len(path) < sampling.min_tokens:
-            going_on = self._without(allowed, list(sampling.end_tokens))
-            allowed = going_on if going_on.any() else allowed  # a grammar that is complete may end early
+            without_ends = self._without(allowed, list(sampling.end_tokens))
+            allowed = without_ends if without_ends.any() else allowed  # a grammar that is complete may end early
         return allowed
 
     def _without(self, allowed: Mask | None, tokens: list[int]) -> Mask:

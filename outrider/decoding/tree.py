@@ -6,7 +6,7 @@ from functools import cached_property
 
 @dataclass(frozen=True)
 class DraftTree:
-    """Node 0 is the root, the last committed token. Node i + 1 has `tokens[i]` and hangs from `parents[i]`."""
+    """Node 0 is the root, which is the last committed token. Node i + 1 has `tokens[i]` and the parent `parents[i]`."""
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
@@ -20,12 +20,12 @@ class DraftTree:
 
     @property
     def candidates(self) -> int:
-        """How many nodes, the root included, an accepted path may pass through."""
+        """The number of nodes, including the root, that an accepted path may pass through."""
         return 1 + len(self.tokens) - self.scratch
 
     @cached_property
     def masks(self) -> list[int]:
-        """For each node, bit j says whether it sees node j: itself and its ancestors."""
+        """For each node, bit j is set if it attends to node j, which is itself or an ancestor."""
         masks = [1]
         for node, parent in enumerate(self.parents, 1):
             masks.append(masks[parent] | 1 << node)
@@ -41,5 +41,5 @@ class DraftTree:
 
     @cached_property
     def depth(self) -> int:
-        """Of the deepest node that can be accepted."""
+        """The depth of the deepest node that can be accepted."""
         return max(map(len, self.paths[: self.candidates]))

@@ -1,4 +1,4 @@
-"""From a grammar's source to what the workers load. This may be slow or crash, so it runs in `process.py`."""
+"""Compiles a grammar's source to the form that workers load. It may be slow or crash, so `process.py` runs it."""
 
 import random
 import time
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider.grammars.bitmask import allowed_tokens
 from outrider.grammars.matching import LarkMatcher, Matcher
 from outrider.grammars.schemas import lark_grammar
 from outrider.grammars.source import MAX_MESSAGE, CompiledGrammar, GrammarError, GrammarSource
@@ -31,16 +32,16 @@ class GrammarBuilder:
         self._tokenizer = LarkTokenizer(vocabulary)
 
     def prepare(self, source: GrammarSource) -> None:
-        """Starts the engine that the source needs, which is no part of the time that a grammar may take."""
+        """Starts the engine that the source needs. This does not count towards the grammar's time limit."""
         if preferring_lark(source).structure is not None:
             _ = self._structures
 
     def build(self, source: GrammarSource) -> CompiledGrammar:
-        """The grammar has no key yet."""
+        """The caller sets the grammar's key."""
         source, grammar = preferring_lark(source), Grammar()
         warnings: list[str] = []
         if source.structure is not None:
-            grammar.compressed = self._structures.compile(source.structure, self._rehearse, warnings)
+            grammar.compressed = self._structures.compile(source.structure, self._check_mask_speed, warnings)
         if not source.lark:
             return CompiledGrammar(grammar, _bounded(warnings))
         lark = lark_grammar(source)
@@ -58,15 +59,15 @@ class GrammarBuilder:
 
         return StructureCompiler(self._vocabulary)
 
-    def _rehearse(self, matcher: Matcher) -> None:
-        """Some grammars are cheap to compile and slow at every token, which a few random sentences show."""
+    def _check_mask_speed(self, matcher: Matcher) -> None:
+        """Samples a few random sentences, because some grammars compile quickly but are slow at every token."""
         started, tokens = time.process_time(), 0
         for seed in range(3):
             walker, rng = matcher.fork(), random.Random(seed)
             for _ in range(24):
                 if walker.is_terminated() or not len(allowed := self._allowed(walker)):
                     break
-                # The first ids are made likelier, since punctuation leads out of strings.
+                # Low token ids are favoured, because they include the punctuation that ends strings.
                 walker.accept_token(int(rng.choice(allowed[: rng.choice([128, len(allowed)])])))
                 tokens += 1
                 if time.process_time() - started > 0.5 + tokens * _MASK_SECONDS:
@@ -75,13 +76,10 @@ class GrammarBuilder:
             raise GrammarError("the grammar allows no text")
 
     def _allowed(self, matcher: Matcher) -> NDArray[np.intp]:
-        size = len(self._vocabulary)
-        words = np.zeros((1, (size + 31) // 32), np.int32)
-        matcher.fill_next_token_bitmask(words)
-        return np.flatnonzero(np.unpackbits(words.view(np.uint8), count=size, bitorder="little"))
+        return np.flatnonzero(allowed_tokens(matcher, len(self._vocabulary)))
 
 
 def _bounded(warnings: list[str]) -> list[str]:
     distinct = list(dict.fromkeys(warnings))
-    rest = [f"and {len(distinct) - _MAX_WARNINGS} more"] if distinct[_MAX_WARNINGS:] else []
+    rest = [f"and {len(distinct) - _MAX_WARNINGS} more"] if len(distinct) > _MAX_WARNINGS else []
     return [warning[:MAX_MESSAGE] for warning in distinct[:_MAX_WARNINGS]] + rest

@@ -1,4 +1,4 @@
-"""What a grammar writes for a node: shapes that have values and no negations, with what is known of their parts."""
+"""The cases that a grammar writes for a node: its shapes, with negations resolved and empty shapes removed."""
 
 import itertools
 import math
@@ -12,15 +12,15 @@ from outrider.grammars.normal_form import NormalForm
 from outrider.grammars.numbers import StepError, bounds_of, number_terminal
 from outrider.grammars.patterns import Pattern, one_of
 from outrider.grammars.regex import ANY_CHARACTER, ANY_TEXT, Complement, Regex
-from outrider.grammars.shapes import ANYTHING, NOTHING, Likelihood, Node, Shape, allows_scalar, both
+from outrider.grammars.shapes import ANYTHING, NOTHING, Likelihood, Node, Shape, all_of, allows_scalar
 from outrider.grammars.subtraction import without_negations
 
-_MAX_REGIONS = 32  # of each size, among the sets of an object's patterns that one key may match together
+_MAX_REGIONS = 32  # the most combinations of each size, of the patterns that one key may match together
 
 
 @dataclass(frozen=True)
 class Members:
-    """What may be written in an object."""
+    """The members that may be written in an object."""
 
     listed: dict[str, Node]
     others: list[tuple[Regex, Node]]  # for keys that are not listed
@@ -34,7 +34,7 @@ class Cases:
         self._cases: dict[Node, list[Shape]] = {}
         self._has_value: dict[Node, bool] = {}
         self._searching: set[Node] = set()
-        self._failed: set[Node] = set()  # perhaps only because of a node that is being searched
+        self._failed: set[Node] = set()  # nodes without a value so far, which a node in `_searching` may yet change
 
     def of(self, node: Node) -> list[Shape]:
         if node not in self._cases:
@@ -43,7 +43,7 @@ class Cases:
         return self._cases[node]
 
     def has_value(self, node: Node) -> bool:
-        """A finite one. A node that is being searched counts as having none, until some search succeeds."""
+        """Whether the node allows a finite value. A node that is still being searched counts as having none."""
         if node in self._has_value:
             return self._has_value[node]
         if node in self._searching or node in self._failed:
@@ -61,8 +61,8 @@ class Cases:
             self._failed.clear()
         return found
 
-    def culprit(self) -> str:
-        """Where the root has no value: the pointer of the innermost required property that has none."""
+    def pointer_without_value(self) -> str:
+        """For a root that allows no value, returns the pointer of the innermost required property that allows none."""
         node, seen = self.root, set()
         while node not in seen:
             seen.add(node)
@@ -90,7 +90,7 @@ class Cases:
         return shape.max_size
 
     def constants(self, node: Node) -> list[Shape] | None:
-        """A shape for each value, if they are all listed."""
+        """Returns a shape for each of the node's values, or None unless they are all listed as constants."""
         cases = self._candidates_of(node)
         if any(case.values is None for case in cases):
             return None
@@ -115,7 +115,7 @@ class Cases:
                 if shape.max_size is not None and shape.max_size < contains.least:
                     return False
                 if contains.least:
-                    needed.append(shape.item(0) if shape.prefix else both(shape.item(0), contains.node))
+                    needed.append(shape.item(0) if shape.prefix else all_of(shape.item(0), contains.node))
             if not all(map(self.has_value, needed)):
                 return False
             constants = self.constants(shape.item(0)) if shape.unique and shape.min_size and not shape.prefix else None
@@ -131,7 +131,7 @@ class Cases:
         return not shape.key_names or self._form.may_allow(shape.key_names, key)
 
     def _other_members(self, shape: Shape, names: Regex) -> Iterator[tuple[Regex, Node]]:
-        """The unlisted keys, divided by which of the object's patterns they match."""
+        """Yields the unlisted keys and their nodes, grouped by which of the object's patterns they match."""
         patterns = {p.source: p.regex for rules in shape.key_rules for p, _ in rules.patterns if p.regex}
         named = dict.fromkeys([*shape.listed, *(key for rules in shape.key_rules for key in rules.properties)])
         is_open = shape.invites_keys or not shape.lists_keys or shape.min_size > len(shape.listed)
@@ -143,7 +143,7 @@ class Cases:
                 for rules in shape.key_rules:
                     own = [node for pattern, node in rules.patterns if pattern.source in matched]
                     nodes += own or [rules.additional or ANYTHING]
-                if not self.has_value(node := both(*nodes)):
+                if not self.has_value(node := all_of(*nodes)):
                     continue
                 parts = [part if source in matched else Complement(part) for source, part in patterns.items()]
                 if named:
@@ -168,7 +168,7 @@ def _surely_has_text(texts: Regex) -> bool:
 
 
 def _writable(shape: Shape) -> Shape | None:
-    """The shape with gaps for the patterns that cannot be followed, or None if it is a scalar without values."""
+    """Records the patterns that cannot be enforced as gaps. Returns None for a scalar shape that has no values."""
     if shape.values is not None:
         values = tuple(value for value in shape.values if allows_scalar(shape, value))
         return replace(shape, values=values) if values else None

@@ -1,4 +1,4 @@
-"""The server's side of grammar compilation: a few processes, a time limit and a bounded cache."""
+"""The server's side of grammar compilation: a small pool of processes, a time limit and a bounded cache."""
 
 import asyncio
 import contextlib
@@ -28,18 +28,18 @@ _MAX_PENDING = 64
 _CACHE_BYTES = 128 << 20
 _CACHE_ENTRIES = 1024
 _POLL = 1.0  # seconds
-_IDLE_POLLS = 10  # in a row without any processor time, after which a process is stuck
-_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)  # that an input can cause
+_IDLE_POLLS = 10  # a process that uses no processor time for this many polls in a row is stuck
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)  # signals that an input can cause
 
 
 class Outcome(enum.IntEnum):
     DONE = 0
     REFUSED = 1  # the grammar is at fault
-    FAILED = 2  # we are
+    FAILED = 2  # the compiler is at fault
 
 
 class _ProcessLostError(Exception):
-    """It died or stopped, and nothing yet shows that the grammar is to blame."""
+    """A compiler process died or stopped, and it is not yet known whether the grammar caused that."""
 
     def __init__(self, cause: str, crashed: bool = False) -> None:
         super().__init__(cause)
@@ -47,13 +47,13 @@ class _ProcessLostError(Exception):
 
 
 class GrammarCompiler:
-    """Processes start when they are first needed."""
+    """Compiles grammars in subprocesses, which start when they are first needed."""
 
     def __init__(self, vocabulary: Vocabulary, seconds: float = 10) -> None:
         """`seconds` is the processor time that one grammar may take."""
         self._vocabulary = vocabulary
         self._seconds = seconds
-        self._turns = asyncio.Semaphore(_PROCESSES)
+        self._process_slots = asyncio.Semaphore(_PROCESSES)
         self._idle: list[Process] = []
         self._pending: dict[str, asyncio.Task[bytes | str]] = {}
         # Each entry is a pickled `CompiledGrammar`, or the reason why the source was refused.
@@ -71,7 +71,7 @@ class GrammarCompiler:
                 self._pending[key] = asyncio.create_task(self._compile(key, source))
                 self._pending[key].add_done_callback(lambda _: self._pending.pop(key))
             job = self._pending[key]
-            await asyncio.wait([job])  # other requests may be waiting for it too, so it is not ours to cancel
+            await asyncio.wait([job])  # `wait` does not cancel the job, which other requests may be waiting for too
             if job.cancelled():
                 raise UnavailableError("the server is stopping")
             outcome = job.result()
@@ -87,11 +87,14 @@ class GrammarCompiler:
             job.cancel()
         await asyncio.gather(*jobs, return_exceptions=True)
         while self._idle:
-            await _end(self._idle.pop())
+            await _kill(self._idle.pop())
 
     async def _compile(self, key: str, source: bytes) -> bytes | str:
-        """Only what the grammar itself has caused is returned, and remembered."""
-        async with self._turns:
+        """Returns and caches the grammar, or the reason why it was refused.
+
+        Failures of the compiler itself are raised.
+        """
+        async with self._process_slots:
             self._idle = [process for process in self._idle if process.returncode is None]
             try:
                 outcome = await self._attempt(self._idle.pop() if self._idle else await self._start(), source)
@@ -115,12 +118,12 @@ class GrammarCompiler:
         try:
             outcome, reply = await _exchange(process, source)
         except BaseException as error:
-            await _end(process)
+            await _kill(process)
             if isinstance(error, _ProcessLostError) and process.returncode == -signal.SIGPROF:
                 return f"the grammar is too slow: it did not compile within {self._seconds:g} s"
             raise
         if outcome is Outcome.FAILED:
-            await _end(process)
+            await _kill(process)
             log.error("the grammar compiler failed: %s", reply.decode())
             raise RequestError(f"the grammar compiler failed: {reply.decode()}")
         self._idle.append(process)
@@ -139,7 +142,7 @@ class GrammarCompiler:
         try:
             await _exchange(process, pickle.dumps(self._vocabulary))
         except BaseException as error:
-            await _end(process)
+            await _kill(process)
             if isinstance(error, _ProcessLostError):
                 raise _ProcessLostError(f"{error} while it was starting") from None
             raise
@@ -152,7 +155,11 @@ def _cached_size(outcome: bytes | str) -> int:
 
 
 async def _exchange(process: Process, payload: bytes) -> tuple[Outcome, bytes]:
-    """The process limits its own processor time. On a busy machine that takes any time, so there is no deadline."""
+    """Sends a job and waits for its reply.
+
+    There is no deadline, because the process limits its own processor time, and on a busy machine that can take any
+    amount of real time.
+    """
     reply = asyncio.create_task(_send_and_receive(process, payload))
     try:
         used, idle_polls = None, 0
@@ -186,7 +193,7 @@ def _processor_time(process: Process) -> object:
     return None
 
 
-async def _end(process: Process) -> None:
+async def _kill(process: Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     await process.communicate()

@@ -1,4 +1,4 @@
-"""The subschemas of one JSON schema: finding them, and checking that their keywords are well formed."""
+"""Finds the subschemas of a JSON schema, follows `$ref`, and checks that keywords are well formed."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -67,7 +67,7 @@ _KEYWORDS = {keyword: (is_valid, form) for keywords, is_valid, form in _FORMS fo
 
 @dataclass(frozen=True)
 class Subschema:
-    """A subschema, which its JSON pointer identifies."""
+    """A part of a schema, identified by its JSON pointer."""
 
     pointer: str
     schema: Any = field(compare=False)
@@ -75,7 +75,7 @@ class Subschema:
 
     @cached_property
     def keywords(self) -> dict[str, Any]:
-        """Without annotations."""
+        """The keywords that constrain a value, without the annotations."""
         if not _is_schema(self.schema):
             raise GrammarError(f"the schema at {self.pointer} is invalid: it must be an object, true or false")
         found = {key: value for key, value in self.schema.items() if key in _KEYWORDS} if self._is_object else {}
@@ -103,7 +103,7 @@ def _identifier(schema: Any) -> str:
 
 
 def _joined(base: str, reference: str) -> tuple[str, str]:
-    """A document's URI, and a fragment."""
+    """Resolves a reference to a document's URI and a fragment."""
     try:
         path, fragment = urldefrag(reference)
         return urljoin(base, path), unquote(fragment)
@@ -120,10 +120,10 @@ class SchemaDocument:
     def __init__(self, schema: Any) -> None:
         self.root = Subschema("#", schema, _base(schema, _DEFAULT_BASE))
 
-    def target(self, place: Subschema) -> Subschema | None:
-        """What the place's `$ref` points to, or None if that is in another document."""
-        reference = place.keywords["$ref"]
-        uri, fragment = _joined(place.base, reference)
+    def target(self, subschema: Subschema) -> Subschema | None:
+        """Returns what the subschema's `$ref` points to, or None if that is in another document."""
+        reference = subschema.keywords["$ref"]
+        uri, fragment = _joined(subschema.base, reference)
         resource = self.root if uri == self.root.base else self._identified.get((uri, ""))
         if resource is None:
             return None
@@ -132,36 +132,40 @@ class SchemaDocument:
         else:  # many schemas give their parts an `id`, and still mean the root by '#'
             target = _follow(resource, fragment) or (_follow(self.root, fragment) if reference[:1] == "#" else None)
         if target is None:
-            raise GrammarError(f"the '$ref' at {place.pointer} points to nothing: {reference}")
+            raise GrammarError(f"the '$ref' at {subschema.pointer} points to nothing: {reference}")
         return target
 
     @cached_property
     def _identified(self) -> dict[tuple[str, str], Subschema]:
-        """By URI and anchor."""
+        """The subschemas that have an id or an anchor, by URI and anchor."""
         found: dict[tuple[str, str], Subschema] = {}
-        for place in _objects(self.root):
-            if identifier := _identifier(place.schema):
-                found.setdefault((place.base, _joined(place.base, identifier)[1]), place)
-            if isinstance(anchor := place.schema.get("$anchor", place.schema.get("$dynamicAnchor")), str):
-                found.setdefault((place.base, anchor), place)
+        for subschema in _objects(self.root):
+            if identifier := _identifier(subschema.schema):
+                found.setdefault((subschema.base, _joined(subschema.base, identifier)[1]), subschema)
+            if isinstance(anchor := subschema.schema.get("$anchor", subschema.schema.get("$dynamicAnchor")), str):
+                found.setdefault((subschema.base, anchor), subschema)
         return found
 
 
-def _follow(place: Subschema, pointer: str) -> Subschema | None:
+def pointer_steps(pointer: str) -> list[str]:
+    """Returns the unescaped steps of a JSON pointer, ignoring what stands before its first slash."""
+    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+
+
+def _follow(subschema: Subschema, pointer: str) -> Subschema | None:
     try:
-        for step in pointer.split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            place = place.child(int(name) if isinstance(place.schema, list) else name)
+        for name in pointer_steps(pointer):
+            subschema = subschema.child(int(name) if isinstance(subschema.schema, list) else name)
     except (LookupError, TypeError, ValueError):
         return None
-    return place
+    return subschema
 
 
-def _objects(place: Subschema) -> Iterator[Subschema]:
-    if isinstance(place.schema, dict):
-        yield place
-        for key in place.schema:
-            yield from _objects(place.child(key))
-    elif isinstance(place.schema, list):
-        for index in range(len(place.schema)):
-            yield from _objects(place.child(index))
+def _objects(subschema: Subschema) -> Iterator[Subschema]:
+    if isinstance(subschema.schema, dict):
+        yield subschema
+        for key in subschema.schema:
+            yield from _objects(subschema.child(key))
+    elif isinstance(subschema.schema, list):
+        for index in range(len(subschema.schema)):
+            yield from _objects(subschema.child(index))

@@ -1,4 +1,4 @@
-"""Asking llguidance whether a terminal matches anything. One that does not would be a dead end in a grammar."""
+"""Asks llguidance whether a terminal matches any text. A terminal that does not would be a dead end in a grammar."""
 
 from functools import cache, lru_cache
 
@@ -9,7 +9,7 @@ from outrider.text.vocabulary import Vocabulary
 
 
 class TooComplexError(Exception):
-    """llguidance gave up."""
+    """llguidance reached one of its limits before it could tell."""
 
 
 @lru_cache(maxsize=1024)

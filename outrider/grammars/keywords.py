@@ -1,4 +1,7 @@
-"""The shapes that a subschema's own keywords give, leaving out those that combine schemas. Drafts 4 to 2020-12."""
+"""Converts a subschema's own keywords to shapes, for drafts 4 to 2020-12.
+
+`normal_form.py` handles the keywords that combine schemas.
+"""
 
 import json
 import math
@@ -9,6 +12,7 @@ from typing import Any
 from outrider.grammars.document import Subschema
 from outrider.grammars.patterns import Pattern, PatternError, read_pattern
 from outrider.grammars.shapes import (
+    ANYTHING,
     KINDS,
     NOTHING,
     Bound,
@@ -33,14 +37,19 @@ _KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"},
     "object": {
-        *("properties", "patternProperties", "additionalProperties", "propertyNames"),
-        *("required", "minProperties", "maxProperties"),
+        "properties",
+        "patternProperties",
+        "additionalProperties",
+        "propertyNames",
+        "required",
+        "minProperties",
+        "maxProperties",
     },
 }
 
 
-def own_shapes(place: Subschema, node_of: NodeOf) -> list[Shape]:
-    keywords = place.keywords
+def own_shapes(subschema: Subschema, node_of: NodeOf) -> list[Shape]:
+    keywords = subschema.keywords
     if "type" in keywords:
         types = keywords["type"] if isinstance(keywords["type"], list) else [keywords["type"]]
         likelihoods = {"number" if name == "integer" else name: Likelihood.MEANT for name in types}
@@ -51,7 +60,7 @@ def own_shapes(place: Subschema, node_of: NodeOf) -> list[Shape]:
         likelihoods = dict.fromkeys(KINDS, others) | dict.fromkeys(meant, Likelihood.MEANT)
 
     shapes = []
-    pointers = dict.fromkeys(keywords, place.pointer)
+    pointers = dict.fromkeys(keywords, subschema.pointer)
     for kind, likelihood in likelihoods.items():
         fields: dict[str, Any]
         match kind:
@@ -62,15 +71,15 @@ def own_shapes(place: Subschema, node_of: NodeOf) -> list[Shape]:
             case "number":
                 fields = _number(keywords) | {"integer": "integer" in types and "number" not in types}
             case "string":
-                fields = _string(place)
+                fields = _string(subschema)
             case "array":
-                fields = _sizes(place, "Items") | _array(place, node_of)
+                fields = _sizes(subschema, "Items") | _array(subschema, node_of)
             case _:
-                fields = _sizes(place, "Properties") | _object(place, node_of)
+                fields = _sizes(subschema, "Properties") | _object(subschema, node_of)
         shapes.append(Shape(kind, likelihood, pointers=pointers, **fields))
     if keywords.get("required") is True:
         reason = "it must be a list of names, in the object's own schema"
-        return with_gap(shapes, gap("required", place.pointer, reason))
+        return with_gap(shapes, gap("required", subschema.pointer, reason))
     return shapes
 
 
@@ -78,21 +87,21 @@ def with_gap(shapes: list[Shape], message: str) -> list[Shape]:
     return [replace(shape, gaps=(*shape.gaps, message)) for shape in shapes]
 
 
-def constant_shapes(place: Subschema, keyword: str) -> list[Shape]:
-    """For `enum` or `const`. A constant array or object becomes a shape whose members are constants."""
-    constants = place.keywords["enum"] if keyword == "enum" else [place.keywords["const"]]
+def constant_shapes(subschema: Subschema, keyword: str) -> list[Shape]:
+    """Returns the shapes of `enum` or `const`. A constant array or object becomes a shape with constant members."""
+    constants = subschema.keywords["enum"] if keyword == "enum" else [subschema.keywords["const"]]
     scalars: dict[str, list[Any]] = {}
     shapes = []
     for index, value in enumerate(constants):
         if isinstance(value, float) and not math.isfinite(value):
-            raise GrammarError(f"the keyword {keyword!r} at {place.pointer} has a number beyond a 64-bit float")
+            raise GrammarError(f"the keyword {keyword!r} at {subschema.pointer} has a number beyond a 64-bit float")
         if not isinstance(value, list | dict):
             scalars.setdefault(kind_of(value), []).append(value)
             continue
-        if isinstance(value, list) and place.keywords.get("uniqueItems") and _has_repeats(value):
+        if isinstance(value, list) and subschema.keywords.get("uniqueItems") and _has_repeats(value):
             continue
         members: dict[Any, Node] = {
-            key: (Subschema(f"{place.pointer}/{keyword}/{index}/{position}", {"const": member}),)
+            key: (Subschema(f"{subschema.pointer}/{keyword}/{index}/{position}", {"const": member}),)
             for position, (key, member) in enumerate(value.items() if isinstance(value, dict) else enumerate(value))
         }
         if isinstance(value, list):
@@ -108,10 +117,10 @@ def _has_repeats(items: list[Any]) -> bool:
     return len({json.dumps(item, sort_keys=True) for item in items}) < len(items)
 
 
-def _sizes(place: Subschema, unit: str) -> dict[str, Any]:
-    least, most = place.keywords.get(f"min{unit}", 0), place.keywords.get(f"max{unit}", _LONGEST)
+def _sizes(subschema: Subschema, unit: str) -> dict[str, Any]:
+    least, most = subschema.keywords.get(f"min{unit}", 0), subschema.keywords.get(f"max{unit}", _LONGEST)
     if least >= _LONGEST:
-        raise GrammarError(gap(f"min{unit}", place.pointer, "no output can be that long"))
+        raise GrammarError(gap(f"min{unit}", subschema.pointer, "no output can be that long"))
     return {"min_size": int(least), "max_size": int(most) if most < _LONGEST else None}
 
 
@@ -129,16 +138,16 @@ def _number(keywords: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _string(place: Subschema) -> dict[str, Any]:
-    keywords = place.keywords
-    sizes = _sizes(place, "Length")
+def _string(subschema: Subschema) -> dict[str, Any]:
+    keywords = subschema.keywords
+    sizes = _sizes(subschema, "Length")
     patterns: list[Pattern] = []
     gaps = []
     if "pattern" in keywords:
         try:
             patterns.append(read_pattern(keywords["pattern"]))
         except PatternError as error:
-            gaps.append(gap("pattern", place.pointer, str(error)))
+            gaps.append(gap("pattern", subschema.pointer, str(error)))
     if keywords.get("format") in FORMATS and keywords.keys().isdisjoint({"enum", "const"}):
         patterns.append(replace(read_pattern(FORMATS[keywords["format"]]), format=keywords["format"]))
         if keywords["format"] == "hostname" and (sizes["max_size"] is None or sizes["max_size"] > LONGEST_HOSTNAME):
@@ -146,38 +155,40 @@ def _string(place: Subschema) -> dict[str, Any]:
     return sizes | {"patterns": tuple(patterns), "gaps": tuple(gaps)}
 
 
-def _array(place: Subschema, node_of: NodeOf) -> dict[str, Any]:
-    keywords = place.keywords
+def _array(subschema: Subschema, node_of: NodeOf) -> dict[str, Any]:
+    keywords = subschema.keywords
     # Before 2020-12, a list under `items` is the prefix.
     prefix, rest = ("items", "additionalItems") if isinstance(keywords.get("items"), list) else ("prefixItems", "items")
     fields = {
-        "prefix": tuple(node_of(place.child(prefix, index)) for index in range(len(keywords.get(prefix, ())))),
-        "items": node_of(place.child(rest)) if rest in keywords else None,
+        "prefix": tuple(node_of(subschema.child(prefix, index)) for index in range(len(keywords.get(prefix, ())))),
+        "items": node_of(subschema.child(rest)) if rest in keywords else None,
         "unique": keywords.get("uniqueItems", False) and keywords.keys().isdisjoint({"enum", "const"}),
     }
     least, most = int(keywords.get("minContains", 1)), keywords.get("maxContains")
     if "contains" in keywords and (least or most is not None):
-        fields["contains"] = (Contains(node_of(place.child("contains")), least, None if most is None else int(most)),)
+        fields["contains"] = (
+            Contains(node_of(subschema.child("contains")), least, None if most is None else int(most)),
+        )
     return fields
 
 
-def _object(place: Subschema, node_of: NodeOf) -> dict[str, Any]:
-    keywords = place.keywords
-    properties = {name: node_of(place.child("properties", name)) for name in keywords.get("properties", ())}
-    additional = node_of(place.child("additionalProperties")) if "additionalProperties" in keywords else None
+def _object(subschema: Subschema, node_of: NodeOf) -> dict[str, Any]:
+    keywords = subschema.keywords
+    properties = {name: node_of(subschema.child("properties", name)) for name in keywords.get("properties", ())}
+    additional = node_of(subschema.child("additionalProperties")) if "additionalProperties" in keywords else None
     patterns, gaps = [], []
     for source in keywords.get("patternProperties", ()):
         try:
-            patterns.append((read_pattern(source), node_of(place.child("patternProperties", source))))
+            patterns.append((read_pattern(source), node_of(subschema.child("patternProperties", source))))
         except PatternError as error:
-            gaps.append(gap("patternProperties", place.pointer, str(error)))
-            additional = ()  # any key might be one that the pattern is for
+            gaps.append(gap("patternProperties", subschema.pointer, str(error)))
+            additional = ANYTHING  # any key might match the pattern that could not be read
     required = tuple(dict.fromkeys(keywords["required"])) if isinstance(keywords.get("required"), list) else ()
     has_rules = properties or patterns or additional is not None
     return {
         "gaps": tuple(gaps),
         "key_rules": (KeyRules(properties, tuple(patterns), additional),) if has_rules else (),
-        "key_names": node_of(place.child("propertyNames")) if "propertyNames" in keywords else (),
+        "key_names": node_of(subschema.child("propertyNames")) if "propertyNames" in keywords else ANYTHING,
         "required": required,
         "listed": tuple(dict.fromkeys([*properties, *required])),
         "lists_keys": bool(properties or patterns),

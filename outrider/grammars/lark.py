@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's dialect of Lark."""
+"""Writes grammars in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -17,9 +17,9 @@ from outrider.grammars.regex import (
 )
 
 Spelling = Callable[[Ranges], str]
-"""Gives the regular expression for the ways to write any one of these characters."""
+"""Returns a regular expression for the ways to write any one of the given characters."""
 
-_SCALAR_VALUES = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # a surrogate is no character
+_SCALAR_VALUES = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # all code points except surrogates
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 _SHORT_ESCAPES = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _NO_CHARACTER = r"[^\x00-\x{10ffff}]"
@@ -32,11 +32,13 @@ def quoted(text: str) -> str:
 def repeated(symbol: str, least: int, most: int | None) -> str:
     if most == 0:
         return '""'
-    return symbol + {(0, None): "*", (1, 1): ""}.get((least, most), f"{{{least},{'' if most is None else most}}}")
+    if most is None:
+        return f"{symbol}*" if least == 0 else f"{symbol}{{{least},}}"
+    return symbol if least == most == 1 else f"{symbol}{{{least},{most}}}"
 
 
 class Lark:
-    """Equal definitions get one name."""
+    """Collects rules and terminals. Equal definitions share one name."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -61,7 +63,7 @@ class Lark:
         return self._named("T", " | ".join(options))
 
     def regex(self, regex: Regex, spelling: Spelling) -> str:
-        """A terminal. Each part gets its own, since Lark limits how deeply parentheses nest."""
+        """Returns a terminal. Each part gets a terminal of its own, because Lark limits how deeply parentheses nest."""
         if (regex, spelling) not in self._regexes:
             self._regexes[regex, spelling] = self.terminal(self._expression(regex, spelling))
         return self._regexes[regex, spelling]
@@ -89,23 +91,23 @@ class Lark:
 
 
 def as_text(ranges: Ranges) -> str:
-    """Each character as itself."""
+    """Spells each character as itself."""
     spans = (rf"\x{{{a:x}}}" if a == b else rf"\x{{{a:x}}}-\x{{{b:x}}}" for a, b in common(ranges, _SCALAR_VALUES))
     return f"[{inside}]" if (inside := "".join(spans)) else _NO_CHARACTER
 
 
 def as_unescaped(ranges: Ranges) -> str:
-    """Only the characters that are written as themselves in a JSON string too."""
+    """Spells only the characters that need no escape in a JSON string."""
     return as_text(common(ranges, _UNESCAPED))
 
 
 def as_json(ranges: Ranges) -> str:
-    """As in a JSON string. Printable ASCII gets no \\u escapes, so that a pattern's fixed characters are forced."""
+    """Spells characters for a JSON string. Printable ASCII has no \\u form, so a pattern's fixed text is forced."""
     return _json_spellings(ranges, common(ranges, ((0, 0x1F), (0x7F, 0x10FFFF))))
 
 
 def as_any_json(ranges: Ranges) -> str:
-    """In every way that JSON allows."""
+    """Spells characters in every way that a JSON string allows."""
     return _json_spellings(ranges, ranges)
 
 
@@ -129,7 +131,7 @@ def _holds(ranges: Ranges, code: int) -> bool:
 
 
 def _split(first: int, last: int, base: int) -> list[tuple[tuple[int, int], tuple[int, int]]]:
-    """A range as at most three pairs: a range of quotients by `base`, and the range of remainders that goes with it."""
+    """Splits a range into at most three pairs of a range of quotients by `base` and a range of remainders."""
     (top, start), (bottom, end) = divmod(first, base), divmod(last, base)
     if top == bottom:
         return [((top, top), (start, end))]

@@ -1,4 +1,4 @@
-"""Following a grammar through an output. The interface is that of xgrammar's matcher."""
+"""Matchers, which follow a grammar through an output. They have the interface of xgrammar's matcher."""
 
 import copy
 from typing import Protocol, Self
@@ -11,11 +11,11 @@ from outrider.grammars.source import GrammarError
 from outrider.grammars.tokenizer import LarkTokenizer
 
 Bitmask = NDArray[np.int32]
-"""[1, words]: a bit for each token."""
+"""Shape [1, words], with one bit for each token."""
 
 
 class Matcher(Protocol):
-    """What is accepted is one step. What is refused changes nothing."""
+    """Each accepted token or string is one step for `rollback`. A refused one leaves the matcher unchanged."""
 
     def accept_token(self, token: int, /) -> bool: ...
     def accept_string(self, text: bytes, /) -> bool: ...
@@ -26,15 +26,15 @@ class Matcher(Protocol):
 
 
 class LarkMatcher:
-    """llguidance's matcher, which by itself would stay broken after refusing a token.
+    """Wraps llguidance's matcher, which would stay in an error state after refusing a token.
 
-    Only a mask raises `GrammarError`, once llguidance has run into one of its limits.
+    Only computing a mask can raise `GrammarError`, when llguidance has reached one of its limits.
     """
 
     def __init__(self, tokenizer: LarkTokenizer, matcher: LLMatcher) -> None:
         self._tokenizer = tokenizer
         self._matcher = matcher
-        self._steps: list[int] = []  # the tokens that llguidance took for each
+        self._steps: list[int] = []  # for each step, the number of tokens that llguidance consumed
         self._ended = False
         self._masked_at = 0  # the number of steps at llguidance's latest mask
         self._check()
@@ -66,7 +66,7 @@ class LarkMatcher:
         return self._ended
 
     def fill_next_token_bitmask(self, words: Bitmask) -> None:
-        """Bits beyond the vocabulary mean nothing."""
+        """Bits beyond the vocabulary are undefined."""
         words[0] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, count=words.shape[1])
         self._masked_at = len(self._steps)
         self._check()
@@ -92,7 +92,7 @@ class EitherMatcher:
     """Allows what any of several matchers allows."""
 
     def __init__(self, matchers: list[Matcher]) -> None:
-        self._alive = [matchers]  # before each step, and after the last
+        self._alive = [matchers]  # the matchers that still match, before each step and after the last
 
     def accept_token(self, token: int) -> bool:
         return self._step([matcher for matcher in self._alive[-1] if matcher.accept_token(token)])

@@ -1,4 +1,4 @@
-"""Reading a schema as a union of shapes. The reading is exact, but for the gaps that each shape records."""
+"""Reads a schema as a union of shapes. The result is exact, except for the gaps that each shape records."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,20 +15,20 @@ from outrider.grammars.shapes import (
     Negation,
     Node,
     Shape,
+    all_of,
     allows_scalar,
-    both,
-    forbidding,
     gap,
+    intersect,
     kind_of,
-    meet,
-    requiring,
+    object_forbidding,
+    object_requiring,
 )
 from outrider.grammars.source import GrammarError
 
-MAX_SHAPES = 64  # that combining two unions may give, where neither had as many
+MAX_SHAPES = 64  # the most that combining two unions may produce, unless one of them already had more
 TOO_MANY_CASES = f"it makes more than {MAX_SHAPES} cases"
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
-_LOOKAHEAD = 3  # levels into required members, when looking for a contradiction
+_LOOKAHEAD = 3  # how many levels of required members are searched for a contradiction
 
 
 class NormalForm:
@@ -41,14 +41,17 @@ class NormalForm:
         self._everything = own_shapes(Subschema("true", True), self.node_of)
         self.root = self.node_of(self._document.root)
 
-    def node_of(self, place: Subschema) -> Node:
-        """A reference gives the node of its target, so that both share one rule of the grammar."""
-        followed = {place}
-        while place.keywords.keys() == {"$ref"} and (target := self._document.target(place)):
+    def node_of(self, subschema: Subschema) -> Node:
+        """A plain `$ref` gets the node of its target, so that both share one rule of the grammar."""
+        followed = {subschema}
+        while subschema.keywords.keys() == {"$ref"} and (target := self._document.target(subschema)):
             if target in followed:
-                raise _circular(place)
-            followed.add(place := target)
-        return NOTHING if place.schema is False else (place,) if place.keywords else ANYTHING
+                raise _circular(subschema)
+            subschema = target
+            followed.add(subschema)
+        if subschema.schema is False:
+            return NOTHING
+        return (subschema,) if subschema.keywords else ANYTHING
 
     def shapes(self, node: Node) -> list[Shape]:
         if node not in self._shapes:
@@ -64,7 +67,7 @@ class NormalForm:
         return self._shapes[node]
 
     def may_allow(self, node: Node, value: Any) -> bool:
-        """`value` is no array or object. True where a gap leaves it in doubt."""
+        """Whether the node allows a scalar `value`. The answer is True if a gap leaves it in doubt."""
         return any(
             shape.kind == kind_of(value)
             and (shape.values is None or value in shape.values)
@@ -86,7 +89,7 @@ class NormalForm:
         )
 
     def is_contradictory(self, shape: Shape, depth: int = _LOOKAHEAD) -> bool:
-        """True only if no value has the shape. It may miss that."""
+        """True means that no value has the shape. False may also mean that the search was too shallow to tell."""
         if shape.values is not None:
             return not any(allows_scalar(shape, value) and not self._negates(shape, value) for value in shape.values)
         if shape.exceeds_max_size:
@@ -105,7 +108,7 @@ class NormalForm:
             try:
                 shapes = self.shapes(node)
                 self._contradictory[node, depth] = all(self.is_contradictory(shape, depth - 1) for shape in shapes)
-            except _CircularError:  # it is being read further up, so it is not known yet
+            except _CircularError:  # a caller is still reading this node, so the answer is not known yet
                 return False
             finally:
                 self._looking_ahead -= 1
@@ -129,32 +132,32 @@ class NormalForm:
         return [self._with_unevaluated(shape, term) for shape in shapes]
 
     def _combine(self, shapes: list[Shape], others: Sequence[Shape], keyword: str, pointer: str) -> list[Shape]:
-        if shapes is self._everything:  # a shape that comes by several ways is kept once
+        if shapes is self._everything:  # a shape that is reached in several ways is kept once
             return list(dict.fromkeys(others))
         combined = []
         for shape in shapes:
             for other in others:
-                if shape.kind == other.kind and not self.is_contradictory(met := meet(shape, other)):
+                if shape.kind == other.kind and not self.is_contradictory(met := intersect(shape, other)):
                     combined.append(met)
             if len(combined) > max(MAX_SHAPES, len(shapes), len(others)) + len(KINDS):
                 return with_gap(shapes, gap(keyword, pointer, TOO_MANY_CASES))
         return combined
 
-    def _applied(self, place: Subschema) -> Iterator[tuple[str, list[Shape]]]:
-        """Each keyword that applies further schemas to the same value, and what it allows."""
-        keywords, pointer = place.keywords, place.pointer
+    def _applied(self, subschema: Subschema) -> Iterator[tuple[str, list[Shape]]]:
+        """Yields each keyword that applies further schemas to the same value, with the shapes that it allows."""
+        keywords, pointer = subschema.keywords, subschema.pointer
 
         def node(*path: str | int) -> Node:
-            return self.node_of(place.child(*path)) if path[0] in keywords else ANYTHING
+            return self.node_of(subschema.child(*path)) if path[0] in keywords else ANYTHING
 
         def branches(keyword: str) -> list[Node]:
             return [node(keyword, index) for index in range(len(keywords[keyword]))]
 
         for keyword in ("const", "enum"):
             if keyword in keywords:
-                yield keyword, constant_shapes(place, keyword)
+                yield keyword, constant_shapes(subschema, keyword)
         if "$ref" in keywords:
-            if target := self._document.target(place):
+            if target := self._document.target(subschema):
                 yield "$ref", self.shapes(self.node_of(target))
             else:
                 yield "$ref", with_gap(self._everything, gap("$ref", pointer, "it points outside the schema"))
@@ -170,23 +173,24 @@ class NormalForm:
         if "not" in keywords:
             yield "not", self.shapes((Negation(node("not"), "not", pointer),))
         if "if" in keywords and ("then" in keywords or "else" in keywords):
-            otherwise = both((Negation(node("if"), "if", pointer),), node("else"))
-            yield "if", self.shapes(both(node("if"), node("then"))) + self.shapes(otherwise)
+            otherwise = all_of((Negation(node("if"), "if", pointer),), node("else"))
+            yield "if", self.shapes(all_of(node("if"), node("then"))) + self.shapes(otherwise)
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
             for key, needs in keywords.get(keyword, {}).items():
                 if isinstance(needs, list):
-                    present = [requiring(key, *needs)]
+                    present = [object_requiring(key, *needs)]
                 else:
                     objects = [shape for shape in self.shapes(node(keyword, key)) if shape.kind == "object"]
-                    present = [meet(requiring(key), shape) for shape in objects]
+                    present = [intersect(object_requiring(key), shape) for shape in objects]
                 others = [shape for shape in self._everything if shape.kind != "object"]
-                yield keyword, [*others, forbidding(key), *present]
+                yield keyword, [*others, object_forbidding(key), *present]
 
     def _exactly_one(self, branches: Sequence[Node], pointer: str) -> list[Shape]:
-        """Each branch without the others. Constants that tell two branches apart spare them the comparison."""
+        """Returns each branch minus the other branches. Branches with different discriminators need no subtraction."""
         shapes = [(index, shape) for index, branch in enumerate(branches) for shape in self.shapes(branch)]
-        tags = [self._tags(shape) for _, shape in shapes]
-        commonest = next(iter(Counter(key for own in tags for key in own).most_common(1)), (None, 0))[0]
+        tags = [self._discriminators(shape) for _, shape in shapes]
+        key_counts = Counter(key for own in tags for key in own)
+        commonest = max(key_counts, key=key_counts.__getitem__, default=None)
         untagged = [position for position, own in enumerate(tags) if commonest not in own]
         tagged = defaultdict(list)
         for position, own in enumerate(tags):
@@ -198,41 +202,45 @@ class NormalForm:
             near: Iterable[int] = range(len(shapes))
             if commonest in own:
                 near = sorted({*untagged, *(position for value in own[commonest] for position in tagged[value])})
-            rivals = dict.fromkeys(
+            overlapping = dict.fromkeys(
                 shapes[position][0]
                 for position in near
                 if shapes[position][1].kind == shape.kind
                 and not any(own[key].isdisjoint(values) for key, values in tags[position].items() if key in own)
             )
-            negations = [Negation(branches[rival], "oneOf", pointer) for rival in rivals if rival != index]
+            negations = [
+                Negation(branches[other_branch], "oneOf", pointer)
+                for other_branch in overlapping
+                if other_branch != index
+            ]
             result.append(replace(shape, negations=(*shape.negations, *negations)))
         return result
 
-    def _tags(self, shape: Shape) -> dict[str | None, set[Any]]:
-        """The constants that a value can be, under None, or that its required members can be."""
+    def _discriminators(self, shape: Shape) -> dict[str | None, set[Any]]:
+        """Returns the constants that each required member can be, by key. A scalar's own constants are under None."""
         if shape.values is not None:
             return {None: set(shape.values)}
         tags: dict[str | None, set[Any]] = {}
         for key in shape.required:
-            for place in shape.node_of(key):
-                if isinstance(place, Subschema) and (given := place.keywords.keys() & {"const", "enum"}):
-                    constants = constant_shapes(place, min(given))
+            for subschema in shape.node_of(key):
+                if isinstance(subschema, Subschema) and (given := subschema.keywords.keys() & {"const", "enum"}):
+                    constants = constant_shapes(subschema, min(given))
                     if all(constant.values is not None for constant in constants):
                         tags[key] = {value for constant in constants for value in constant.values or ()}
         return tags
 
-    def _with_unevaluated(self, shape: Shape, place: Subschema) -> Shape:
-        """The shape has met all that applies to the value at this place, so it knows what has been evaluated."""
-        if shape.kind == "array" and "unevaluatedItems" in place.keywords and shape.items is None:
-            return replace(shape, items=self.node_of(place.child("unevaluatedItems")))
-        if shape.kind != "object" or "unevaluatedProperties" not in place.keywords:
+    def _with_unevaluated(self, shape: Shape, subschema: Subschema) -> Shape:
+        """Applies the `unevaluated*` keywords. The shape already includes all else that applies to the same value."""
+        if shape.kind == "array" and "unevaluatedItems" in subschema.keywords and shape.items is None:
+            return replace(shape, items=self.node_of(subschema.child("unevaluatedItems")))
+        if shape.kind != "object" or "unevaluatedProperties" not in subschema.keywords:
             return shape
         if any(rules.additional is not None for rules in shape.key_rules):
             return shape
         rest = KeyRules(
             {key: ANYTHING for rules in shape.key_rules for key in rules.properties},
             tuple((pattern, ANYTHING) for rules in shape.key_rules for pattern, _ in rules.patterns),
-            self.node_of(place.child("unevaluatedProperties")),
+            self.node_of(subschema.child("unevaluatedProperties")),
         )
         return replace(shape, key_rules=(*shape.key_rules, rest), invites_keys=rest.additional != NOTHING)
 
@@ -246,6 +254,6 @@ def _circular(term: Subschema | Negation) -> GrammarError:
 
 
 def _needed(shape: Shape) -> Iterator[Node]:
-    """The nodes of the members that every value of the shape has."""
+    """Yields the nodes of the members that every value of the shape has."""
     yield from shape.needed_items()
     yield from map(shape.node_of, shape.required)

@@ -1,4 +1,4 @@
-"""How strings, keys and punctuation are written: as JSON, or with the delimiters of a model's own notation."""
+"""How strings, keys and punctuation are written: as JSON, or in a model's own notation."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _BARE_KEY = r"/[^\x00-\x20:,<{}\[\]]+( +[^\x00-\x20:,<{}\[\]]+)*/"
 
 
 class JsonNotation:
-    """Methods return symbols. White space is part of the punctuation, which keeps the lexer's states few."""
+    """Methods return Lark symbols. White space is part of the punctuation, which keeps the lexer's states few."""
 
     null = '"null"'
     has_escapes = True
@@ -38,12 +38,12 @@ class JsonNotation:
         return self._lark.terminal(rf'"\"" {self._lark.regex(texts, as_any_json if is_free else as_json)} "\""')
 
     def key(self, key: str | Regex) -> str:
-        """With its colon."""
+        """Returns the symbols of the key and its colon."""
         return f"{self.constant(key) if isinstance(key, str) else self.string(key)} {self._colon}"
 
 
 class QuotedNotation(JsonNotation):
-    """Strings stand between two of a delimiter, with no escapes. Keys need none."""
+    """Strings stand between two copies of a delimiter, with no escapes. Keys need no delimiter."""
 
     null = '("null" | "None")'
     has_escapes = False
@@ -66,12 +66,12 @@ class QuotedNotation(JsonNotation):
 
 
 def ended_by(lark: Lark, texts: Regex, end: str, excluded: Sequence[str] = (), opening: str = "") -> str:
-    """A symbol for one of `texts` that matches none of `excluded`, and then `end`, which must not occur earlier.
+    """Returns a symbol for a text in `texts` that matches none of `excluded`, followed by the first `end`.
 
     A line break at the start of `end` may be left out, after a text that does not end in one.
 
-    What is refused always ends in any bytes at all. llguidance then sees at once when nothing is left, where with any
-    characters it would search the rest of a bounded string.
+    Each excluded pattern ends in arbitrary bytes, not arbitrary characters. llguidance then sees at once when nothing
+    is left to match, instead of searching the rest of a bounded string.
     """
     anything, allowed, tag = f"(~{lark.regex(NO_TEXT, as_text)})", lark.regex(texts, as_text), end.removeprefix("\n")
     closing = lark.terminal(quoted(end), quoted(tag))

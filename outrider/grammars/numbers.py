@@ -1,4 +1,4 @@
-"""The texts of the numbers that have a shape, as expressions for a Lark terminal."""
+"""Builds the Lark terminal that matches the numbers of a shape."""
 
 import json
 import math
@@ -9,12 +9,12 @@ from fractions import Fraction
 
 from outrider.grammars.shapes import Bound, Shape, exact
 
-MAX_COUNTED_STEP = 10_000  # beyond which a mask can take a second
+MAX_COUNTED_STEP = 10_000  # with a larger step, a mask can take a second
 
 _WHOLE = "(0|[1-9][0-9]*)"
 _FRACTION = r"(\.[0-9]+)?"
 _MAX_RESIDUES = 1000
-_EXPONENTS = (-307, 307)  # within which every mantissa gives an ordinary float
+_EXPONENTS = (-307, 307)  # in this range, every mantissa gives a normal float
 _MAX_EXACT = 2**53
 
 
@@ -32,7 +32,7 @@ def constant_texts(shape: Shape) -> list[str]:
 
 
 def bounds_of(shape: Shape) -> tuple[Fraction | None, Fraction | None]:
-    """The least and the greatest number that may be written."""
+    """Returns the least and the greatest number that may be written."""
     step = step_of(shape)
 
     def least(bound: Bound) -> Fraction:
@@ -40,7 +40,7 @@ def bounds_of(shape: Shape) -> tuple[Fraction | None, Fraction | None]:
             return (bound.value // step + 1 if bound.exclusive else math.ceil(bound.value / step)) * step
         if not bound.exclusive:
             return bound.value
-        above = math.nextafter(bound.value, math.inf)  # a text that is any nearer would be read as the bound itself
+        above = math.nextafter(bound.value, math.inf)  # a number any closer would be parsed as the bound itself
         return exact(min(above, sys.float_info.max))
 
     low = least(shape.low) if shape.low else None
@@ -55,7 +55,7 @@ def step_of(shape: Shape) -> Fraction | None:
 
 
 def number_terminal(shape: Shape) -> str:
-    """The shape's range is not empty."""
+    """The shape's range must not be empty."""
     low, high = bounds_of(shape)
     step = step_of(shape)
     if low is None and high is None and not step and not shape.avoided_steps:
@@ -82,7 +82,7 @@ def number_terminal(shape: Shape) -> str:
 
 
 def multiples_rule(shape: Shape) -> str | None:
-    """llguidance's own rule, which counts remainders for a whole step. None if it does not apply."""
+    """Returns llguidance's own rule for multiples, which tracks remainders. It applies only to some whole steps."""
     step = step_of(shape)
     if not step or step.denominator > 1 or step > MAX_COUNTED_STEP or shape.avoided_steps:
         return None
@@ -100,7 +100,7 @@ def multiples_rule(shape: Shape) -> str | None:
 
 
 def _decimal(number: Fraction) -> str:
-    """In full, with no exponent. Its denominator divides a power of ten."""
+    """Writes the number without an exponent. Its denominator must divide a power of ten."""
     places = 0
     while number.denominator > 1:
         number, places = number * 10, places + 1
@@ -108,7 +108,7 @@ def _decimal(number: Fraction) -> str:
 
 
 def _within(least: Fraction, most: Fraction | None) -> list[str]:
-    """Expressions that a plain decimal matches, all of them, just if it lies in the range."""
+    """Returns expressions that a plain decimal matches all of if and only if it lies in the range."""
     parts = [f"/{_at_least(least)}/"] if least else []
     if most is not None:
         parts.append(f"(~/{_at_least(most)}/ | /{_equal(_decimal(most))}/)")
@@ -120,7 +120,7 @@ def _equal(decimal: str) -> str:
 
 
 def _at_least(number: Fraction) -> str:
-    """A decimal is no less if its whole part is longer, or if it is as long and sorts no earlier."""
+    """A decimal is at least `number` if its whole part is longer, or if it is as long and sorts no earlier."""
     whole, _, fraction = _decimal(number).partition(".")
     options = [f"[1-9][0-9]{{{len(whole)},}}{_FRACTION}"]
     significant = whole if fraction else whole.rstrip("0")
@@ -139,7 +139,7 @@ def _at_least(number: Fraction) -> str:
 
 
 def _scientific(least: Fraction, most: Fraction | None) -> Iterator[str]:
-    """With one digit before the point. The mantissa is bounded only in the decades in which the range ends."""
+    """Yields forms with one digit before the point. Only the range's first and last decades bound the mantissa."""
     if most == 0:
         return
     first = max(Decimal(_decimal(least)).adjusted(), _EXPONENTS[0]) if least else _EXPONENTS[0]
@@ -158,7 +158,7 @@ def _scientific(least: Fraction, most: Fraction | None) -> Iterator[str]:
 
 
 def _multiples(step: Fraction, least: Fraction, most: Fraction | None) -> str:
-    """Matches a plain decimal in the range just if it is a multiple of the step."""
+    """Returns an expression that a plain decimal in the range matches if and only if it is a multiple of `step`."""
     whole, _, fraction = _decimal(step).partition(".")
     if whole == "0" and fraction.lstrip("0") == "1":
         return rf"/[0-9]+(\.[0-9]{{1,{len(fraction)}}}0*)?/"

@@ -1,7 +1,7 @@
-"""Rules for the members of an object, in the schema's order or in any, and for items that may not repeat.
+"""Rules for an object's members, in the schema's order or in any order, and for array items that may not repeat.
 
-Each function returns a rule for one member or more. llguidance gives a rule a parameter of 64 bits, which here
-records what has been written.
+Each function returns a rule for one or more members. llguidance gives a rule a 64-bit parameter, which is used here to
+record what has been written.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Member:
 @dataclass(frozen=True)
 class MemberList:
     listed: Sequence[Member]
-    other: str | None  # may come any number of times
+    other: str | None  # an unlisted member, which may come any number of times
     separator: str
     least: int = 0
     most: int | None = None
@@ -32,13 +32,13 @@ class MemberList:
 
     @property
     def is_counted(self) -> bool:
-        """Whether the bounds forbid anything."""
+        """Whether `least` or `most` rules anything out, so that the grammar must count members."""
         is_capped = self.most is not None and (self.other is not None or self.most < len(self.listed))
         return is_capped or self.least > max(1, self.required)
 
 
 def separated(lark: Lark, symbol: str, separator: str, least: int, most: int | None) -> str:
-    further = repeated(lark.rule(f"{separator} {symbol}"), max(least - 1, 0), most and most - 1)
+    further = repeated(lark.rule(f"{separator} {symbol}"), max(least - 1, 0), most - 1 if most else most)
     return lark.rule(f"{symbol} {further}")
 
 
@@ -52,7 +52,7 @@ def in_order(lark: Lark, members: MemberList) -> str:
 
 
 def _joined(lark: Lark, members: Sequence[Member], separator: str) -> Member:
-    """By halves, since a chain of thousands of rules would be deep for llguidance's compiler and its parser."""
+    """Joins by halves, because a chain of thousands of rules would be too deep for llguidance's compiler and parser."""
     if len(members) == 1:
         return members[0]
     middle = len(members) // 2
@@ -63,14 +63,15 @@ def _joined(lark: Lark, members: Sequence[Member], separator: str) -> Member:
 
 
 def _counted_in_order(lark: Lark, members: MemberList) -> str:
-    """The parameter is the number of members so far. No choice is offered that would leave no way to finish."""
+    """The rule's parameter counts the members so far. No choice is offered that would leave no way to finish."""
     least, most = members.least, members.most or 2**31
     rest = ""
     if members.other:
         rest = lark.new_name()
         more = f"{members.other} {members.separator} {rest}::incr(_) %if lt(_, {most - 1})"
         lark.define(f"{rest}::_", [more, f"{members.other} %if ge(_, {max(least - 1, 0)})"])
-    required, available = 0, least if members.other else 0  # after this member
+    required = 0  # the required members after the current one
+    available = least if members.other else 0  # the members that can be written after it
     for member in reversed(members.listed):
         options = []
         if rest:
@@ -80,20 +81,25 @@ def _counted_in_order(lark: Lark, members: MemberList) -> str:
             options.append(f"{member.symbols} %if ge(_, {max(least - 1, 0)})")
         if rest and not member.required:
             options.append(f"{rest}::_ %if ge(_, {max(least - available, 0)})")
-        rest, required, available = lark.new_name(), required + member.required, available + 1
+        if member.required:
+            required += 1
+        available += 1
+        rest = lark.new_name()
         lark.define(f"{rest}::_", options)
     return f"{rest}::0"
 
 
 def in_any_order(lark: Lark, members: MemberList) -> str:
-    """A bit for each listed member, and above them a count of the optional ones if there are bounds.
+    """The parameter has a bit for each listed member. If there are bounds, its higher bits count the optional ones.
 
-    Where the bits run out, optional members may repeat. If that will not do, the order is the schema's.
+    If the bits run out, the remaining optional members may repeat. If even that is not enough, the schema's order is
+    used.
     """
     required, is_counted = members.required, members.is_counted
     width = max(members.least, members.most or 0).bit_length() if is_counted else 0
     listed = sorted(members.listed, key=lambda member: not member.required)
-    if not listed or (len(listed) + width if is_counted else required) > PARAMETER_BITS:
+    bits_needed = len(listed) + width if is_counted else required
+    if not listed or bits_needed > PARAMETER_BITS:
         return in_order(lark, members)
     repeatable = [member.symbols for member in listed[PARAMETER_BITS:]] + ([members.other] if members.other else [])
     listed = listed[:PARAMETER_BITS]
@@ -101,11 +107,11 @@ def in_any_order(lark: Lark, members: MemberList) -> str:
     has_required = [f"is_ones([0:{required}])"] if required else []
 
     def has_room(added: int) -> list[str]:
-        """For another optional member, once `added` have been counted."""
+        """Returns the conditions for another optional member, once `added` more have been counted."""
         return [f"lt({count}, {max(members.most - required - added, 0)})"] if is_counted and members.most else []
 
     def after(added: int) -> str:
-        """What follows a member, which adds this much to the count."""
+        """Returns the rule for what follows a member that adds `added` to the count."""
         may_go_on = has_room(added) if repeatable else [f"not(is_ones([0:{len(listed)}]))", *has_room(added)]
         if has_room(added) and required:
             may_go_on = [f"or(not({has_required[0]}), {_all(may_go_on)})"]

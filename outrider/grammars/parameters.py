@@ -1,4 +1,4 @@
-"""The Lark rules for a tool's arguments in the formats that write each between tags, and strings without quotes."""
+"""The Lark rules for a tool's arguments, in formats that write each between tags and strings without quotes."""
 
 from collections.abc import Iterator
 
@@ -32,7 +32,7 @@ class ParameterRules:
         return options
 
     def _types(self) -> ParameterTypes:
-        """Over all the objects, since whoever reads a call does not know which of them it is."""
+        """Merges the types of all the object shapes, because the parser does not know which one a call matches."""
         cases = self._values.cases
         members = [cases.members(shape) for shape in self._objects]
         others = frozenset(_type(case) for own in members for _, node in own.others for case in cases.of(node))
@@ -51,7 +51,9 @@ class ParameterRules:
             name, kinds = quoted(key), self.types.of(key)
         else:
             name = lark.terminal(f"{lark.regex(key, as_text)} & {_UNLISTED_NAME}")
-            kinds = self.types.others.union(*self.types.listed.values()) if self._objects[1:] else self.types.others
+            kinds = (
+                self.types.others.union(*self.types.listed.values()) if len(self._objects) > 1 else self.types.others
+            )
         cases = self._values.cases.of(node)
         self._values.note(*(gap for case in cases for gap in case.gaps))
         strings = self._strings(cases, frozenset() if tags.after_name_of_json else kinds)
@@ -63,7 +65,7 @@ class ParameterRules:
         return f"WS {quoted(tags.before_name)} {lark.rule(*options)}"
 
     def _strings(self, cases: list[Shape], kinds: frozenset[str]) -> list[str]:
-        """Without the texts that would be read as another of these types."""
+        """Returns the string options, excluding the texts that the parser would read as another of `kinds`."""
         excluded = [READS_AS[kind] for kind in sorted(kinds - {"string"})]
         strings = [case for case in cases if case.kind == "string"]
         if any(self._tags.closing_tag in value for case in strings for value in case.values or ()):
@@ -74,7 +76,9 @@ class ParameterRules:
         return [ended_by(self._lark, own, self._tags.end, excluded) for own in texts]
 
     def _others(self, cases: list[Shape]) -> Iterator[str]:
-        """A scalar and its end are one terminal: the lexer would not go back to it after trying a longer string."""
+        """A scalar and its end tag are one terminal, because the lexer would not backtrack after trying a longer
+        string.
+        """
         end = self._lark.terminal(quoted(self._tags.end), quoted(self._tags.closing_tag))
         for case in cases:
             if case.kind in ("null", "boolean"):

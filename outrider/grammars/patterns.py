@@ -1,6 +1,6 @@
-"""Reading a schema's `pattern`, which is a JavaScript regular expression that may match anywhere in a string.
+"""Reads a schema's `pattern`, a JavaScript regular expression that may match anywhere in a string.
 
-It is translated into Python's dialect, so that Python's parser can read it and `re` can try it on constants.
+It is translated into Python's dialect, so that Python's parser can read it and `re` can test constants against it.
 """
 
 import re
@@ -27,11 +27,11 @@ _ESCAPE = r"\\(?:[pPu]\{[^}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|c[A-Za-z]|.
 _TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^]\\])*]|\(\?<(?![=!])|\{{,|[.$]", re.DOTALL)
 _CLASS_TOKEN = re.compile(rf"-?\\(?:[dDwWsS]|[pP]\{{[^}}]*\}})-?|{_ESCAPE}|\[:\w+:|\[", re.DOTALL)
 
-_Item = tuple[Any, Any]  # of Python's parser: an operation and its argument
+_Item = tuple[Any, Any]  # an operation of Python's regex parser, and its argument
 
 
 class PatternError(Exception):
-    """Says why the pattern cannot be used."""
+    """The pattern cannot be used. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Pattern:
 
     source: str  # identifies it
     allows: Callable[[str], bool]
-    regex: Regex | None  # for a whole string; None if no regular expression says the same
-    obstacle: str = ""  # why not
-    format: str = ""  # that it stands for, if any
+    regex: Regex | None  # matches whole strings; None if no regular expression is equivalent
+    obstacle: str = ""  # the reason why `regex` is None
+    format: str = ""  # the schema `format` that it implements, if any
 
     def negated(self) -> "Pattern":
         complement = self.regex and Complement(self.regex)
@@ -56,7 +56,7 @@ def one_of(texts: Sequence[str]) -> Pattern:
 @lru_cache(maxsize=256)
 def read_pattern(source: str) -> Pattern:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of set operations, which Python may have one day
+        with warnings.catch_warnings(action="ignore"):  # Python warns of syntax that may become set operations
             translated = _in_python(source)
             items = re._parser.parse(translated, re.ASCII)  # type: ignore[attr-defined]
     except (re.error, OverflowError, ValueError) as error:
@@ -116,7 +116,7 @@ def _class(ranges: Ranges) -> str:
 
 
 def _escaped_ranges(escape: str) -> Ranges | None:
-    """None for an escape that means the same in Python."""
+    """Returns the characters of an escape, or None if it means the same in Python."""
     letter, rest = escape[1], escape[2:]
     if letter.lower() in _CLASSES or (letter in "pP" and rest):
         ranges = _CLASSES.get(letter.lower()) or _category(rest[1:-1])
@@ -153,12 +153,12 @@ def _categories() -> dict[str, list[tuple[int, int]]]:
 
 
 def _whole_text(items: Sequence[_Item], flags: int, searching: bool) -> Regex:
-    """The texts in which `items` match somewhere, or else at the start."""
+    """Returns the texts in which `items` match: anywhere if `searching`, and otherwise at the start."""
     return regex.choice(*(_anchored(branch, flags, searching) for branch in _branches(items)))
 
 
 def _anchored(branch: Sequence[_Item], flags: int, searching: bool) -> Regex:
-    """Built from the right, since an assertion constrains all the text that follows it."""
+    """Builds the expression from the right, because an assertion constrains all the text that follows it."""
     rest: Regex = ANY_TEXT
     at_start = False
     for index, (operation, argument) in reversed(list(enumerate(branch))):
@@ -186,7 +186,7 @@ def _anchored(branch: Sequence[_Item], flags: int, searching: bool) -> Regex:
 
 
 def _branches(items: Sequence[_Item]) -> list[list[_Item]]:
-    """Multiplies out the groups that hold assertions, so that every assertion stands at the top."""
+    """Expands the groups that contain assertions into alternatives, so that every assertion is at the top level."""
     branches: list[list[_Item]] = [[]]
     for operation, argument in items:
         name, options = str(operation), [[(operation, argument)]]

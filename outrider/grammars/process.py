@@ -1,4 +1,4 @@
-"""A compiler's process. It reads a vocabulary and then jobs from standard input, and answers on standard output."""
+"""The main loop of a compiler process. It reads a vocabulary and then jobs on stdin, and answers on stdout."""
 
 import contextlib
 import os
@@ -40,7 +40,8 @@ def main(seconds: float) -> None:
         try:
             source = GrammarSource.decode(job)
             builder.prepare(source)
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills, even in native code with the server gone
+            # SIGPROF kills the process even in native code, and even if the server has gone.
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             _write(Outcome.DONE, pickle.dumps(builder.build(source)))
         except RecursionError:
             _write(Outcome.REFUSED, b"the grammar is too deep")
@@ -49,8 +50,8 @@ def main(seconds: float) -> None:
         except GrammarError as error:
             _write(Outcome.REFUSED, " ".join(str(error).split())[:MAX_MESSAGE].encode(errors="replace"))
         except Exception as error:  # its message may quote the request, which no log may
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            _write(Outcome.FAILED, f"{type(error).__name__} in {place.name}, line {place.lineno}".encode())
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            _write(Outcome.FAILED, f"{type(error).__name__} in {frame.name}, line {frame.lineno}".encode())
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 

@@ -59,12 +59,16 @@ def concatenation(*parts: Regex) -> Regex:
 
 
 def choice(*parts: Regex) -> Regex:
-    return parts[0] if len(parts) == 1 else Choice(parts) if parts else NO_TEXT
+    if not parts:
+        return NO_TEXT
+    return parts[0] if len(parts) == 1 else Choice(parts)
 
 
 def intersection(*parts: Regex) -> Regex:
     narrowing = tuple(part for part in parts if part != ANY_TEXT)
-    return narrowing[0] if len(narrowing) == 1 else Intersection(narrowing) if narrowing else ANY_TEXT
+    if not narrowing:
+        return ANY_TEXT
+    return narrowing[0] if len(narrowing) == 1 else Intersection(narrowing)
 
 
 def matches_empty_text(regex: Regex) -> bool:

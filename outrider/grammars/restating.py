@@ -1,6 +1,6 @@
-"""The JSON schemas inside a structural tag, restated in the few keywords that xgrammar enforces in full.
+"""Rewrites the JSON schemas inside a structural tag with only the keywords that xgrammar fully enforces.
 
-xgrammar ignores or weakens the others without an error. What comes out may allow less than the schema, never more.
+xgrammar ignores or weakens the others without an error. The result may allow less than the schema, but never more.
 """
 
 import math
@@ -21,18 +21,18 @@ from outrider.grammars.source import GrammarError
 
 Schema = dict[str, Any]
 
-_MAX_WHITE_SPACE = 16  # in a run, so that a model cannot stall in it
+_MAX_WHITE_SPACE = 16  # the longest run, so that a model cannot stall in white space
 _MAX_INTEGER = 2**63 - 1
-_EVERYDAY = {
+_COMMON_FORMS = {
     "email": r"^[A-Za-z0-9]{1,24}([._-][A-Za-z0-9]{1,24}){0,2}@([A-Za-z0-9]{1,24}\.){1,2}[a-z]{2,8}$",
     "hostname": r"^([A-Za-z0-9]([A-Za-z0-9-]{0,38}[A-Za-z0-9])?\.){0,5}[A-Za-z0-9]{1,40}$",
     "uri": r"^https?://[a-z0-9][a-z0-9.-]{0,39}(:\d{1,5})?(/[A-Za-z0-9._~/?=&-]{0,79})?$",
 }
-"""Values of a format, for where it stands beside a length or a pattern."""
+"""The common values of each format, for a schema that combines the format with a length or a pattern."""
 
 
 def enforceable(structure: Any, warnings: list[str]) -> Any:
-    """Adds to `warnings` where the model is kept from an ordinary value."""
+    """Returns the structure with its schemas rewritten. It adds a warning wherever that excludes an ordinary value."""
     if isinstance(structure, list):
         return [enforceable(item, warnings) for item in structure]
     if not isinstance(structure, dict):
@@ -55,7 +55,7 @@ class _Restatement:
         self._is_json = is_json
         self._spelling = as_json if is_json else as_unescaped
         self._warnings = warnings
-        self._open: set[Node] = set()
+        self._visited: set[Node] = set()
         self._names: dict[Node, str] = {}
         self._done: dict[Node, Schema] = {}
 
@@ -69,9 +69,9 @@ class _Restatement:
         if not node:
             return {}
         cases = self._cases.of(node)
-        if node in self._open and any(case.kind in ("array", "object") for case in cases):
+        if node in self._visited and any(case.kind in ("array", "object") for case in cases):
             return {"$ref": "#/$defs/" + self._names.setdefault(node, f"d{len(self._names)}")}
-        self._open.add(node)
+        self._visited.add(node)
         options = [self._shape(case) for case in cases]
         self._done[node] = options[0] if len(options) == 1 else {"anyOf": options}
         return self._done[node]
@@ -79,7 +79,7 @@ class _Restatement:
     def _shape(self, shape: Shape) -> Schema:
         if shape.gaps:
             raise GrammarError(shape.gaps[0])
-        if shape.kind in ("null", "boolean") and len(shape.values or ()) == 1 + (shape.kind == "boolean"):
+        if (shape.kind, len(shape.values or ())) in (("null", 1), ("boolean", 2)):  # every value of the type
             return {"type": shape.kind}
         if shape.values is not None:
             if any(type(value) is int and abs(value) > _MAX_INTEGER for value in shape.values):
@@ -93,19 +93,19 @@ class _Restatement:
             return {"type": "string", "pattern": f"^{self._pattern(string_regex(shape))}$"}
         if not shape.patterns:
             if self._is_json and shape.max_size:  # counting escapes too would take xgrammar 50 ms a token
-                self._narrowed(shape, "maxLength", "no quotes, backslashes or line breaks")
+                self._warn_narrowed(shape, "maxLength", "no quotes, backslashes or line breaks")
             shortest = {"minLength": shape.min_size} if shape.min_size else {}
             return {"type": "string"} | shortest | ({} if shape.max_size is None else {"maxLength": shape.max_size})
         longest = math.inf if shape.max_size is None else shape.max_size
         for candidate, is_narrower in _candidates(shape):
-            least, most = _widths(candidate)
-            if shape.min_size <= least <= most <= longest and _keeps_to_patterns(candidate, shape):
+            least, most = _length_range(candidate)
+            if shape.min_size <= least <= most <= longest and _satisfies_patterns(candidate, shape):
                 if is_narrower:
-                    self._narrowed(shape, "format", "only the commonest forms")
+                    self._warn_narrowed(shape, "format", "only the commonest forms")
                 return {"type": "string", "pattern": f"^{self._pattern(candidate)}$"}
         raise _refusal(shape, "maxLength", "minLength", "pattern")
 
-    def _narrowed(self, shape: Shape, keyword: str, allowed: str) -> None:
+    def _warn_narrowed(self, shape: Shape, keyword: str, allowed: str) -> None:
         place = shape.pointers.get(keyword, "#")
         self._warnings.append(f"in this structural tag, the string with {keyword!r} at {place} can have {allowed}")
 
@@ -121,7 +121,7 @@ class _Restatement:
                 return f"({'|'.join(map(self._pattern, parts))})"
             case Repeat(part, least, most):  # never `?`, with which xgrammar lets a loop inside a skipped group run
                 return f"({self._pattern(part)}){{{least},{'' if most is None else most}}}"
-        raise AssertionError("its widths would have been unknown")
+        raise AssertionError("intersections and complements are ruled out by `_length_range`")
 
     def _array(self, shape: Shape) -> Schema:
         most = self._cases.longest_array(shape)
@@ -139,7 +139,7 @@ class _Restatement:
         schema: Schema = {"type": "object", "additionalProperties": False}
         schema |= {"minProperties": shape.min_size} if shape.min_size else {}
         schema |= {} if shape.max_size is None else {"maxProperties": shape.max_size}
-        if members.listed:  # then no others, which xgrammar would let spell a listed key again
+        if members.listed:  # unlisted keys are left out, because xgrammar would let them repeat a listed key
             properties = {key: self._node(node) for key, node in members.listed.items()}
             return schema | {"properties": properties, "required": list(shape.required)}
         if not members.others:
@@ -149,7 +149,7 @@ class _Restatement:
         if keys == string_regex(names[0]):
             named = {} if keys == ANY_TEXT else {"propertyNames": self._shape(names[0])}
             return schema | named | {"additionalProperties": self._node(node)}
-        if members.others[1:] or math.isnan(_widths(keys)[0]):
+        if len(members.others) > 1 or math.isnan(_length_range(keys)[0]):
             raise _refusal(shape, "patternProperties", "propertyNames", "not")
         return schema | {"patternProperties": {f"^{self._pattern(keys)}$": self._node(node)}}
 
@@ -159,7 +159,7 @@ def _escaped(code: int) -> str:
 
 
 def _candidates(shape: Shape) -> Iterator[tuple[Regex, bool]]:
-    """Sets of strings that may lie within all that the shape demands, since xgrammar cannot intersect them.
+    """Yields sets of strings that may satisfy all of the shape's constraints, which xgrammar cannot intersect.
 
     Each comes with whether it is narrower than the schema.
     """
@@ -169,12 +169,12 @@ def _candidates(shape: Shape) -> Iterator[tuple[Regex, bool]]:
             yield Repeat(texts.part, max(texts.least, shape.min_size), min(limits, default=None)), False
         elif texts:
             yield texts, False
-        if pattern.format in _EVERYDAY:
-            yield read_pattern(_EVERYDAY[pattern.format]).regex or regex.NO_TEXT, True
+        if pattern.format in _COMMON_FORMS:
+            yield read_pattern(_COMMON_FORMS[pattern.format]).regex or regex.NO_TEXT, True
 
 
-def _keeps_to_patterns(texts: Regex, shape: Shape) -> bool:
-    """A format that stands beside a pattern is left as an annotation."""
+def _satisfies_patterns(texts: Regex, shape: Shape) -> bool:
+    """If the shape has both a format and a pattern, the format is treated as an annotation."""
     patterns = [pattern for pattern in shape.patterns if not pattern.format] or shape.patterns
     outside = [Complement(pattern.regex) for pattern in patterns if pattern.regex and pattern.regex != texts]
     try:
@@ -183,16 +183,18 @@ def _keeps_to_patterns(texts: Regex, shape: Shape) -> bool:
         return False
 
 
-def _widths(texts: Regex) -> tuple[float, float]:
-    """Of the shortest and the longest text. NaN if there is an intersection or a complement."""
+def _length_range(texts: Regex) -> tuple[float, float]:
+    """Returns the lengths of the shortest and the longest text, or NaN if there is an intersection or a complement."""
     match texts:
         case Characters():
             return 1, 1
         case Repeat(part, least, most):
-            shortest, longest = _widths(part)
-            return shortest * least, longest and most != 0 and longest * (most or math.inf)
+            shortest, longest = _length_range(part)
+            if longest == 0 or most == 0:
+                return shortest * least, 0
+            return shortest * least, longest * (most or math.inf)
         case Concatenation(parts) | Choice(parts):
-            lows, highs = zip(*map(_widths, parts), strict=True) if parts else ((0,), (0,))
+            lows, highs = zip(*map(_length_range, parts), strict=True) if parts else ((0,), (0,))
             if isinstance(texts, Concatenation) or any(map(math.isnan, lows)):
                 return sum(lows), sum(highs)
             return min(lows), max(highs)
@@ -205,10 +207,15 @@ def _number(shape: Shape) -> Schema:
     if shape.avoided_steps:
         raise _refusal(shape, "multipleOf", "type")
     if step is None:
-        if low is not None and high is not None and high - low < 2e-6:  # it writes bounded numbers with six decimals
+        # xgrammar writes bounded numbers with six decimals.
+        if low is not None and high is not None and high - low < 2e-6:
             return {"enum": [float(low)]}
-        bounds = {("minimum", "exclusiveMinimum"): shape.low, ("maximum", "exclusiveMaximum"): shape.high}
-        return {"type": "number"} | {key[b.exclusive]: float(b.value) for key, b in bounds.items() if b}
+        schema: Schema = {"type": "number"}
+        if shape.low:
+            schema["exclusiveMinimum" if shape.low.exclusive else "minimum"] = float(shape.low.value)
+        if shape.high:
+            schema["exclusiveMaximum" if shape.high.exclusive else "maximum"] = float(shape.high.value)
+        return schema
     if (low or 0) > _MAX_INTEGER or (high or 0) < -_MAX_INTEGER:
         raise _refusal(shape, "minimum", "maximum")
     if step == 1:

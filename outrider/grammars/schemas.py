@@ -1,4 +1,4 @@
-"""Completing a Lark grammar with the rules for its JSON schemas."""
+"""Completes a Lark grammar with the rules for its JSON schemas."""
 
 from dataclasses import dataclass, field
 
@@ -34,7 +34,7 @@ def lark_grammar(source: GrammarSource) -> LarkGrammar:
 
 def check_has_value(cases: Cases) -> None:
     if not cases.has_value(cases.root):
-        raise GrammarError(f"the schema at {cases.culprit()} allows no value")
+        raise GrammarError(f"the schema at {cases.pointer_without_value()} allows no value")
 
 
 def _define(lark: Lark, name: str, rule: SchemaRule, parameter_types: dict[str, ParameterTypes]) -> ValueRules:

@@ -1,4 +1,10 @@
-"""The normal form of a schema: a union of shapes, each of which constrains the values of one JSON type."""
+"""The normal form of a JSON schema, and the terms that the other modules use for it.
+
+A *node* is a conjunction of subschemas and negations that one value must satisfy. It is read as a union of *shapes*,
+each of which holds the constraints on one JSON type. A *gap* is a message about a keyword that a shape cannot enforce,
+and becomes an error or a warning. A *case* is a shape that a grammar can write: it has no negations, and allows at
+least one value.
+"""
 
 import enum
 import math
@@ -17,7 +23,7 @@ KINDS = ("null", "boolean", "number", "string", "array", "object")
 
 @dataclass(frozen=True)
 class Negation:
-    """The values that are not valid for a node, because of a keyword at some place."""
+    """The values that are not valid for `node`. `keyword` and `pointer` say where the negation comes from."""
 
     node: "Node"
     keyword: str
@@ -25,18 +31,18 @@ class Negation:
 
 
 Node = tuple[Subschema | Negation, ...]
-"""The values that are valid for all of these. Nodes are read only when needed, so schemas may be recursive."""
+"""The values that are valid for all of these. Nodes are read lazily, so schemas may be recursive."""
 
 ANYTHING: Node = ()
 NOTHING: Node = (Subschema("false", False),)
 
 
-def both(*nodes: Node) -> Node:
+def all_of(*nodes: Node) -> Node:
     return tuple(dict.fromkeys(term for node in nodes for term in node))
 
 
 def gap(keyword: str, pointer: str, reason: str) -> str:
-    """Says what a grammar leaves unenforced."""
+    """Returns the message for a keyword that the grammar does not enforce."""
     return f"the keyword {keyword!r} at {pointer} cannot be enforced: {reason}"
 
 
@@ -56,7 +62,10 @@ class Contains(NamedTuple):
 
 
 class Likelihood(enum.IntEnum):
-    """A schema with `properties` and no `type` allows numbers too, but its author means an object."""
+    """Whether the schema's author is likely to want values of a type.
+
+    A schema with `properties` and no `type` allows numbers too, but its author means an object.
+    """
 
     NEUTRAL = 0
     UNLIKELY = 1
@@ -65,7 +74,7 @@ class Likelihood(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class KeyRules:
-    """What one schema says of an object's values, by their keys."""
+    """One schema's constraints on an object's values, by their keys."""
 
     properties: Mapping[str, Node] = field(default_factory=dict)
     patterns: tuple[tuple[Pattern, Node], ...] = ()
@@ -75,23 +84,23 @@ class KeyRules:
         nodes = [node for pattern, node in self.patterns if pattern.allows(key)]
         if key in self.properties:
             nodes.append(self.properties[key])
-        return both(*nodes) if nodes else self.additional or ANYTHING
+        return all_of(*nodes) if nodes else self.additional or ANYTHING
 
 
 @dataclass(frozen=True, eq=False)
 class Shape:
     kind: str
     likelihood: Likelihood = Likelihood.NEUTRAL
-    gaps: tuple[str, ...] = ()  # what the schema demands beyond this shape
-    pointers: Mapping[str, str] = field(default_factory=dict)  # where its keywords stand, for messages
+    gaps: tuple[str, ...] = ()  # the schema's constraints that this shape does not express
+    pointers: Mapping[str, str] = field(default_factory=dict)  # each keyword's location, for messages
     negations: tuple[Negation, ...] = ()
-    values: tuple[Any, ...] | None = None  # only these; never set for arrays and objects
+    values: tuple[Any, ...] | None = None  # if set, the only values allowed; never set for arrays and objects
     # Numbers
     low: Bound | None = None
     high: Bound | None = None
     integer: bool = False
     step: Fraction | None = None
-    avoided_steps: tuple[Fraction, ...] = ()  # it is a multiple of none of these
+    avoided_steps: tuple[Fraction, ...] = ()  # the number is a multiple of none of these
     # Strings, arrays and objects
     min_size: int = 0
     max_size: int | None = None
@@ -108,14 +117,14 @@ class Shape:
     required: tuple[str, ...] = ()
     listed: tuple[str, ...] = ()  # the keys that the schema names, in its order
     lists_keys: bool = False  # it has `properties` or `patternProperties`
-    invites_keys: bool = False  # it expressly allows keys beyond those
+    invites_keys: bool = False  # it explicitly allows keys beyond those
 
     @property
     def exceeds_max_size(self) -> bool:
         return self.max_size is not None and self.max_size < max(self.min_size, len(self.required))
 
     def needed_items(self) -> list[Node]:
-        """The nodes of the items that every array of the shape has."""
+        """Returns the nodes of the items that every array of this shape has."""
         count = min(self.min_size, len(self.prefix) + 1) if self.kind == "array" else 0
         return [self.item(index) for index in range(count)]
 
@@ -123,7 +132,7 @@ class Shape:
         return self.prefix[index] if index < len(self.prefix) else self.items or ANYTHING
 
     def node_of(self, key: str) -> Node:
-        return both(*(rules.node_of(key) for rules in self.key_rules))
+        return all_of(*(rules.node_of(key) for rules in self.key_rules))
 
     def gap(self, keyword: str, reason: str) -> str:
         return gap(keyword, self.pointers.get(keyword, "#"), reason)
@@ -135,20 +144,20 @@ def kind_of(value: Any) -> str:
 
 
 def exact(number: float) -> Fraction:
-    """As it was written, so that 0.1 is a tenth."""
+    """Returns the number as it was written, so that 0.1 is exactly a tenth."""
     return Fraction(repr(number))
 
 
-def requiring(*keys: str) -> Shape:
+def object_requiring(*keys: str) -> Shape:
     return Shape("object", required=keys, listed=keys)
 
 
-def forbidding(key: str) -> Shape:
+def object_forbidding(key: str) -> Shape:
     return Shape("object", key_rules=(KeyRules({key: NOTHING}),))
 
 
-def meet(a: Shape, b: Shape) -> Shape:
-    """The values that have both shapes, which are of one kind."""
+def intersect(a: Shape, b: Shape) -> Shape:
+    """Returns the shape of the values that have both shapes. They must be of the same kind."""
     values = a.values if b.values is None else b.values
     if a.values is not None and b.values is not None:
         shared = set(b.values)
@@ -171,12 +180,12 @@ def meet(a: Shape, b: Shape) -> Shape:
         min_size=max(a.min_size, b.min_size),
         max_size=min((size for size in (a.max_size, b.max_size) if size is not None), default=None),
         patterns=tuple({pattern.source: pattern for pattern in a.patterns + b.patterns}.values()),
-        prefix=tuple(both(a.item(index), b.item(index)) for index in range(max(len(a.prefix), len(b.prefix)))),
-        items=None if a.items is None and b.items is None else both(a.items or ANYTHING, b.items or ANYTHING),
+        prefix=tuple(all_of(a.item(index), b.item(index)) for index in range(max(len(a.prefix), len(b.prefix)))),
+        items=None if a.items is None and b.items is None else all_of(a.items or ANYTHING, b.items or ANYTHING),
         unique=a.unique or b.unique,
         contains=_joined(a.contains, b.contains),
         key_rules=_joined(a.key_rules, b.key_rules),
-        key_names=both(a.key_names, b.key_names),
+        key_names=all_of(a.key_names, b.key_names),
         required=_joined(a.required, b.required),
         listed=_joined(a.listed, b.listed),
         lists_keys=a.lists_keys or b.lists_keys,
@@ -189,7 +198,7 @@ def _joined(a: tuple[_T, ...], b: tuple[_T, ...]) -> tuple[_T, ...]:
 
 
 def allows_scalar(shape: Shape, value: Any) -> bool:
-    """By everything but the shape's `values` and `negations`."""
+    """Checks the value against everything except the shape's `values` and `negations`."""
     if shape.kind == "string":
         fits = shape.min_size <= len(value) and (shape.max_size is None or len(value) <= shape.max_size)
         return fits and all(pattern.allows(value) for pattern in shape.patterns)

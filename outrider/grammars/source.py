@@ -1,4 +1,4 @@
-"""What the front ends ask a grammar's compiler for, and what they get back."""
+"""The input and the output of the grammar compiler, as the front ends see them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ Structure = dict[str, Any]
 
 
 class GrammarError(Exception):
-    """A grammar cannot be compiled, or followed any further. The request is at fault."""
+    """A grammar cannot be compiled, or cannot be followed any further. The request is at fault."""
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,16 @@ class SchemaRule:
 
 @dataclass(frozen=True)
 class GrammarSource:
-    """With both `lark` and `structure`, the answer may keep to either."""
+    """If it has both `lark` and `structure`, the answer may match either."""
 
     # For llguidance. It has the rule `start`, and can use the terminal WS, which is optional white space.
-    # Names that end in an underscore and digits are taken.
+    # Names that end in an underscore and digits are reserved.
     lark: str = ""
-    schemas: Mapping[str, SchemaRule] = field(default_factory=dict)  # by the names that `lark` uses for them
+    schemas: Mapping[str, SchemaRule] = field(default_factory=dict)  # keyed by the rule names that `lark` uses for them
     structure: Structure | None = None
 
     def encode(self, param: str) -> bytes:
-        """Errors name `param`."""
+        """Serialises the source for a compiler process. An error names the request field `param`."""
         encoded = bytearray()
         for piece in json.JSONEncoder(default=vars).iterencode(self):
             encoded += piece.encode()
@@ -111,5 +111,5 @@ READS_AS = {
 @dataclass(frozen=True)
 class CompiledGrammar:
     grammar: Grammar
-    warnings: Sequence[str] = ()  # what of the schemas is not enforced
-    parameter_types: Mapping[str, ParameterTypes] = field(default_factory=dict)  # of each rule with tagged parameters
+    warnings: Sequence[str] = ()  # the parts of the schemas that are not enforced
+    parameter_types: Mapping[str, ParameterTypes] = field(default_factory=dict)  # for each rule with tagged parameters

@@ -1,4 +1,4 @@
-"""The values of `format` that are enforced, each as a pattern. Any other is an annotation."""
+"""The values of `format` that are enforced, each as a pattern. Any other format is only an annotation."""
 
 LONGEST_HOSTNAME = 253
 
@@ -11,7 +11,7 @@ _DATE = f"(?:{_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
 _HOUR_AND_MINUTE = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_HOUR_AND_MINUTE}:[0-5]\d(?:\.\d+)?(?:[Zz]|[+-]{_HOUR_AND_MINUTE})"
 
-# As ISO 8601 has it and libraries write it: with fractions of a second, and without the units that are zero.
+# Durations follow ISO 8601 and common libraries: seconds may have a fraction, and zero units may be left out.
 _SECONDS = r"\d+(?:\.\d+)?S"
 _HOURS = rf"T(?:\d+H(?:\d+M)?(?:{_SECONDS})?|\d+M(?:{_SECONDS})?|{_SECONDS})"
 _DURATION = rf"P(?:(?:\d+Y(?:\d+M)?(?:\d+D)?|\d+M(?:\d+D)?|\d+D)(?:{_HOURS})?|{_HOURS}|\d+W)"
@@ -24,7 +24,7 @@ _WORD = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 
 
 def _ipv6() -> str:
-    """Eight groups, of which `::` stands for at least one, and an IPv4 address for the last two."""
+    """An address has eight groups. `::` stands for at least one of them, and an IPv4 address for the last two."""
     group = f"{_HEX}{{1,4}}"
     forms = [f"(?:{group}:){{7}}{group}", f"(?:{group}:){{6}}{_IPV4}"]
     for before in range(8):
@@ -38,7 +38,7 @@ def _ipv6() -> str:
 
 
 def _uri(more_letters: str = "", relative: bool = False) -> str:
-    """After RFC 3986, and RFC 3987 with `more_letters`."""
+    """Follows RFC 3986, or RFC 3987 when `more_letters` is given."""
 
     def character(others: str) -> str:
         return f"(?:[A-Za-z0-9._~!$&'()*+,;={others}{more_letters}-]|%{_HEX}{_HEX})"

@@ -1,7 +1,8 @@
-"""Turning a shape's negations, which come from `not`, `oneOf` and `if`, into shapes that a grammar can follow.
+"""Resolves a shape's negations, which come from `not`, `oneOf` and `if`, into shapes that a grammar can follow.
 
-A value escapes a negated shape by breaking one of its rules, so each rule gives one case. Where a way of breaking a
-rule has no shape, such as repeating an item, it is left out: the result may be narrower than the schema, never wider.
+A value lies outside a negated shape if it breaks one of that shape's rules, so each rule gives one case. A way of
+breaking a rule that no shape can express, such as repeating an item, is left out. So the result may be narrower than
+the schema, but never wider.
 """
 
 import itertools
@@ -22,10 +23,10 @@ from outrider.grammars.shapes import (
     Shape,
     allows_scalar,
     exact,
-    forbidding,
     gap,
-    meet,
-    requiring,
+    intersect,
+    object_forbidding,
+    object_requiring,
 )
 
 
@@ -55,8 +56,8 @@ def _differs_unlisted(shape: Shape, other: Shape) -> bool:
 def _subtract(form: NormalForm, shape: Shape, other: Shape, cause: Negation) -> list[Shape]:
     unwritten = [key for key in other.required if key not in shape.listed]
     if unwritten and _writes_listed_keys_only(shape):
-        return [meet(shape, forbidding(unwritten[0]))]
-    overlap = meet(shape, replace(other, negations=(), likelihood=shape.likelihood))
+        return [intersect(shape, object_forbidding(unwritten[0]))]
+    overlap = intersect(shape, replace(other, negations=(), likelihood=shape.likelihood))
     if form.is_contradictory(overlap):
         return [shape]
     if other.gaps:
@@ -65,11 +66,11 @@ def _subtract(form: NormalForm, shape: Shape, other: Shape, cause: Negation) -> 
         removed = {value for value in overlap.values or () if allows_scalar(overlap, value)}
         pieces = [replace(shape, values=tuple(value for value in shape.values if value not in removed))]
     else:
-        pieces = [meet(shape, violation) for violation in _violations(other, shape, cause)]
-    for negation in other.negations:  # what `other` itself excludes is let back in
+        pieces = [intersect(shape, violation) for violation in _violations(other, shape, cause)]
+    for negation in other.negations:  # values that `other` itself excludes are allowed again
         for inner in form.shapes(negation.node):
             if inner.kind == shape.kind:
-                pieces += without_negations(form, meet(overlap, inner))
+                pieces += without_negations(form, intersect(overlap, inner))
     return [piece for piece in pieces if not form.is_contradictory(piece)]
 
 
@@ -78,7 +79,7 @@ def _writes_listed_keys_only(shape: Shape) -> bool:
 
 
 def _violations(other: Shape, shape: Shape, cause: Negation) -> Iterator[Shape]:
-    """The ways for a value of `shape` to break a rule of `other`."""
+    """Yields the ways in which a value of `shape` can break a rule of `other`."""
 
     def negated(node: Node) -> Node:
         return (replace(cause, node=node),)
@@ -96,13 +97,13 @@ def _violations(other: Shape, shape: Shape, cause: Negation) -> Iterator[Shape]:
     elif kind == "array":
         for index in range(max(len(other.prefix), len(shape.prefix)) + 1):
             if node := other.item(index):
-                yield Shape(kind, min_size=index + 1, prefix=(*[ANYTHING] * index, negated(node)))
+                yield Shape(kind, min_size=index + 1, prefix=(ANYTHING,) * index + (negated(node),))
         yield from (Shape(kind, items=negated(contains.node)) for contains in other.contains if contains.least)
     else:
-        yield from map(forbidding, other.required)
+        yield from map(object_forbidding, other.required)
         for key in shape.listed if _writes_listed_keys_only(shape) else dict.fromkeys(shape.listed + other.listed):
             if node := other.node_of(key):
-                yield meet(requiring(key), Shape(kind, key_rules=(KeyRules({key: negated(node)}),)))
+                yield intersect(object_requiring(key), Shape(kind, key_rules=(KeyRules({key: negated(node)}),)))
         if not _writes_listed_keys_only(shape):
             yield from _unlisted_key_violations(other, shape, cause)
 
@@ -122,7 +123,9 @@ def _number_violations(other: Shape, cause: Negation) -> Iterator[Shape]:
 
 
 def _unlisted_key_violations(other: Shape, shape: Shape, cause: Negation) -> Iterator[Shape]:
-    """There is a key that neither shape lists, and all such keys have values that `other` refuses."""
+    """Yields objects that have a key which neither shape lists, and whose every such key has a value that `other`
+    refuses.
+    """
     optional = [key for key in dict.fromkeys(shape.listed + other.listed) if key not in shape.required]
     for rules in other.key_rules:
         if rules.additional and not rules.patterns:
@@ -133,5 +136,5 @@ def _unlisted_key_violations(other: Shape, shape: Shape, cause: Negation) -> Ite
                 key_rules=(KeyRules(dict.fromkeys(shape.required, ANYTHING), additional=refused),),
             )
             for key in optional:
-                violation = meet(violation, forbidding(key))
+                violation = intersect(violation, object_forbidding(key))
             yield violation

@@ -1,4 +1,7 @@
-"""The common structural tags, JSON between fixed texts, as Lark. That gives their schemas the full meaning."""
+"""Translates the common structural tags, which are JSON between fixed texts, to Lark.
+
+Their schemas are then fully enforced, which they would not be by xgrammar.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ _LIST_FIELDS = {"type", "tags", "at_least_one", "stop_after_first"}
 
 
 def preferring_lark(source: GrammarSource) -> GrammarSource:
-    """Any other structure, and one that is malformed, is left for xgrammar."""
+    """Returns the source as Lark if possible. Any other structure, and any malformed one, is left for xgrammar."""
     structure = source.structure
     if source.lark or not structure:
         return source
@@ -33,7 +36,7 @@ def _is_json(content: Any) -> bool:
 
 
 def _fields(structure: dict[str, Any]) -> set[str]:
-    """Without those that xgrammar's own classes write out when they are not set."""
+    """Returns the structure's keys, except those that xgrammar's classes write out even when they are unset."""
     return {key for key, value in structure.items() if value or key not in ("excludes", "max_whitespace_cnt")}
 
 
@@ -49,7 +52,7 @@ def _is_tag(tag: Any) -> bool:
 
 
 def _frame(structure: dict[str, Any], begins: list[str]) -> list[str] | None:
-    """The rules around each tag's `body`."""
+    """Returns the rules around each tag's `body`, or None if the structure is not a common one."""
     any_tag = "tag: " + " | ".join(f"{quoted(begin)} body{index}" for index, begin in enumerate(begins))
     at_least_one, only_one = structure.get("at_least_one", False), structure.get("stop_after_first", False)
     if not isinstance(at_least_one, bool) or not isinstance(only_one, bool):
@@ -73,7 +76,7 @@ def _frame(structure: dict[str, Any], begins: list[str]) -> list[str] | None:
 
 
 def _triggered(triggers: list[Any], begins: list[str]) -> list[str] | None:
-    """Free text that ends at its first trigger, and the rest of a tag that starts with that trigger."""
+    """Returns the rules for free text up to its first trigger, followed by the rest of a tag with that trigger."""
     if not all(isinstance(trigger, str) and trigger for trigger in triggers):
         return None
     matches = [[trigger for trigger in triggers if begin.startswith(trigger)] for begin in begins]

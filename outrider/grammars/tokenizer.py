@@ -1,4 +1,4 @@
-"""A vocabulary as each grammar engine takes it."""
+"""Converts a vocabulary to the form that each grammar engine takes."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     import xgrammar
 
 STACK_BYTES = 32 << 20
-"""For compiling a Lark grammar. Workers take twice as much, so what has not crashed the compiler cannot crash them."""
+"""The compiler's stack for a Lark grammar. Workers use twice as much, so a grammar that compiled cannot crash them."""
 
 _STACK_SIZE_LOCK = threading.Lock()  # the size is a setting of the whole process
-_LONGEST = 1000  # bytes of a token; llguidance cannot index one of over 1024
-_MARKER = 0xFF  # starts a special token in llguidance, and is no part of any UTF-8
+_MAX_TOKEN_BYTES = 1000  # llguidance cannot index a token of over 1024 bytes
+_MARKER = 0xFF  # starts a special token in llguidance, and never occurs in UTF-8
 
 
 def tokenizer_info(vocabulary: Vocabulary) -> "xgrammar.TokenizerInfo":
-    """To xgrammar a token without text is special and never allowed, which keeps chat markup out of strings."""
+    """xgrammar never allows a token without text, which keeps control tokens out of strings."""
     import xgrammar  # it imports torch, which takes seconds that a JSON schema need not wait for
 
     pieces = [vocabulary.text(token) for token in range(len(vocabulary))]
@@ -29,12 +29,14 @@ def tokenizer_info(vocabulary: Vocabulary) -> "xgrammar.TokenizerInfo":
 
 
 class LarkTokenizer:
-    """For llguidance, which takes only tokens. So that it can take any text, a token for each byte is added."""
+    """A tokenizer for llguidance, which consumes only tokens. It adds a token for each byte, so any text can be fed."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.size = len(vocabulary)
         self.eos = vocabulary.eos
-        unusable = {token for token, piece in enumerate(vocabulary.pieces) if _MARKER in piece or piece[_LONGEST:]}
+        unusable = {
+            token for token, piece in enumerate(vocabulary.pieces) if _MARKER in piece or len(piece) > _MAX_TOKEN_BYTES
+        }
         special = unusable | vocabulary.control
         pieces = [b"\xff<[%d]>" % token if token in special else p for token, p in enumerate(vocabulary.pieces)]
         pieces += [bytes([byte]) for byte in range(_MARKER)]
@@ -48,7 +50,7 @@ class LarkTokenizer:
         return [self.size + byte for byte in text]
 
     def matcher(self, lark: str) -> LLMatcher:
-        """Check its `is_error`."""
+        """The caller must check the result's `is_error`."""
         limits = LLParserLimits(
             max_items_in_row=50_000,
             initial_lexer_fuel=20_000_000,
@@ -56,11 +58,11 @@ class LarkTokenizer:
             step_max_items=2_000_000,
             verbose_errors=False,
         )
-        # Forcing would allow only one spelling of a fixed text, where the model may prefer another.
+        # Forcing would allow only one tokenisation of a fixed text, and the model may prefer another.
         return LLMatcher(self._tokenizer, '%llguidance {"no_forcing": true}\n' + lark, log_level=0, limits=limits)
 
     def matcher_on_own_stack(self, lark: str, stack_bytes: int) -> LLMatcher:
-        """llguidance recurses through the rules, and crashes if the stack runs out. Default sizes vary."""
+        """llguidance recurses through the rules and crashes if the stack runs out, and default stack sizes vary."""
         with ThreadPoolExecutor(1) as pool:
             with _STACK_SIZE_LOCK:
                 usual = threading.stack_size(stack_bytes)

@@ -11,11 +11,11 @@ from outrider.grammars.notation import JsonNotation, QuotedNotation
 from outrider.grammars.numbers import StepError, constant_texts, multiples_rule, number_terminal
 from outrider.grammars.orders import Member, MemberList
 from outrider.grammars.regex import Regex
-from outrider.grammars.shapes import Negation, Node, Shape, both
+from outrider.grammars.shapes import Negation, Node, Shape, all_of
 from outrider.grammars.source import SchemaRule
 
 MemberWriter = Callable[[str | Regex, Node], str]
-"""Gives the symbols for a key, or any of some keys, and a value of the node."""
+"""Returns the symbols for one member, given its key (or a set of keys) and the node of its value."""
 
 _MAX_UNESCAPED_LENGTH = 10_000
 _MAX_UNIQUE = orders.PARAMETER_BITS - 6  # each has a bit, and six more count them
@@ -25,7 +25,8 @@ class ValueRules:
     def __init__(self, lark: Lark, rule: SchemaRule) -> None:
         self.cases = Cases(rule.schema)
         self.gaps: dict[str, None] = {}  # in the order in which they were found
-        self.omissions: dict[str, None] = {}  # properties that are left out, though their authors can hardly mean that
+        # Warnings about properties that allow no value, which is probably a mistake.
+        self.omissions: dict[str, None] = {}
         self._lark = lark
         self._any_order = rule.any_order
         self._notation = QuotedNotation(lark, rule.quote) if rule.quote else JsonNotation(lark)
@@ -33,7 +34,7 @@ class ValueRules:
         self._undefined: list[tuple[str, list[Shape]]] = []
 
     def symbol(self, node: Node) -> str:
-        """The node has a value. Arrays and objects are defined by `finish`, so that depth costs no stack."""
+        """The node must have a value. Arrays and objects are defined later by `finish`, so that depth uses no stack."""
         if node not in self._symbols:
             cases = self.cases.of(node)
             if any(case.kind in ("array", "object") for case in cases):
@@ -55,7 +56,10 @@ class ValueRules:
         self.gaps.update(dict.fromkeys(gaps))
 
     def texts(self, shape: Shape, has_escapes: bool) -> Regex:
-        """Of a string. Without escapes it must be kept from holding its own end, which is costly beside a pattern."""
+        """Returns a string's texts.
+
+        Without escapes they must exclude the closing delimiter, which is costly with a pattern.
+        """
         if not has_escapes and shape.patterns and (shape.max_size or 0) > _MAX_UNESCAPED_LENGTH:
             reason = f"beside a pattern in this model's format, it can be at most {_MAX_UNESCAPED_LENGTH}"
             self.note(shape.gap("maxLength", reason))
@@ -63,7 +67,7 @@ class ValueRules:
         return string_regex(shape)
 
     def number(self, shape: Shape, may_be_rule: bool = True) -> str:
-        """A terminal, or a rule if its name is in lower case."""
+        """Returns the name of a terminal, or of a rule if the name is in lower case."""
         if shape.values is not None:
             return self._lark.terminal(*map(quoted, constant_texts(shape)))
         try:
@@ -75,16 +79,16 @@ class ValueRules:
         return self._lark.terminal(number_terminal(replace(shape, step=None, avoided_steps=())))
 
     def members(self, shape: Shape, write: MemberWriter, separator: str) -> str | None:
-        """A rule for one member of the object or more. None if it can have none."""
+        """Returns a rule for one or more members of the object, or None if it can have none."""
         members = self.cases.members(shape)
         if shape.key_names:
             self.note(*(gap for case in self.cases.of(shape.key_names) if case.kind == "string" for gap in case.gaps))
         for key in shape.listed:
             match shape.node_of(key):
-                case [Subschema() as place] if (
-                    place.schema and "not" not in place.keywords and not self.cases.of((place,))
+                case [Subschema() as subschema] if (
+                    subschema.schema and "not" not in subschema.keywords and not self.cases.of((subschema,))
                 ):
-                    self.omissions[f"the schema at {place.pointer} allows no value, so it is never written"] = None
+                    self.omissions[f"the schema at {subschema.pointer} allows no value, so it is never written"] = None
         if shape.max_size == 0 or not (members.listed or members.others):
             return None
         others = members.others
@@ -126,7 +130,7 @@ class ValueRules:
         return f"{self._notation.key(key)} {self.symbol(node)}"
 
     def _items(self, shape: Shape) -> str | None:
-        """A rule for one item or more. None if there can be none."""
+        """Returns a rule for one or more items, or None if the array can have none."""
         comma, most = self._notation.comma, self.cases.longest_array(shape)
         if most == 0:
             return None
@@ -147,28 +151,32 @@ class ValueRules:
         rest = ""
         if most is None or most > count:
             item = self.symbol(shape.item(count))
-            rest = orders.separated(self._lark, item, comma, shape.min_size - count, most and most - count)
+            most_left = None if most is None else most - count
+            rest = orders.separated(self._lark, item, comma, shape.min_size - count, most_left)
         for index in reversed(range(count)):
             item = self.symbol(shape.item(index))
             options = [f"{item} {comma} {rest}"] if rest else []
-            rest = self._lark.rule(*options, *([item] if index + 1 >= shape.min_size else []))
+            if index + 1 >= shape.min_size:
+                options.append(item)
+            rest = self._lark.rule(*options)
         return rest
 
     def _containing(self, shape: Shape) -> str | None:
         [(node, least, most)] = shape.contains
         lark, comma = self._lark, self._notation.comma
-        hit = both(shape.item(0), node)
+        matching = all_of(shape.item(0), node)
         other = shape.item(0)
         if most is not None:
-            other = both(other, (Negation(node, "contains", shape.pointers["contains"]),))
+            other = all_of(other, (Negation(node, "contains", shape.pointers["contains"]),))
         before = after = ""
         options = []
         if self.cases.has_value(other):
             before, after = f"({self.symbol(other)} {comma})*", f"({comma} {self.symbol(other)})*"
             if not least:
                 options.append(f"{self.symbol(other)} {after}")
-        if most != 0 and self.cases.has_value(hit):
-            further = lark.rule(f"{after} {comma} {self.symbol(hit)}")
-            further = repeated(further, max(least - 1, 0), (most or least) - 1)  # with no `most`, others may be hits
-            options.append(f"{before} {self.symbol(hit)} {further} {after}")
+        if most != 0 and self.cases.has_value(matching):
+            further = lark.rule(f"{after} {comma} {self.symbol(matching)}")
+            # Without `most`, `other` covers matching items too.
+            further = repeated(further, max(least - 1, 0), (most or least) - 1)
+            options.append(f"{before} {self.symbol(matching)} {further} {after}")
         return lark.rule(*options) if options else None

@@ -1,1 +1,1 @@
-"""Tokens as bytes, and the phases of reasoning, on which the coordinator and the workers must agree."""
+"""Text handling on which the coordinator and the workers must agree: tokens as bytes, and reasoning phases."""

@@ -20,7 +20,10 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 def _decoded_pieces(tokenizer: Any, size: int) -> list[bytes]:
-    """Asks the tokenizer's decoder about each token, between two others: decoders trim the ends of a text."""
+    """Returns each token's bytes.
+
+    Each is decoded between two other tokens, because decoders trim the ends of a text.
+    """
     if not (backend := getattr(tokenizer, "backend_tokenizer", None)):
         raise StartupError(f"{type(tokenizer).__name__} is not supported: it is not built on the tokenizers library")
     decode = backend.decoder.decode if backend.decoder else " ".join
@@ -44,7 +47,7 @@ def _decoded_pieces(tokenizer: Any, size: int) -> list[bytes]:
 
 
 def _partial_characters(token: str, text: str, alphabet: Mapping[str, int]) -> bytes:
-    """The bytes of a token that is no valid UTF-8 by itself, which the decoder's `text` has lost."""
+    """Recovers the bytes of a token that is not valid UTF-8 by itself, which the decoded `text` has lost."""
     if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
         return bytes.fromhex(token[3:5])
     piece = bytes(alphabet[character] for character in token if character in alphabet)
@@ -66,9 +69,10 @@ def _check_concatenation(tokenizer: Any, texts: Mapping[int, str]) -> None:
 @dataclass(frozen=True)
 class Vocabulary:
     pieces: Sequence[bytes]
-    control: frozenset[int]  # tokens that are no part of the output's text, and that no grammar allows
+    control: frozenset[int]  # tokens that are left out of the output's text, and that no grammar allows
     eos: frozenset[int]
-    markup: frozenset[int] = frozenset()  # special tokens of tool calls: text to a grammar, but hidden without tools
+    # Special tokens of tool calls, which grammars treat as text, and which are hidden without tools.
+    markup: frozenset[int] = frozenset()
 
     @classmethod
     def of(
@@ -79,7 +83,7 @@ class Vocabulary:
         visible: Collection[str] = (),
         markup: Collection[str] = (),
     ) -> "Vocabulary":
-        """Special tokens are control tokens, but for those in `visible` and those that a text of `markup` contains."""
+        """Special tokens become control tokens, except those in `visible` and those that occur in a `markup` text."""
         pieces, added = _decoded_pieces(tokenizer, size), tokenizer.added_tokens_decoder
         special = {index for index, token in added.items() if token.special and token.content not in visible}
         ends = frozenset(token for token in eos if token < size)
@@ -91,25 +95,25 @@ class Vocabulary:
         return len(self.pieces)
 
     def text(self, token: int) -> bytes:
-        """As a grammar sees it: nothing for a control token."""
+        """Returns the token's text as a grammar sees it, which is empty for a control token."""
         return b"" if token in self.control else self.pieces[token]
 
     def output_text(self, token: int, markers: Collection[bytes]) -> bytes:
-        """Nothing for a special token, unless it is part of one of a request's markers."""
+        """Returns the token's text in the output. A special token has none, unless it is part of one of `markers`."""
         piece, is_special = self.pieces[token], token in self.control or token in self.markup
         return b"" if is_special and not any(piece in marker for marker in markers) else piece
 
     def spell(self, tokens: Sequence[int]) -> bytes:
-        """With control tokens written out."""
+        """Returns the text of the tokens, including control tokens."""
         return b"".join(self.pieces[token] for token in tokens)
 
     def prefixes_of(self, text: bytes) -> Iterator[int]:
-        """The tokens with which `text` could begin, longest first."""
+        """Returns the tokens that are a prefix of `text`, longest first."""
         heads = (text[:length] for length in range(min(len(text), 128), 0, -1))
         return (self._ids[head] for head in heads if head in self._ids)
 
     def extensions_of(self, text: bytes) -> Iterator[int]:
-        """The tokens that begin with `text`."""
+        """Yields the tokens that begin with `text`."""
         index = bisect.bisect_left(self._sorted, text)
         while index < len(self._sorted) and self._sorted[index].startswith(text):
             yield self._ids[self._sorted[index]]

@@ -322,7 +322,7 @@ async def test_log_probabilities_are_written_in_slices(front, monkeypatch, proto
 
 
 async def test_a_job_pauses_only_when_it_has_kept_the_loop_for_a_slice(monkeypatch):
-    pacer, turns, now = background.Background().pacer(), [], [0.0]
+    pacer, turns, now = background.BackgroundExecutor().pacer(), [], [0.0]
     monkeypatch.setattr(background, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     for busy, waited in ((0.001, False), (0.001, False), (1, True), (1, False)):
         if busy == 1 and not waited:

@@ -12,7 +12,7 @@ FLAGS = ["--disable-quic", "--no-proxy-server", "--host-resolver-rules=MAP * ~NO
 
 @contextlib.contextmanager
 def browser_page(url, **options):
-    """Fails on a script's error, a dialog, or a request to anywhere else."""
+    """Opens a page, and fails the test on a script error, a dialog, or a request to any other address."""
     program = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
     if not program:
         pytest.skip("needs chromium on the PATH, or its path in CHROMIUM")

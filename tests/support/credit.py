@@ -1,4 +1,4 @@
-"""Which drafter guessed each accepted token."""
+"""Attributes each accepted token to the drafter that guessed it."""
 
 from collections import Counter, defaultdict
 
@@ -7,9 +7,10 @@ from outrider.workers.drafters.interface import Draft
 
 
 def count_accepted(local, monkeypatch):
-    """A Counter that fills with the accepted tokens that each class of drafter guessed.
+    """Returns a Counter that fills with the number of accepted tokens that each class of drafter guessed.
 
-    The statistics of a request cannot tell: they also count forced text, and the guesses of every other drafter.
+    A request's own statistics cannot show this, because they include forced text and the guesses of every other
+    drafter.
     """
     accepted, guessers, running = Counter(), defaultdict(set), []
     real_add = Draft.add

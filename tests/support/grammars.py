@@ -1,4 +1,4 @@
-"""Asking a grammar which texts it allows, with the real engines and no server."""
+"""Checks which texts a grammar allows, with the real engines and no server."""
 
 import re
 from functools import cache
@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from outrider.decoding.matchers import Matchers
+from outrider.grammars.bitmask import allowed_tokens
 from outrider.grammars.build import GrammarBuilder
 from outrider.grammars.source import GrammarSource, SchemaRule
 from outrider.text.vocabulary import Vocabulary
@@ -16,7 +17,7 @@ BYTES = Vocabulary(
 
 
 class Grammars:
-    """For one vocabulary. Making one takes a second for a real one, so keep it."""
+    """Compiles grammars for one vocabulary. Reuse it, because creating one takes a second for a real vocabulary."""
 
     def __init__(self, vocabulary=BYTES):
         self.vocabulary = vocabulary
@@ -38,7 +39,10 @@ class Language:
         return self._matchers.start(self.compiled.grammar)
 
     def allows(self, text):
-        """As a whole answer. `text` may be a list of tokens. In a string, control tokens count as those tokens."""
+        """Whether `text` is a complete answer.
+
+        It may be a list of tokens. In a string, control tokens are recognised.
+        """
         matcher = self.start()
         if isinstance(text, str):
             control = {self.vocabulary.pieces[token]: token for token in self.vocabulary.control}
@@ -49,13 +53,14 @@ class Language:
         return all(steps) and (matcher.is_terminated() or matcher.accept_token(min(self.vocabulary.eos)))
 
     def sentence(self, rng, limit=600):
-        """A random one, or None if it did not end in time. Fails at a dead end."""
+        """Returns a random sentence, or None if it did not end within `limit` tokens.
+
+        It fails the test at a dead end.
+        """
         size, matcher, tokens = len(self.vocabulary), self.start(), []
-        words = np.zeros((1, (size + 31) // 32), np.int32)
         weights = np.array([_weight(piece) for piece in self.vocabulary.pieces])
         while len(tokens) < limit:
-            matcher.fill_next_token_bitmask(words)
-            allowed = np.flatnonzero(np.unpackbits(words.view(np.uint8), count=size, bitorder="little"))
+            allowed = np.flatnonzero(allowed_tokens(matcher, size))
             assert len(allowed), f"a dead end after {self.vocabulary.spell(tokens)}"
             token = int(rng.choices(allowed, weights[allowed])[0])
             assert matcher.accept_token(token)

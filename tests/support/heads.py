@@ -26,7 +26,8 @@ LLAMA = {
 
 def random_tensors(shapes):
     seeded = torch.Generator().manual_seed(len(shapes))
-    return {name: ("norm" in name) + 0.15 * torch.randn(shape, generator=seeded) for name, shape in shapes.items()}
+    means = {name: 1 if "norm" in name else 0 for name in shapes}
+    return {name: means[name] + 0.15 * torch.randn(shape, generator=seeded) for name, shape in shapes.items()}
 
 
 def eagle(layer="midlayer", **more_shapes):

@@ -105,7 +105,7 @@ class LocalHost:
 
 
 def outcome(completion):
-    """All that speculation must leave as it is."""
+    """Returns everything in a completion that speculation must not change."""
     unchanged = ("token_ids", "text", "reasoning", "logprobs", "prompt_logprobs", "finish_reason", "stop_reason")
     return [
         {name: getattr(choice, name) for name in (*unchanged, "cumulative_logprob")}
@@ -133,7 +133,7 @@ class LocalEngine:
         return await self.complete(prompt, **fields | {"speculation": {"max_draft_len": 0}})
 
     async def assert_idle(self, epoch=None):
-        """A worker that fails is reset and goes on, so only its epoch shows that it never did."""
+        """A worker that fails is reset and carries on, so pass `epoch` to check that none ever failed."""
         assert epoch is None or {host.worker.sequences._epoch for host in self.hosts.values()} == {epoch}
         await until(lambda: not self.engine.status().running and not self.engine.status().waiting)
         assert {worker.kv_tokens_in_use for worker in self.engine.status().workers} == {0}
@@ -150,7 +150,7 @@ async def until(condition):
 
 
 class InlineCompiler:
-    """The real builder, without the seconds that a compiler's process takes to start."""
+    """Runs the real builder in this process, which saves the seconds that a compiler process takes to start."""
 
     def __init__(self, vocabulary):
         self.builder = GrammarBuilder(vocabulary)
@@ -162,7 +162,7 @@ class InlineCompiler:
 
 
 def script(local, prompt_len, text):
-    """Make both models want to write `text`, a list of tokens, and then end, whatever came before."""
+    """Biases both models to write `text`, a list of tokens, and then end, whatever the prompt is."""
     for model in filter(None, (host.worker.model for host in local.hosts.values())):
 
         def forward(tokens, spans, logit_rows, taps=(), model=model):

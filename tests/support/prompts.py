@@ -1,4 +1,4 @@
-"""Tokenizers for real templates, and the pieces of a conversation."""
+"""Tokenizers for real chat templates, and builders for the messages of a conversation."""
 
 import functools
 import json
@@ -50,7 +50,7 @@ class Prompter:
 
 @functools.cache
 def real(name, own_tools=True):
-    """Without its own tools, calls are written by Outrider, in a format that is not the template's."""
+    """Without `own_tools`, Outrider writes the calls, in a format that is not the template's."""
     return Prompter(tokenizer_for(templates.template(name)), tool_parser=None if own_tools else "seed_oss")
 
 

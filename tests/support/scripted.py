@@ -26,7 +26,7 @@ def call(name, **arguments):
 
 
 def events_of(reply):
-    """The name and the data of each server-sent event."""
+    """Returns the name and the data of each server-sent event."""
     frames = [dict(line.split(": ", 1) for line in frame.split("\n")) for frame in reply.text.split("\n\n")[:-1]]
     return [(f.get("event"), f["data"] if f["data"] == "[DONE]" else json.loads(f["data"])) for f in frames]
 
@@ -48,7 +48,7 @@ class Scripted:
 
     @property
     def prompt(self):
-        """Of the last request that was served."""
+        """The prompt of the last request that was served."""
         return tiny.tokenizer().decode(self.requests[-1].prompt)
 
     def _submit(self, requests):
@@ -62,7 +62,7 @@ class Scripted:
 async def scripted_server(model, draft=None, *, api_key=None, **flags):
     async with local_engine(model, draft, served_model_name=MODEL, **flags) as local:
         guard, compiler = Guard(api_key), GrammarCompiler(local.engine.model.vocabulary)
-        local.engine = replace(local.engine, grammars=compiler)  # the real one, for its errors
+        local.engine = replace(local.engine, grammars=compiler)  # the real compiler, so that its errors are tested
         try:
             async with serving_http(EngineSlot(local.engine), guard, "127.0.0.1", 0) as listener:
                 server = Scripted(local, f"http://127.0.0.1:{listener.port}", guard)

@@ -17,7 +17,7 @@ _TURN_ENDS = re.compile(r"</s>|<\|(im_end|eot_id|return)\|>|<turn\|>|</assistant
 
 
 def _small(call, thought="", before="", between="", after=""):
-    """For a format that none of trl's templates has."""
+    """Returns a small template, for a format that none of trl's templates has."""
     return (
         "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}\n"
         f"{{% if m.reasoning %}}{thought}{{% endif %}}{{{{ m.content }}}}"
@@ -57,7 +57,7 @@ _OTHERS = {
     "deepseekv4": lambda: _dsml("tool_calls"),
 }
 
-# By the start of a template's name: its formats of tool calls and of reasoning. The longest start counts.
+# Maps a prefix of a template's name to its formats of tool calls and of reasoning. The longest prefix wins.
 FORMATS = {
     "deepseekv3": ("deepseek_v3", "<think>"),
     "deepseekv3_v4": ("deepseek_v3", None),
@@ -126,7 +126,7 @@ def model_of(name):
 
 
 def rendered_turn(name, messages, tools, calls, reasoning=""):
-    """The tokens that the template itself gives an answer, up to the one that ends it."""
+    """Returns the tokens with which the template itself renders an answer, up to the one that ends it."""
     tokenizer = tokenizer_of(name)
     as_text = name.startswith("deepseekv3") and name != "deepseekv3_2"
     made = [
@@ -139,7 +139,8 @@ def rendered_turn(name, messages, tools, calls, reasoning=""):
     prompt, whole = apply(messages, add_generation_prompt=True), apply([*messages, answer])
     shared = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
     text = tokenizer.decode(whole[shared:])
-    if "<think>" in tokenizer.decode(prompt[shared:]):  # which the template opens for the model, but does not show
+    # The generation prompt opens reasoning, but the rendered answer has none.
+    if "<think>" in tokenizer.decode(prompt[shared:]):
         text = "</think>" + text.removeprefix("</think>")
     ids = tokenizer.encode(_TURN_ENDS.split(text)[0], add_special_tokens=False)
     return ids if text.endswith(("<|call|>", "<|tool_response>")) else [*ids, tokenizer.eos_token_id]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 @functools.cache
 def _folder():
-    """Found without importing `trl`, which is installed without its dependencies."""
+    """Locates the templates without importing `trl`, which is installed without its dependencies."""
     return Path(distribution("trl").locate_file("trl/chat_templates"))
 
 
 def names():
-    """Those that models come with, and not trl's variants for training."""
+    """Returns the templates that models come with, without trl's variants for training."""
     return sorted(path.stem for path in _folder().glob("*.jinja") if not path.stem.endswith("_training"))
 
 

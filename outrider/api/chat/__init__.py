@@ -1,1 +1,1 @@
-"""Conversations: how they become a prompt, and how a model writes its reasoning and its tool calls."""
+"""Chat templates, and the formats in which models write reasoning and tool calls."""

@@ -1,8 +1,8 @@
-"""Which tokens give a prompt its structure, and how to encode a prompt in which other text spells them too.
+"""Keeps text in a conversation from being tokenised as control tokens, the tokens that give a prompt its structure.
 
-Whoever may write a control token (the template, or Outrider) marks it: its first character is replaced by a lone
-surrogate, which no valid text holds. A spelling without a mark is text, however it came about. A mark keeps the length
-of the spelling, so a template can still slice its own output.
+The template and Outrider *mark* each control token that they write, by replacing its first character with a lone
+surrogate, which no valid text contains. An unmarked spelling is plain text, wherever it came from. Marking keeps the
+length of the spelling, so a template can still slice its own output.
 
 `sanitize_control_tokens` in transformers marks the input instead, so it misses the keys of a schema, and spellings that
 the template joins together.
@@ -18,26 +18,26 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 ControlPositions = Sequence[tuple[int, str]]
-"""Control tokens in a text, in order: where each starts, and its spelling."""
+"""The offset and the spelling of each control token in a text, in order."""
 
 ALIAS_LENGTH = 24
-_FIRST_MARK = 0xDB80  # the surrogates from here on lead into the private planes, so even broken text seldom has them
+_FIRST_MARK = 0xDB80  # Surrogates from here on belong to the private-use planes, so even broken text seldom has them.
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|file_sep|>, and DeepSeek's with wide bars
 _BRACKETED = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
 
 
 def _is_control(token: AddedToken, written: str) -> bool:
-    """Added tokens are also used for runs of spaces, HTML tags and words, and those are text."""
+    """Tells control tokens from the other added tokens, such as runs of spaces, HTML tags and words."""
     spelling: str = token.content
     if token.special:
-        return len(spelling) > 1  # one character has no other spelling
+        return len(spelling) > 1  # a single character cannot be tokenised in any other way
     in_use = any(tag in written for tag in (spelling, spelling.replace("/", "", 1), f"{spelling[:1]}/{spelling[1:]}"))
     return bool(_BARRED.fullmatch(spelling) or (in_use and _BRACKETED.fullmatch(spelling.strip())))
 
 
 class ControlTokens:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, written: str | None) -> None:
-        """`written` has all that the template and Outrider write. With None, no token is kept from users' text."""
+        """`written` is all the text that the template and Outrider can write. With None, nothing is a control token."""
         self._tokenizer = tokenizer
         self._added = tokenizer.added_tokens_decoder
         self._ids = {t.content: i for i, t in self._added.items() if written is not None and _is_control(t, written)}
@@ -55,12 +55,12 @@ class ControlTokens:
     def find(self, text: str) -> Iterator[tuple[int, str]]:
         end = 0
         for match in self._any_first.finditer(text):
-            if match.start() >= end and (spelling := self._at(text, match.start())):
+            if match.start() >= end and (spelling := self._spelling_at(text, match.start())):
                 end = match.start() + len(spelling)
                 yield match.start(), spelling
 
     def mark(self, trusted: str) -> str:
-        """Mark every control token."""
+        """Marks every control token in a text that the template or Outrider wrote."""
         characters = list(trusted)
         for start, spelling in self.find(trusted):
             characters[start] = self._marks[spelling[0]]
@@ -72,7 +72,7 @@ class ControlTokens:
         return text
 
     def mark_start(self, beginning: str) -> str:
-        """Mark whichever control token this turns out to be the beginning of."""
+        """Marks the beginning of a control token whose rest is not known yet."""
         return self._marks[beginning[0]] + beginning[1:]
 
     def has_mark(self, text: str) -> bool:
@@ -84,15 +84,16 @@ class ControlTokens:
         return marked
 
     def placed(self, marked: str) -> ControlPositions:
+        """Returns the positions of the marked control tokens."""
         text = self.unmark(marked)
         starts = (match.start() for match in self._any_mark.finditer(marked))
-        return [(start, spelling) for start in starts if (spelling := self._at(text, start))]
+        return [(start, spelling) for start in starts if (spelling := self._spelling_at(text, start))]
 
     def are_all_placed(self, tokens: Sequence[int], text: str, placed: ControlPositions) -> bool:
-        """Whether the tokenizer's own encoding of `text` has no control token but those that were marked.
+        """Whether `tokens`, the ordinary encoding of `text`, has no control tokens except the marked ones.
 
-        The tokens show what a normalizer made of the text. The counts show a spelling that took the place of a marked
-        one, which the text beside it kept from being recognised.
+        Checking the tokens catches spellings that a normalizer created. Counting the spellings catches an unmarked one
+        that stands in for a marked one which the tokenizer did not recognise because of the text beside it.
         """
         counts = Counter(spelling for _, spelling in placed)
         if any(text.count(spelling) > counts[spelling] for spelling in filter(None, {*counts, self._unknown})):
@@ -105,15 +106,15 @@ class ControlTokens:
     def encoder(self) -> "AliasEncoder":
         return AliasEncoder(self._tokenizer.backend_tokenizer, self._added, self._spellings, self._unknown)
 
-    def _at(self, text: str, start: int) -> str | None:
+    def _spelling_at(self, text: str, start: int) -> str | None:
         return next(filter(self._ids.__contains__, (text[start : start + length] for length in self._lengths)), None)
 
 
 class AliasEncoder:
-    """The model's tokenizer, in which control tokens go by secret aliases, so that their spellings are plain text.
+    """A copy of the tokenizer in which control tokens have secret aliases, so their real spellings are plain text.
 
-    A prompt is still encoded in one piece. So prefix spaces, and tokens that strip the spaces beside them, work as they
-    do in any other prompt. The vocabulary is shared with the model's tokenizer, and not copied.
+    A prompt is still encoded in one piece, so prefix spaces, and tokens that strip the spaces beside them, work as in
+    any other prompt. The vocabulary is shared with the model's tokenizer, not copied.
     """
 
     def __init__(
@@ -143,20 +144,20 @@ class AliasEncoder:
                 tokens.append(self._real_ids[token])
             elif spelling is None or (spelling == self._unknown and spelling not in aliased[start:end]):
                 tokens.append(token)
-            else:  # the plain vocabulary has the control token too, as SentencePiece's does
+            else:  # the base vocabulary has this control token too, as SentencePiece's does, so split it up
                 model = self._backend.model
                 tokens += [piece.id for character in model.id_to_token(token) for piece in model.tokenize(character)]
         return tokens
 
     def _renamed(self, token: AddedToken) -> AddedToken:
         alias, normalizer = self._aliases[token.content], self._backend.normalizer
-        # An alias must always be found, and a normalizer that adds a prefix would have it found only after a space.
+        # An alias must always match. After a normalizer that adds a prefix, it would match only after a space.
         normalized = token.normalized and (normalizer is None or normalizer.normalize_str(alias) == alias)
         return AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=normalized)
 
 
 def new_alias() -> str:
-    """Digits, which neither a normalizer nor JSON changes."""
+    """Returns random digits, which neither a normalizer nor JSON encoding changes."""
     return str(secrets.randbelow(10**ALIAS_LENGTH)).zfill(ALIAS_LENGTH)
 
 

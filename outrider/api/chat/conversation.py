@@ -1,4 +1,4 @@
-"""Fitting a conversation to a template. Only what the template would refuse or drop is changed."""
+"""Rewrites a conversation to fit a chat template. It changes only what the template would refuse or drop."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ To call one, write exactly this, once for each call:
 
 
 def as_dicts(messages: Sequence[Message]) -> list[Json]:
-    """Each call has its arguments both as they were written and, if they are valid JSON, as `decoded`."""
+    """Converts messages to dicts. A call has its `arguments` as text and, if they are valid JSON, as `decoded`."""
     embedded, converted = EmbeddedJson(), []
     for message in messages:
         optional = {"name": message.name, "tool_call_id": message.tool_call_id}
@@ -44,22 +44,22 @@ def as_dicts(messages: Sequence[Message]) -> list[Json]:
 @dataclass(frozen=True)
 class ConversationFitter:
     traits: TemplateTraits
-    style: ToolFormat
+    tool_format: ToolFormat
     controls: ControlTokens
     reasoning_markers: Collection[str]
 
     def fit(self, messages: list[Json], described: Sequence[Json], continued: bool) -> list[Json]:
-        """`messages` are from `as_dicts`. `described` are the tools that the template will not describe itself."""
+        """`messages` come from `as_dicts`. `described` are the tools that the template will not describe itself."""
         messages = [self._with_reasoning_marked(message) for message in messages]
         if self.traits.calls and not self.traits.parallel_calls:
-            messages = list(_one_call_a_turn(messages))
+            messages = list(_one_call_per_turn(messages))
         messages = self._with_content_kept(list(self._with_calls_and_results(messages)))
         messages = self._with_system_kept(messages, continued)
         if not self.traits.calls_first:
             messages = self._with_user_before_calls(messages)
         if described:
             messages = self._with_instructions(messages, described)
-        return messages if self.traits.repeated_roles else _merged(messages)
+        return messages if self.traits.repeated_roles else _merge_repeated_roles(messages)
 
     def _with_reasoning_marked(self, message: Json) -> Json:
         if message["role"] != "assistant":
@@ -67,8 +67,8 @@ class ConversationFitter:
         return message | {"content": self.controls.mark_only(message["content"], self.reasoning_markers)}
 
     def _with_calls_and_results(self, messages: list[Json]) -> Iterator[Json]:
-        calls: list[Json] = []  # of the last turn
-        are_calls = False  # to the template, and not text
+        calls: list[Json] = []  # the calls of the latest turn
+        calls_are_structured = False  # whether the template gets them as `tool_calls`, rather than as text
         names: dict[str, str] = {}
         for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
             run = list(group)
@@ -77,16 +77,16 @@ class ConversationFitter:
                     names |= {call["id"]: call["name"] for call in message.get("tool_calls", []) if call["id"]}
                     fitted = self._with_calls(message)
                     if message["role"] != "system":
-                        calls, are_calls = message.get("tool_calls", []), "tool_calls" in fitted
+                        calls, calls_are_structured = message.get("tool_calls", []), "tool_calls" in fitted
                     yield fitted
-            elif self.traits.results and (are_calls or self.traits.results_without_calls):
-                results = run if self.traits.result_ids else _in_order_of(calls, run)
+            elif self.traits.results and (calls_are_structured or self.traits.results_without_calls):
+                results = run if self.traits.result_ids else _in_call_order(calls, run)
                 for index, result in enumerate(results):
                     by_order = calls[index]["name"] if index < len(calls) else ""
                     yield self._result(result, names.get(result.get("tool_call_id", ""), by_order))
-            else:  # as one turn, since roles may have to alternate
+            else:  # the results become one user turn, since roles may have to alternate
                 opening, closing = map(self.controls.mark, RESULT_TAGS)
-                tagged = (f"{opening}\n{each['content']}\n{closing}" for each in _in_order_of(calls, run))
+                tagged = (f"{opening}\n{each['content']}\n{closing}" for each in _in_call_order(calls, run))
                 yield {"role": "user", "content": "\n".join(tagged)}
 
     def _with_calls(self, message: Json) -> Json:
@@ -97,11 +97,11 @@ class ConversationFitter:
         are_objects = all(isinstance(call.get("decoded"), dict) for call in calls)
         if not as_text and message["role"] == "assistant" and (are_objects or traits.string_arguments):
             return message | {"tool_calls": [self._call(call) for call in calls]}
-        written = self.style.write([(call["name"], call["arguments"]) for call in calls], self.controls.mark)
+        written = self.tool_format.write([(call["name"], call["arguments"]) for call in calls], self.controls.mark)
         return _without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], written]))}
 
     def _call(self, call: Json) -> Json:
-        """Most templates expect an object. A call that was cut short is left as it was written."""
+        """Most templates expect the arguments as an object. Those of a call that was cut short stay as text."""
         arguments = call.get("decoded", call["arguments"]) if self.traits.object_arguments else call["arguments"]
         function = {"name": call["name"], "arguments": arguments}
         return {"id": self._id(call["id"]), "type": "function", "function": function}
@@ -117,7 +117,7 @@ class ConversationFitter:
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
     def _with_content_kept(self, messages: list[Json]) -> list[Json]:
-        """Content that would be lost beside calls becomes a turn before them."""
+        """Moves content that the template would drop beside calls into a turn of its own before them."""
         traits, answered = self.traits, False
         kept: deque[Json] = deque()
         for message in reversed(messages):
@@ -129,24 +129,29 @@ class ConversationFitter:
                     turns = [
                         _without(message, *REASONING_FIELDS) | {"content": _joined([message["reasoning"], content])}
                     ]
-            answered |= turns[0]["role"] == "assistant" and "tool_calls" not in turns[0]
+            if turns[0]["role"] == "assistant" and "tool_calls" not in turns[0]:
+                answered = True
             kept.extendleft(reversed(turns))
         return list(kept)
 
     def _with_system_kept(self, messages: list[Json], continued: bool) -> list[Json]:
-        """System messages that would be lost at the start become one. Others become the user's words, where they
-        stand, so that a new one leaves the prompt before it as it was, and in the prefix cache."""
+        """Keeps the system messages that the template would drop.
+
+        Those at the start are merged into one. Later ones become user text at the same position, so that adding one
+        leaves the earlier prompt unchanged and in the prefix cache.
+        """
         if continued and messages[-1]["role"] == "system":
             return messages
         traits, runs = self.traits, [list(run) for _, run in itertools.groupby(messages, key=_role)]
         has_role = traits.system if len(runs) > 1 else traits.lone_system
         repeats, has_system = ("system", True) in traits.later_system, False
         kept: list[Json] = []
-        waiting: list[Json] = []  # system messages, for the next place where the user can speak
+        waiting: list[Json] = []  # system messages that wait for the next position where a user turn may stand
         for run, following in itertools.zip_longest(runs, runs[1:]):
             if _role(run[0]) != "system":
                 if waiting and not (kept and _role(run[0]) == "tool"):
-                    kept[-1:], waiting = _with_users_words(kept[-1:], waiting, run), []
+                    kept[-1:] = _merge_into_user_turn(kept[-1:], waiting, run)
+                    waiting = []
                 else:
                     kept += run
                 continue
@@ -157,18 +162,18 @@ class ConversationFitter:
                 has_system = True
             else:
                 waiting += run
-        return kept[:-1] + _with_users_words(kept[-1:], waiting, []) if waiting else kept
+        return kept[:-1] + _merge_into_user_turn(kept[-1:], waiting, []) if waiting else kept
 
     def _with_user_before_calls(self, messages: list[Json]) -> list[Json]:
-        """Llama 3's template takes the first turn for the user's, whatever its role."""
-        start = int(messages[0]["role"] == "system")
+        """Puts a user turn before opening calls. Llama 3's template treats the first turn as the user's in any case."""
+        start = 1 if messages[0]["role"] == "system" else 0
         if start < len(messages) and "tool_calls" in messages[start]:
             return [*messages[:start], {"role": "user", "content": self.traits.opening}, *messages[start:]]
         return messages
 
     def _with_instructions(self, messages: list[Json], tools: Sequence[Json]) -> list[Json]:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self.style.write([("function_name", '{"argument_name": "value"}')], self.controls.mark)
+        example = self.tool_format.write([("function_name", '{"argument_name": "value"}')], self.controls.mark)
         instructions = _TOOL_INSTRUCTIONS.format(tools=listed, example=example)
         first, *rest = messages
         if first["role"] != "system" and self.traits.system:
@@ -179,17 +184,23 @@ class ConversationFitter:
 
 
 def with_alternating_roles(messages: list[Json], opening: str) -> list[Json]:
-    """For a template that has refused: no empty answers, no role twice in a row, and the user first, with `opening`."""
+    """A stricter form, for a template that has refused the conversation.
+
+    It has no empty answers and no role twice in a row. If the user does not speak first, `opening` is inserted as a
+    user turn.
+    """
     *earlier, last = messages
-    turns = _merged([*(m for m in earlier if m["role"] != "assistant" or m["content"] or "tool_calls" in m), last])
-    start = int(turns[0]["role"] == "system")
+    turns = _merge_repeated_roles(
+        [*(m for m in earlier if m["role"] != "assistant" or m["content"] or "tool_calls" in m), last]
+    )
+    start = 1 if turns[0]["role"] == "system" else 0
     if start == len(turns) or turns[start]["role"] != "user":
         turns.insert(start, {"role": "user", "content": opening})
     return turns
 
 
-def _with_users_words(before: list[Json], added: list[Json], after: list[Json]) -> list[Json]:
-    """The text of `added` joins the user's turn on either side, or else is a turn of its own."""
+def _merge_into_user_turn(before: list[Json], added: list[Json], after: list[Json]) -> list[Json]:
+    """Appends or prepends the text of `added` to a neighbouring user turn, or else makes it a user turn of its own."""
     turn = {"role": "user", "content": _joined(message["content"] for message in added)}
     if before and _role(before[-1]) == "user":
         return [*before[:-1], before[-1] | {"content": _joined([before[-1]["content"], turn["content"]])}, *after]
@@ -198,15 +209,18 @@ def _with_users_words(before: list[Json], added: list[Json], after: list[Json]) 
     return [*before, turn, *after] if turn["content"] or not before else [*before, *after]
 
 
-def _in_order_of(calls: list[Json], results: list[Json]) -> list[Json]:
-    """Clients send results as they finish. They are left as they are unless the ids say whose each one is."""
-    places = {call["id"]: index for index, call in enumerate(calls)}
-    if len(places) < len(calls) or any(result.get("tool_call_id") not in places for result in results):
+def _in_call_order(calls: list[Json], results: list[Json]) -> list[Json]:
+    """Sorts results by their calls, since clients send them as they finish.
+
+    It does so only if the ids are unambiguous.
+    """
+    call_order = {call["id"]: index for index, call in enumerate(calls)}
+    if len(call_order) < len(calls) or any(result.get("tool_call_id") not in call_order for result in results):
         return results
-    return sorted(results, key=lambda result: places[result["tool_call_id"]])
+    return sorted(results, key=lambda result: call_order[result["tool_call_id"]])
 
 
-def _merged(messages: list[Json]) -> list[Json]:
+def _merge_repeated_roles(messages: list[Json]) -> list[Json]:
     merged = []
     for role, group in itertools.groupby(messages, key=_role):
         run = list(group)
@@ -222,8 +236,8 @@ def _merged(messages: list[Json]) -> list[Json]:
     return merged
 
 
-def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
-    """Each call is followed by its result: the one with its id, or else the next that no call has claimed."""
+def _one_call_per_turn(messages: list[Json]) -> Iterator[Json]:
+    """Splits parallel calls. Each is followed by the result with its id, or else by the next unclaimed result."""
     pending = deque(messages)
     while pending:
         message = pending.popleft()

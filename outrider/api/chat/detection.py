@@ -1,4 +1,4 @@
-"""Finding a template's formats of tool calls and reasoning, by rendering probes and reading what comes out."""
+"""Detects a template's tool-call and reasoning formats, by rendering probe conversations and reading the result."""
 
 import json
 import logging
@@ -23,23 +23,30 @@ Format = TypeVar("Format", ToolFormat, ReasoningFormat)
 @dataclass(frozen=True)
 class Formats:
     tools: ToolFormat
-    is_native: bool  # the template writes or describes calls in that format, and Outrider need not
+    is_native: bool  # the template itself writes or describes calls in this format
     reasoning: ReasoningFormat | None
 
 
 def detect(prober: TemplateProber, source: str, tool_parser: str | None, reasoning_parser: str | None) -> Formats:
-    """The parsers are names given to override what is found."""
+    """`tool_parser` and `reasoning_parser` are the values of the flags that override detection."""
     return Formats(*_tool_format(prober, tool_parser), _reasoning_format(prober, source, reasoning_parser))
 
 
 def _tool_format(prober: TemplateProber, name: str | None) -> tuple[ToolFormat, bool]:
+    """Returns the format, and whether it is the template's own."""
     described, turns = prober.tool_description(), prober.calling_turns()
     if turns:
-        found = next((style for style in TOOL_FORMATS if _reads(style, turns, prober.answering_turn())), None)
+        found = next(
+            (candidate for candidate in TOOL_FORMATS if _parses_probe_call(candidate, turns, prober.answering_turn())),
+            None,
+        )
     else:
-        found = next((style for style in TOOL_FORMATS if style.instruction and style.instruction in described), None)
+        found = next(
+            (candidate for candidate in TOOL_FORMATS if candidate.instruction and candidate.instruction in described),
+            None,
+        )
     if name:
-        named = _named("--tool-call-parser", name, TOOL_FORMATS)
+        named = _formats_named("--tool-call-parser", name, TOOL_FORMATS)
         if found:
             return (found, True) if found in named else (named[0], False)
         return named[0], any(trigger in text for trigger in named[0].triggers for text in (described, *turns))
@@ -51,11 +58,14 @@ def _tool_format(prober: TemplateProber, name: str | None) -> tuple[ToolFormat, 
     return found or HERMES, found is not None
 
 
-def _reads(style: ToolFormat, turns: Sequence[str], answer: str) -> bool:
-    """Whether the format's parser gets the probe's call back. A bare call starts where its turn parts from `answer`."""
+def _parses_probe_call(candidate: ToolFormat, turns: Sequence[str], answer: str) -> bool:
+    """Whether the format's parser recovers the probe's call from one of the turns.
+
+    A call without a trigger starts where its turn first differs from `answer`, a turn without calls.
+    """
     for turn in turns:
         for start in (0, common_prefix_length(turn, answer)):
-            parser = ToolCallParser(style, {"probe_call": ParameterTypes({}, frozenset({"string"}))}, "mixed")
+            parser = ToolCallParser(candidate, {"probe_call": ParameterTypes({}, frozenset({"string"}))}, "mixed")
             arguments = "".join(call.arguments for part in parser.feed(turn[start:], last=True) for call in part.calls)
             if "".join(arguments.split()) == json.dumps(PROBE_ARGUMENTS, separators=(",", ":")):
                 return True
@@ -65,10 +75,10 @@ def _reads(style: ToolFormat, turns: Sequence[str], answer: str) -> bool:
 def _reasoning_format(prober: TemplateProber, source: str, name: str | None) -> ReasoningFormat | None:
     samples = prober.samples()
     if name:
-        [found] = _named("--reasoning-parser", name, REASONING_FORMATS)
-    elif shown := [style for style in REASONING_FORMATS if _is_shown(style, prober, samples)]:
+        [found] = _formats_named("--reasoning-parser", name, REASONING_FORMATS)
+    elif shown := [candidate for candidate in REASONING_FORMATS if _is_used_by_template(candidate, prober, samples)]:
         found = shown[0]
-    elif THINK.start in source or THINK.end in source:  # on a path that no probe takes
+    elif THINK.start in source or THINK.end in source:  # the template uses them in a branch that no probe reaches
         found = THINK
     else:
         if "probe_thought" in samples:
@@ -81,15 +91,20 @@ def _reasoning_format(prober: TemplateProber, source: str, name: str | None) -> 
     return replace(found, lead=lead) if marker and lead.isspace() else found
 
 
-def _is_shown(style: ReasoningFormat, prober: TemplateProber, samples: str) -> bool:
-    """A template may write only the end, or only drop reasoning. An end that ends all messages says nothing."""
-    if style.start in samples:
+def _is_used_by_template(candidate: ReasoningFormat, prober: TemplateProber, samples: str) -> bool:
+    """A template may write only the end marker, or only strip earlier reasoning.
+
+    In a format with tags, the end marker closes every message, so it is no evidence.
+    """
+    if candidate.start in samples:
         return True
-    return not style.tags and (style.end in samples or prober.cuts_answers_at(style.end, after=style.start))
+    return not candidate.tags and (
+        candidate.end in samples or prober.cuts_answers_at(candidate.end, after=candidate.start)
+    )
 
 
-def _named(flag: str, name: str, formats: Sequence[Format]) -> list[Format]:
-    if named := [style for style in formats if name in style.names]:
+def _formats_named(flag: str, name: str, formats: Sequence[Format]) -> list[Format]:
+    if named := [candidate for candidate in formats if name in candidate.names]:
         return named
-    known = sorted({each for style in formats for each in style.names})
+    known = sorted({each for candidate in formats for each in candidate.names})
     raise StartupError(f"{flag} {name} is not known{hint(name, known)}. These are: {', '.join(known)}")

@@ -1,4 +1,4 @@
-"""Rewriting a template so that it marks the control tokens that it writes itself."""
+"""Rewrites a template's source so that it marks the control tokens that it writes itself."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from outrider.api.chat.control_tokens import ControlTokens
 
 class _Lexeme(NamedTuple):
     kind: str
-    text: str  # of a string, its value
+    text: str  # for a string literal, its decoded value
 
     @property
     def is_literal(self) -> bool:
@@ -21,7 +21,7 @@ class _Lexeme(NamedTuple):
 def _lexemes(source: str) -> list[_Lexeme]:
     try:
         lexer = _compile_jinja_template(source).environment.lexer
-    except jinja2.TemplateSyntaxError:  # which is reported when a request needs the template
+    except jinja2.TemplateSyntaxError:  # the error is reported when a request needs the template
         return [_Lexeme("broken", source)]
     return [
         _Lexeme(kind, next(lexer.wrap([(line, kind, text)])).value if kind == "string" else text)
@@ -30,7 +30,7 @@ def _lexemes(source: str) -> list[_Lexeme]:
 
 
 def _source(lexemes: list[_Lexeme]) -> str:
-    """Plain text becomes an expression, or else a brace at its end could join the tag that follows."""
+    """Joins lexemes into source. Plain text becomes an expression, so that a final brace cannot join the next tag."""
 
     def written(lexeme: _Lexeme) -> str:
         if lexeme.kind == "data":
@@ -45,10 +45,12 @@ def literal_text(source: str) -> str:
 
 
 def marked_source(source: str, controls: ControlTokens, render_samples: Callable[[str], str]) -> str:
-    """`render_samples` gives what a template makes of conversations that spell no control token themselves.
+    """Returns the source with its control tokens marked.
 
-    Some templates build a token, as in `'<|' + role + '|>'`. Such a beginning is marked only where the samples show
-    that it begins one, since others, as in `'<' + key + '>'`, are followed by a user's text.
+    `render_samples` renders a source with conversations that spell no control token themselves.
+
+    Some templates build a token from parts, as in `'<|' + role + '|>'`. Such a beginning is marked only if the samples
+    show that it begins a control token, because others, as in `'<' + key + '>'`, are followed by a user's text.
     """
 
     def unmarked(lexemes: list[_Lexeme]) -> list[str]:

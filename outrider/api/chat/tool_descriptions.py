@@ -1,6 +1,6 @@
-"""Plainer forms of a tool, for templates that walk its schema and expect less than JSON Schema allows.
+"""Simpler forms of a tool, for templates that walk its schema and cannot handle all of JSON Schema.
 
-These only change what the prompt shows. A call's grammar comes from the schema as it was sent.
+These change only what the prompt shows. A call's grammar comes from the schema as it was sent.
 """
 
 import json
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from outrider.api.schema.base import Json
+from outrider.grammars.document import pointer_steps
 
 _DEFINITIONS = ("$defs", "definitions")
-_MAX_GROWTH = 8  # of a schema, when its references are written out
+_MAX_GROWTH = 8  # the factor by which inlining references may enlarge a schema
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}, "required": []}
 
 
@@ -18,8 +19,8 @@ def has_definitions(tool: Json) -> bool:
     return any(name in tool["function"].get("parameters", {}) for name in _DEFINITIONS)
 
 
-def plainer_forms(tool: Json) -> Iterator[Json]:
-    """The nearest to the original first. The last has the schema in its description, which any template can show."""
+def simpler_forms(tool: Json) -> Iterator[Json]:
+    """Yields the closest form first. The last has the schema as text in its description, which any template shows."""
     function = tool["function"]
     description, schema = function.get("description", ""), function.get("parameters", {})
 
@@ -38,8 +39,14 @@ def plainer_forms(tool: Json) -> Iterator[Json]:
     yield form(f"{description} The JSON Schema of its arguments: {text}".lstrip(), _NO_PARAMETERS)
 
 
+def _implied_type(schema: Json) -> str:
+    if "properties" in schema:
+        return "object"
+    return "array" if "items" in schema else "any"
+
+
 class _Simplifier:
-    """Writes references out, and gives each schema one `type`. Raises for a schema that refers to itself."""
+    """Inlines references, and gives each schema a single `type`. It raises for a schema that refers to itself."""
 
     def __init__(self, root: Json, budget: int) -> None:
         self._root = root
@@ -60,14 +67,15 @@ class _Simplifier:
         for name in ("anyOf", "oneOf", "allOf", "prefixItems"):
             if name in plain:
                 plain[name] = [self.simplify(each) for each in plain[name]]
-        kind = plain.get("type") or ("object" if "properties" in plain else "array" if "items" in plain else "any")
+        kind = plain.get("type") or _implied_type(plain)
         return plain | {"type": kind if isinstance(kind, str) else " | ".join(kind)}
 
     def _resolve(self, reference: str) -> Json:
-        start, *steps = str(reference).split("/")
-        target = {"#": self._root}[start]
-        for step in steps:
-            target = target[step.replace("~1", "/").replace("~0", "~")]
+        if str(reference).partition("/")[0] != "#":
+            raise LookupError("only pointers from the schema's root are inlined")
+        target = self._root
+        for step in pointer_steps(reference):
+            target = target[step]
         self._budget -= len(json.dumps(target, ensure_ascii=False))
         if self._budget < 0:
             raise ValueError("the references are circular, or too many to write out")

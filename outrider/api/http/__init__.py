@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front end."""
+"""The HTTP front end: OpenAI's chat, completions and Responses APIs, and Anthropic's Messages API."""

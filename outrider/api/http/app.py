@@ -40,7 +40,7 @@ def create_app(slot: EngineSlot, guard: Guard) -> GuardMiddleware:
 
     @app.exception_handler(Exception)
     async def on_crash(http: Request, error: Exception) -> Response:
-        """The server goes on to log the traceback."""
+        """Sends a 500. The server then logs the traceback."""
         return error_response(http.scope, RequestError(INTERNAL_ERROR))
 
-    return GuardMiddleware(app, guard)  # outermost, so that even a crash has an id
+    return GuardMiddleware(app, guard)  # outermost, so that the response to a crash has a request id too

@@ -9,7 +9,7 @@ from outrider.errors import (
     UnknownModelError,
 )
 
-NOT_FOUND, THREAD_NOT_FOUND = "not_found", "thread_not_found"  # errors' codes
+NOT_FOUND, THREAD_NOT_FOUND = "not_found", "thread_not_found"  # error codes
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
@@ -28,4 +28,4 @@ def status_of(error: RequestError) -> int:
 
 
 def message_of(error: RequestError) -> str:
-    return str(error).encode(errors="replace").decode()  # it may quote the request
+    return str(error).encode(errors="replace").decode()  # it may quote a lone surrogate from the request

@@ -1,4 +1,4 @@
-"""Starting what a request asks for, and sending it back whole or as server-sent events."""
+"""Starts a request's generations, and sends the response either whole or as server-sent events."""
 
 import asyncio
 import itertools
@@ -25,7 +25,7 @@ _PING_SECONDS = 10
 
 
 class Writer(Protocol):
-    """What it gives may contain a `LazyList`, and is written before it is asked for more."""
+    """Writes one protocol's response. Results may contain a `LazyList`, and each is serialised before the next."""
 
     async def body(self, generations: Sequence[Generation]) -> Json: ...
 
@@ -33,40 +33,41 @@ class Writer(Protocol):
 
 
 class ParsedRequest(NamedTuple):
-    """What a body asks for."""
+    """A validated request, with the writer of its protocol."""
 
     sources: Sequence[Chat | RawPrompt]
     body: Body
-    make_writer: Callable[[], Writer]  # what it echoes can be large, so it is made only for a request that is taken
+    # Called only once the request is accepted, because a writer's echo of the request can be large.
+    make_writer: Callable[[], Writer]
     default_max_tokens: int | None = None
-    own_names: Mapping[str, str] = {}  # as `renamed_error_fields` takes them
+    client_names: Mapping[str, str] = {}  # for `renamed_error_fields`
 
 
 async def generate(http: Request, engine: Engine, parse: Callable[[Any], ParsedRequest]) -> Response:
-    """`parse` runs in a thread."""
-    async with parsed_body(http, engine, parse, queues=True) as (job, size):
-        generations, writer = await start(http, engine, job, size)
-    return await respond(http, generations, writer, job.body.stream)
+    """Handles a generation route. `parse` runs in a thread."""
+    async with parsed_body(http, engine, parse, queues=True) as (request, size):
+        generations, writer = await start(http, engine, request, size)
+    return await respond(http, generations, writer, request.body.stream)
 
 
-async def start(http: Request, engine: Engine, job: ParsedRequest, size: int) -> tuple[list[Generation], Writer]:
-    with renamed_error_fields(job.own_names):
+async def start(http: Request, engine: Engine, request: ParsedRequest, size: int) -> tuple[list[Generation], Writer]:
+    with renamed_error_fields(request.client_names):
         generations = await engine.generate_each(
-            job.sources, job.body, job.default_max_tokens, http.state.request_id, size
+            request.sources, request.body, request.default_max_tokens, http.state.request_id, size
         )
     cancel_on_disconnect(http, generations)
-    return generations, await engine.background.run(size, job.make_writer)
+    return generations, await engine.background.run(size, request.make_writer)
 
 
 @contextmanager
-def renamed_error_fields(own_names: Mapping[str, str]) -> Iterator[None]:
-    """Makes errors about a translated request name the field that the client sent, and not chat's."""
+def renamed_error_fields(client_names: Mapping[str, str]) -> Iterator[None]:
+    """Makes errors about a request that was translated to chat name the field that the client sent."""
     try:
         yield
     except InvalidRequestError as error:
-        for name, own in own_names.items():
+        for name, client_name in client_names.items():
             if (error.param or "").partition(".")[0] == name:
-                raise InvalidRequestError(str(error).replace(name, own, 1), own, error.code) from None
+                raise InvalidRequestError(str(error).replace(name, client_name, 1), client_name, error.code) from None
         raise
 
 
@@ -94,7 +95,7 @@ async def json_response(body: Json, pacer: Pacer) -> Response:
 
 
 async def _chunks(pieces: Iterable[str], pacer: Pacer) -> AsyncGenerator[str, None]:
-    """Only the last is shorter than `_CHUNK_CHARACTERS`."""
+    """Joins pieces into chunks. Only the last chunk is shorter than `_CHUNK_CHARACTERS`."""
     chunk, length = [], 0
     for piece in pieces:
         chunk.append(piece)
@@ -106,12 +107,16 @@ async def _chunks(pieces: Iterable[str], pacer: Pacer) -> AsyncGenerator[str, No
 
 
 def cancel_on_disconnect(http: Request, generations: Sequence[Generation]) -> None:
-    """The server also reports a disconnect once any response is complete, so they are cancelled after an error too."""
+    """Cancels the generations when the client leaves.
+
+    The server also reports a disconnect once any response is complete, so this cleans up after an error too.
+    """
 
     async def watch() -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
-        for generation in reversed(generations):  # or each that ends would start another
+        # In reverse, because ending an earlier prompt would start a queued one.
+        for generation in reversed(generations):
             generation.cancel()
             await generation.pacer.step()
 
@@ -137,14 +142,14 @@ async def _server_sent(http: Request, events: AsyncIterator[Json], pacer: Pacer)
 
 
 async def _with_pings(events: AsyncIterator[Json], ping: Json) -> AsyncIterator[Json]:
-    """So that a client does not take a long queue or prefill for a dead connection."""
+    """Adds pings, so that a client does not mistake a long queue or prefill for a dead connection."""
     while True:
-        coming = asyncio.ensure_future(anext(events, None))
+        next_event = asyncio.ensure_future(anext(events, None))
         try:
-            while not (await asyncio.wait([coming], timeout=_PING_SECONDS))[0]:
+            while not (await asyncio.wait([next_event], timeout=_PING_SECONDS))[0]:
                 yield ping
         finally:
-            coming.cancel()
-        if (event := coming.result()) is None:
+            next_event.cancel()
+        if (event := next_event.result()) is None:
             return
         yield event

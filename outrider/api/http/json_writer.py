@@ -1,4 +1,4 @@
-"""Writing JSON in pieces, so that a large reply is never whole in memory, nor written without a pause."""
+"""Serialises JSON in pieces, so that a large reply is never whole in memory and never blocks the event loop."""
 
 import itertools
 import json
@@ -18,25 +18,26 @@ class LazyList:
 
 
 class Encoded:
-    """A value that is encoded once, in a thread, and in a way that lets other threads run."""
+    """A value that is serialised in advance, in a thread. It uses the pure-Python encoder, which shares the GIL."""
 
     def __init__(self, value: object) -> None:
         self.text = "".join(json.JSONEncoder().iterencode(value))
 
     @staticmethod
     def verbatim(text: str) -> "Encoded":
-        """For text that is valid JSON already."""
+        """Wraps text that is already valid JSON."""
         encoded = Encoded(None)
         encoded.text = text
         return encoded
 
 
 def json_pieces(value: object) -> Iterator[str]:
-    """Joined, they are what `json.dumps` would give."""
+    """Yields pieces that add up to what `json.dumps` would return."""
     return _expanded(*_skeleton(value))
 
 
 def _skeleton(value: object) -> tuple[str, list[LazyList | Encoded]]:
+    """Returns the value's JSON with a placeholder for each lazy or encoded part, and those parts."""
     deferred: list[LazyList | Encoded] = []
 
     def set_aside(part: LazyList | Encoded) -> str:
@@ -50,7 +51,10 @@ def _expanded(skeleton: str, deferred: list[LazyList | Encoded]) -> Iterator[str
     head, *tails = skeleton.split(f'"{_PLACEHOLDER}"') if deferred else [skeleton]
     yield head
     for part, tail in zip(deferred, tails, strict=True):
-        yield from [part.text] if isinstance(part, Encoded) else _array(part)
+        if isinstance(part, Encoded):
+            yield part.text
+        else:
+            yield from _array(part)
         yield tail
 
 

@@ -1,4 +1,4 @@
-"""The guard, around every HTTP route."""
+"""The middleware that gives every HTTP request an id, checks its API key and logs it."""
 
 import time
 
@@ -14,8 +14,8 @@ from outrider.api.http.protocol import HttpProtocol
 from outrider.api.http.responses.protocol import ResponsesProtocol
 from outrider.errors import AuthenticationError, RequestError
 
-_OPEN = frozenset({"/", "/health", "/metrics"})  # for browsers, probes and scrapers, none of which brings a key
-_POLLED = _OPEN | {"/status"}
+_PUBLIC_PATHS = frozenset({"/", "/health", "/metrics"})  # browsers, probes and scrapers send no key
+_UNLOGGED_PATHS = _PUBLIC_PATHS | {"/status"}
 
 
 class GuardMiddleware:
@@ -23,7 +23,9 @@ class GuardMiddleware:
         self._app, self._guard = app, guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, state, started, status = Headers(scope=scope), scope.setdefault("state", {}), time.monotonic(), 500
+        headers, state = Headers(scope=scope), scope.setdefault("state", {})
+        started = time.monotonic()
+        status = 500  # unless a response starts
         call_id = state["request_id"] = request_id(headers.get("x-request-id"))
         protocol = state["protocol"] = _protocol_of(scope["path"], headers)
 
@@ -36,21 +38,21 @@ class GuardMiddleware:
 
         app = self._app
         try:
-            if scope["path"] not in _OPEN:
+            if scope["path"] not in _PUBLIC_PATHS:
                 protocol.authenticate(self._guard, headers)
         except AuthenticationError as error:
             app = error_response(scope, error)
         try:
             await app(scope, receive, send_with_id)
         finally:
-            if scope["path"] not in _POLLED or status == 401:
-                pattern = getattr(scope.get("route"), "path", "-")  # and not the path, which may hold anything
+            if scope["path"] not in _UNLOGGED_PATHS or status == 401:
+                pattern = getattr(scope.get("route"), "path", "-")  # not the path itself, which may hold a user's text
                 route = f"{scope.get('method')} {pattern}"
                 self._guard.record(call_id, route, state.get("outcome", status), started, state.pop("error", None))
 
 
 def error_response(scope: Scope, error: RequestError, status: int | None = None) -> JSONResponse:
-    """The error in the shape of the call's protocol."""
+    """Returns the error in the format of the request's protocol."""
     state, status = scope["state"], status or status_of(error)
     state["error"] = error  # for the log
     body = state["protocol"].error_body(error, status, state["request_id"])
@@ -58,7 +60,7 @@ def error_response(scope: Scope, error: RequestError, status: int | None = None)
 
 
 def _protocol_of(path: str, headers: Headers) -> HttpProtocol:
-    """Both OpenAI and Anthropic have /v1/models."""
+    """Both OpenAI and Anthropic have /v1/models, so a header decides there."""
     if path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in headers):
         return AnthropicProtocol()
     return ResponsesProtocol() if path.startswith("/v1/responses") else OpenAIProtocol()

@@ -13,7 +13,7 @@ from outrider.api.http.protocol import HttpProtocol
 from outrider.api.http.receiving import parsed_body
 from outrider.api.schema.base import Json
 
-_TOKENS_BATCH = 4096  # that are written at once
+_TOKENS_BATCH = 4096  # token ids that are serialised in one step
 
 
 def model_routes(slot: EngineSlot) -> APIRouter:

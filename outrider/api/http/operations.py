@@ -1,4 +1,4 @@
-"""The HTTP routes for those who run the server."""
+"""The routes for operators: the status page, health, status, metrics and the speculation switch."""
 
 from importlib import resources
 
@@ -46,10 +46,8 @@ def operator_routes(slot: EngineSlot, guard: Guard) -> APIRouter:
     @routes.post("/speculation")
     async def set_speculation(http: Request) -> Json:
         guard.check_operator(http.client.host if http.client else "")
-        if http.headers.get("sec-fetch-site") in (
-            "cross-site",
-            "same-site",
-        ):  # a browser on this host is on loopback too
+        # A web page in a browser on this host would pass the loopback check too.
+        if http.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise InvalidRequestError("another site's page may not make this call")
         async with parsed_body(http, slot.get(), SpeculationSwitch.parse) as (body, _):
             slot.get().coordinator.set_speculation(body.enabled)

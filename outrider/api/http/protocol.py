@@ -1,4 +1,4 @@
-"""What differs between the HTTP protocols, besides their bodies: keys, errors and the framing of events."""
+"""What differs between the HTTP protocols apart from their bodies: API keys, errors and the framing of events."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -25,11 +25,11 @@ class HttpProtocol(ABC):
 
     @abstractmethod
     def error_event(self, error: RequestError) -> Json | None:
-        """The last event of a stream that has failed, unless its writer has sent one."""
+        """Returns the last event of a failed stream, or None if the writer has already sent one."""
 
     @abstractmethod
     def event_head(self, event: Json) -> str:
-        """What comes before an event's JSON."""
+        """Returns the text that precedes an event's JSON."""
 
     @abstractmethod
     def model_card(self, model: ServedModel, created: int) -> Json: ...

@@ -1,4 +1,4 @@
-"""Reading a request's body."""
+"""Reads and parses a request's body, within the limits on its size."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -16,28 +16,28 @@ from outrider.errors import InvalidRequestError, RequestError
 
 T = TypeVar("T")
 
-_IDLE_SECONDS = 60  # after which an upload that has stalled gives back its memory
+_IDLE_SECONDS = 60  # an upload that stalls for this long is dropped, to free its memory
 
 
 @asynccontextmanager
 async def parsed_body(
     http: Request, engine: Engine, parse: Callable[[Any], T], queues: bool = False
 ) -> AsyncIterator[tuple[T, int]]:
-    """Yields the parsed body and its size, which counts against the server's memory until the block is left.
+    """Yields the parsed body and its size, which counts against the memory limit until the block exits.
 
-    A request that `queues` is not parsed while the queue is full.
+    `queues` says that the request will join the queue. It is then refused without parsing if the queue is full.
     """
     size = BodySize(engine.model.max_model_len)
-    with engine.background.track_memory() as hold:
-        raw = await _read(http, size, hold)
-        hold(size.parsed_bytes)
+    with engine.background.track_memory() as set_size:
+        raw = await _read(http, size, set_size)
+        set_size(size.parsed_bytes)
         if queues:
             engine.coordinator.check_room()
         yield await engine.background.run(size.parsed_bytes, lambda: parse(_decode(raw))), size.parsed_bytes
 
 
-async def _read(http: Request, size: BodySize, hold: Callable[[int], None]) -> bytearray:
-    """The rest of a refused body is read and dropped, since most clients see no reply until they have sent all."""
+async def _read(http: Request, size: BodySize, set_size: Callable[[int], None]) -> bytearray:
+    """Reads a refused body to its end, because most clients read no reply until they have sent it all."""
     raw, length, meter = bytearray(), 0, JsonMeter(size)
     refusal: RequestError | None = None
     parts = http.stream()
@@ -49,12 +49,12 @@ async def _read(http: Request, size: BodySize, hold: Callable[[int], None]) -> b
                 try:
                     meter.add(part)
                     size.check()
-                    hold(length)
+                    set_size(length)
                     raw += part
                 except RequestError as error:
                     refusal = error
                     raw.clear()
-                    hold(0)
+                    set_size(0)
     except TimeoutError:
         raise HTTPException(408, f"no more of the body came for {_IDLE_SECONDS} s") from None
     except ClientDisconnect:

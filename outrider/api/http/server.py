@@ -1,4 +1,4 @@
-"""Running the HTTP routes inside the coordinator's event loop."""
+"""Runs the HTTP server inside the coordinator's event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -12,13 +12,13 @@ from outrider.api.http.app import create_app
 from outrider.api.listening import Listener, listening_socket
 
 _POLL = 0.05  # seconds
-_LAST_WORDS = 2  # seconds that clients get to read that the server is stopping
+_SHUTDOWN_GRACE = 2  # seconds that clients get to read that the server is stopping
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the command, which has more to stop than this."""
+        """Leaves signals to the command, which has to stop more than this server."""
         yield
 
     async def drain(self) -> None:
@@ -27,14 +27,14 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(_POLL)
 
     def disconnect(self) -> None:
-        """Requests then end as when a client leaves. Uvicorn would cancel them, and log a traceback for each."""
+        """Ends requests as if their clients had left. Uvicorn would cancel them and log a traceback for each."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
 
 @asynccontextmanager
 async def serving_http(slot: EngineSlot, guard: Guard, host: str, port: int) -> AsyncIterator[Listener]:
-    """The system picks the port if it is 0."""
+    """Serves HTTP until the block exits. The system picks the port if `port` is 0."""
     with listening_socket(host, port, "--port") as listener:
         config = uvicorn.Config(
             create_app(slot, guard),
@@ -45,7 +45,7 @@ async def serving_http(slot: EngineSlot, guard: Guard, host: str, port: int) -> 
             log_config=None,
             log_level="warning",
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection
-            timeout_graceful_shutdown=_LAST_WORDS + 10,
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE + 10,
         )
         server = _Server(config)
         running = asyncio.create_task(server.serve([listener]))
@@ -54,6 +54,6 @@ async def serving_http(slot: EngineSlot, guard: Guard, host: str, port: int) -> 
             yield Listener(host, port, server.drain)
         finally:
             server.should_exit = True
-            await asyncio.wait([running], timeout=_LAST_WORDS)
+            await asyncio.wait([running], timeout=_SHUTDOWN_GRACE)
             server.disconnect()
             await running

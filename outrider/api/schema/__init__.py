@@ -1,1 +1,1 @@
-"""The fields of a request. HTTP, gRPC and Python are checked by the same models, so they refuse the same things."""
+"""The pydantic models of a request. HTTP, gRPC and Python share them, so all three refuse the same input."""

@@ -1,4 +1,4 @@
-"""What all request models share: strictness, and errors that name one field."""
+"""The base of all request models: strict validation, with errors that name a single field."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ _MAX_INDEX_DIGITS = 5
 
 class Unsupported(NamedTuple):
     reason: str
-    neutral: tuple[object, ...] = ()  # the values that ask for nothing, and so are accepted
+    neutral: tuple[object, ...] = ()  # values that leave the feature off, and so are accepted
 
 
 UnsupportedFields = dict[str, Unsupported]
@@ -39,7 +39,7 @@ class Schema(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
 
     IGNORED: ClassVar[frozenset[str]] = frozenset()
-    """Fields that cannot affect the output."""
+    """Fields that are accepted and ignored, because they cannot affect the output."""
     UNSUPPORTED: ClassVar[UnsupportedFields] = {}
     """Fields of the protocol that are refused, and why."""
     EQUIVALENTS: ClassVar[dict[str, str]] = {}
@@ -73,29 +73,29 @@ class Schema(BaseModel):
                     raise FieldError(name, f"is not supported: {unsupported.reason}")
             elif name in names:
                 known[name] = value
-            elif not cls._is_bookkeeping(name, fields):
+            elif not cls._ignores_unknown(name, fields):
                 raise FieldError(name[:100], f"is not a known field{hint(name, names, equivalents=cls.EQUIVALENTS)}")
         return known
 
     @classmethod
-    def _is_bookkeeping(cls, name: str, fields: Mapping[str, object]) -> bool:
+    def _ignores_unknown(cls, name: str, fields: Mapping[str, object]) -> bool:
         return False
 
 
 class LenientSchema(Schema):
-    """A part of a conversation. Clients send these back with notes of their own, which no list could keep up with.
+    """A part of a conversation, which clients send back with arbitrary extra fields of their own.
 
-    So an unknown field is ignored, unless it is a misspelling or an equivalent of one that is absent.
+    An unknown field is ignored, unless it is a misspelling or an equivalent of a field that is absent.
     """
 
     @classmethod
-    def _is_bookkeeping(cls, name: str, fields: Mapping[str, object]) -> bool:
-        meant = cls.EQUIVALENTS.get(name) or _meant(cls, name[:100])
-        return meant is None or meant in fields or name.startswith("_")
+    def _ignores_unknown(cls, name: str, fields: Mapping[str, object]) -> bool:
+        intended = cls.EQUIVALENTS.get(name) or _intended_field(cls, name[:100])
+        return intended is None or intended in fields or name.startswith("_")
 
 
 @functools.lru_cache(maxsize=1024)
-def _meant(schema: type[Schema], name: str) -> str | None:
+def _intended_field(schema: type[Schema], name: str) -> str | None:
     return nearest(name, _names(schema))
 
 
@@ -105,7 +105,7 @@ def _names(schema: type[Schema]) -> frozenset[str]:
 
 
 def loggable_path(param: str) -> str:
-    """As much of a field's path as is made of our own names and of indexes. The rest could be the user's text."""
+    """Returns the start of a field path that consists of our own names and indexes. The rest could be a user's text."""
     declared, schemas = set[str](), [Schema]
     while schemas:
         schema = schemas.pop()
@@ -126,7 +126,7 @@ class FieldError(ValueError):
 
 
 def decoded_json(value: object, info: ValidationInfo) -> object:
-    """An object may come as JSON text, as it does over gRPC."""
+    """Decodes an object that was sent as JSON text, as objects are over gRPC."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
             return (info.context or EmbeddedJson()).parse(value)
@@ -135,7 +135,7 @@ def decoded_json(value: object, info: ValidationInfo) -> object:
     return value
 
 
-def _shallow(value: dict[str, Any]) -> dict[str, Any]:
+def _check_depth(value: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [value]
     for _ in range(_MAX_JSON_DEPTH):
         containers = (item.values() if isinstance(item, dict) else item for item in level)
@@ -145,11 +145,11 @@ def _shallow(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
-JsonObject = Annotated[dict[str, Any], BeforeValidator(decoded_json), AfterValidator(_shallow)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(decoded_json), AfterValidator(_check_depth)]
 
 
 def one_of(choose: Callable[[dict[str, Any]], type[Schema]]) -> PlainValidator:
-    """For a union whose member can be told from the object. Only that member's error is reported."""
+    """Validates a union whose member `choose` picks from the object, so that only that member's error is reported."""
 
     def validate(value: object, info: ValidationInfo) -> Schema:
         if not isinstance(value, dict):
@@ -162,7 +162,7 @@ def one_of(choose: Callable[[dict[str, Any]], type[Schema]]) -> PlainValidator:
 
 
 def one_error(message: str) -> WrapValidator:
-    """For a union, of which pydantic would report each member."""
+    """Replaces a union's errors, of which pydantic reports one for each member, with a single message."""
 
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
         try:

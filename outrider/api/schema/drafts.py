@@ -1,4 +1,4 @@
-"""A caller's own guess at the output."""
+"""The request fields with which a caller supplies its own draft of the output."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from outrider.api.schema.base import FieldError, Schema
 from outrider.api.schema.prompts import text_of
 
-_ROUNDING = 0.01  # by which probabilities in 16 bits can overshoot
+_ROUNDING = 0.01  # the sum of 16-bit probabilities can exceed 1 by this much
 
 
 class Prediction(Schema):

@@ -1,4 +1,4 @@
-"""How to generate."""
+"""The request fields that control generation: sampling, stopping, beams, formats and speculation."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,9 +12,16 @@ MAX_CHOICES = 128
 MAX_BEAM_WIDTH = 64
 MAX_TOP_LOGPROBS = 100
 
-_listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value] if value != "" else [])
+
+def _as_list(value: object) -> object:
+    if isinstance(value, list):
+        return value
+    return [] if value == "" else [value]
+
+
+_one_or_many = BeforeValidator(_as_list)
 _Phrase = Annotated[str, Field(min_length=1, max_length=256)]
-Stops = Annotated[list[_Phrase], _listed, Field(max_length=64)]
+Stops = Annotated[list[_Phrase], _one_or_many, Field(max_length=64)]
 _TopN = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -65,7 +72,7 @@ class ReasoningConfig(Schema):
 
 
 class SamplingDefaults(Schema):
-    """These come from the model's generation_config.json when a request leaves them out."""
+    """The fields that default to the model's generation_config.json."""
 
     temperature: float | None = Field(default=None, ge=0, le=100)
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -129,7 +136,7 @@ class RequestOptions(SamplingDefaults):
     prompt_logprobs: _TopN | None = None
 
     use_beam_search: bool = False
-    beam_width: Annotated[list[Annotated[int, Field(ge=1, le=MAX_BEAM_WIDTH)]], _listed] = Field(
+    beam_width: Annotated[list[Annotated[int, Field(ge=1, le=MAX_BEAM_WIDTH)]], _one_or_many] = Field(
         default=[], max_length=1024
     )
     length_penalty: float = Field(default=1, ge=-10, le=10)
@@ -146,12 +153,15 @@ class RequestOptions(SamplingDefaults):
 
     @property
     def sequences(self) -> int:
-        """The most that one prompt has at once."""
+        """The largest number of sequences that one prompt has at any time."""
         return max([self.n, *self.beam_width])
 
     @property
     def top_n(self) -> int | None:
-        """Chat gives `logprobs` as a flag beside `top_logprobs`; completions give the number."""
+        """The number of alternatives to report for each output token, or None for no log probabilities.
+
+        Chat sends `logprobs` as a flag, with `top_logprobs`. Completions send the number in `logprobs`.
+        """
         if isinstance(self.logprobs, bool):
             return self.top_logprobs if self.logprobs else None
         return max(self.logprobs, self.top_logprobs)
@@ -172,23 +182,23 @@ class RequestOptions(SamplingDefaults):
         return fields
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        widths = self.beam_width or [self.n]
-        problems: dict[str, object] = {
-            "max_tokens": self.max_tokens == 0 and self.needs_output and "must be 1 or more, except to score a prompt",
-            "min_tokens": self.max_tokens is not None and self.min_tokens > self.max_tokens and "is above max_tokens",
-            "top_logprobs": self.top_logprobs and self.logprobs is False and "needs logprobs",
-            "beam_width": self.beam_width and not self.use_beam_search and "needs use_beam_search",
-            "n": self.use_beam_search and self.n > min(widths[-1], MAX_BEAM_WIDTH) and "is above the beam width",
-            "structured_outputs": self.structured_outputs
-            and self.response_format.type != "text"
-            and "cannot be combined with response_format",
-        }
+    def _check_combinations(self) -> Self:
+        if self.max_tokens == 0 and self.needs_output:
+            raise FieldError("max_tokens", "must be 1 or more, except to score a prompt")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise FieldError("min_tokens", "is above max_tokens")
+        if self.top_logprobs and self.logprobs is False:
+            raise FieldError("top_logprobs", "needs logprobs")
+        if self.beam_width and not self.use_beam_search:
+            raise FieldError("beam_width", "needs use_beam_search")
+        final_width = self.beam_width[-1] if self.beam_width else self.n
+        if self.use_beam_search and self.n > min(final_width, MAX_BEAM_WIDTH):
+            raise FieldError("n", "is above the beam width")
+        if self.structured_outputs and self.response_format.type != "text":
+            raise FieldError("structured_outputs", "cannot be combined with response_format")
         if self.external_draft:
-            shared = self.external_draft.acceptance == "classic" and (self.n > 1 or self.use_beam_search)
-            problems["external_draft"] = self.prediction and "cannot be combined with prediction"
-            problems["external_draft.acceptance"] = shared and "can be classic for one sample only, not for n or beams"
-        for field, problem in problems.items():
-            if problem:
-                raise FieldError(field, str(problem))
+            if self.prediction:
+                raise FieldError("external_draft", "cannot be combined with prediction")
+            if self.external_draft.acceptance == "classic" and (self.n > 1 or self.use_beam_search):
+                raise FieldError("external_draft.acceptance", "can be classic for one sample only, not for n or beams")
         return self

@@ -1,4 +1,4 @@
-"""What to generate from: a text, or a conversation with its tools."""
+"""The request fields that give the input: a raw prompt, or a conversation with its tools."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -72,7 +72,7 @@ class MessageToolCall(LenientSchema):
 
 class Message(LenientSchema):
     IGNORED = frozenset({"annotations", "refusal", "parsed", "reasoning_id"})
-    UNSUPPORTED: ClassVar[UnsupportedFields] = {  # these are no bookkeeping: to ignore one would change the answer
+    UNSUPPORTED: ClassVar[UnsupportedFields] = {  # ignoring any of these would change the answer
         "function_call": Unsupported("it is deprecated; use tool_calls", ({},)),
         "audio": Unsupported(ONLY_TEXT),
         "images": Unsupported(ONLY_TEXT, ([],)),
@@ -107,7 +107,7 @@ class Function(Schema):
     name: ToolName
     description: str | None = None
     parameters: JsonObject | None = None
-    strict: bool = Field(default=False, exclude=True)  # which is for the grammar, and not for the prompt
+    strict: bool = Field(default=False, exclude=True)  # affects the grammar, and is left out of the prompt
 
 
 class Tool(Schema):
@@ -123,7 +123,7 @@ class Tool(Schema):
 
 
 class AllowedTools(Schema):
-    """The prompt describes every tool, and so stays in the prefix cache, but only these can be called."""
+    """Only these tools can be called. The prompt still describes all of them, so it stays in the prefix cache."""
 
     mode: Literal["auto", "required"] = "auto"
     tools: list[Tool] = Field(max_length=MAX_TOOLS, fail_fast=True)
@@ -179,7 +179,7 @@ class Chat(Schema):
     @model_validator(mode="wrap")
     @classmethod
     def _with_allowed_tools(cls, fields: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
-        """A choice of type `allowed_tools` becomes its mode, and narrows `callable_tools`."""
+        """Replaces a `tool_choice` of type `allowed_tools` with its mode, and restricts `callable_tools` to match."""
         choice = decoded_json(fields.get("tool_choice"), info) if isinstance(fields, dict) else None
         if isinstance(choice, dict) and choice.get("type") == "custom":
             raise FieldError("tool_choice", f"is not supported: {_ONLY_FUNCTIONS.reason}")
@@ -212,7 +212,7 @@ def is_prompt(prompt: Any) -> bool:
 
 
 class RawPrompt(Schema):
-    prompt: SkipValidation[str | list[int]]  # checked below, without a copy of each id
+    prompt: SkipValidation[str | list[int]]  # checked below, because pydantic would copy the list
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")

@@ -1,4 +1,4 @@
-"""The three ways of writing a call's arguments."""
+"""The three notations for a call's arguments: JSON, JSON with a custom quote, and tagged parameters."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class Arguments(Protocol):
     def reader(self, types: ParameterTypes | None) -> ArgumentsReader: ...
 
     def write(self, arguments: str, mark: Mark) -> str:
-        """From JSON. Arguments that are no object, such as those of a call that was cut short, are left as they are."""
+        """Converts JSON arguments to this notation. Anything but an object, such as a truncated call, is unchanged."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class QuotedArguments:
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """White space may stand before each parameter, and after the last."""
+    """Each parameter stands between tags. White space may come before each parameter, and after the last."""
 
     tags: TaggedParameters
 

@@ -9,11 +9,11 @@ BLANK = r"[ \t\r\n]"
 
 @dataclass(frozen=True)
 class Markup:
-    """Pieces are joined with `+`, and a plain string stands for itself."""
+    """Fixed text that may have several spellings. Pieces are joined with `+`, and a plain string matches itself."""
 
     written: str = ""  # its usual spelling
     pattern: str = ""  # all of its spellings, as a regular expression that Python and llguidance read alike
-    partial: str = ""  # for Python only: the same, but the text may end anywhere
+    partial: str = ""  # the same for Python only, but it also matches any prefix
     literals: tuple[str, ...] = ()
 
     def __add__(self, other: "Markup | str") -> "Markup":
@@ -37,7 +37,7 @@ def markup(text: Markup | str) -> Markup:
 
 
 def one_of(*spellings: Markup | str) -> Markup:
-    """The first is the usual one."""
+    """The first spelling is the usual one."""
     choices = [markup(spelling) for spelling in spellings]
     return Markup(
         choices[0].written,
@@ -48,17 +48,17 @@ def one_of(*spellings: Markup | str) -> Markup:
 
 
 def optional(text: Markup | str) -> Markup:
-    """Usually left out."""
+    """The usual spelling leaves `text` out."""
     return one_of("", text)
 
 
 def variable(pattern: str, written: str = "") -> Markup:
-    """`pattern` must also match every beginning of what it matches."""
+    """`pattern` must also match every prefix of what it matches."""
     return Markup(written, pattern, pattern)
 
 
 NOTHING = Markup()
-# Any white space or none, usually written as the name says.
+# Each matches any white space or none. They differ only in their usual spelling.
 GAP, SPACE, NEWLINE = (variable(WHITE_SPACE, written) for written in ("", " ", "\n"))
 CALL_ID = variable("[A-Za-z0-9]{0,9}")
 

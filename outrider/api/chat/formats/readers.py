@@ -1,4 +1,4 @@
-"""Turning a call's arguments into JSON as they stream. The grammar has made sure that they are well formed."""
+"""Converts a call's arguments to JSON as they stream. The grammar guarantees that they are well formed."""
 
 import json
 import re
@@ -22,7 +22,10 @@ class ArgumentsReader(Protocol):
     def done(self) -> bool: ...
 
     def read(self, text: str) -> tuple[str, str]:
-        """More of the JSON, and what is left of `text`. Until it is done, that is given again with what follows."""
+        """Returns more of the JSON, and the unread rest of `text`.
+
+        Until `done`, the next call must start with that rest.
+        """
 
 
 def _escaped(text: str) -> str:
@@ -30,20 +33,20 @@ def _escaped(text: str) -> str:
 
 
 def _until(end: str, text: str) -> tuple[str, bool]:
-    """As much of `text` as surely comes before `end`, and whether `end` follows it."""
+    """Returns the part of `text` that certainly comes before `end`, and whether `end` was found."""
     found = text.find(end)
     return (text[:found], True) if found >= 0 else (text[: len(text) - overlap(text, [end])], False)
 
 
 class ValueReader:
-    """Reads one object or array. With `quote`, it is written as `QuotedArguments` says."""
+    """Reads one object or array. With `quote`, it reads the notation of `QuotedArguments`."""
 
     def __init__(self, quote: str = "") -> None:
         self.done = False
         self._quote = quote
-        # A key may have colons of its own, so it ends only at one that a value follows.
+        # A key may contain colons, so it ends only at a colon that is followed by a value.
         self._bare_key = re.compile(rf"(?s).*?(?=:\s*(?:{re.escape(quote)}|[\[{{]|(?:{_SCALAR})\s*[,}}]))")
-        self._open: list[str] = []  # the brackets
+        self._open: list[str] = []  # the brackets that are open
         self._in_string = self._at_key = False
 
     def read(self, text: str) -> tuple[str, str]:
@@ -68,10 +71,10 @@ class ValueReader:
         return (piece + '"', end + len(self._quote or '"')) if closed else (piece, end)
 
     def _between_strings(self, text: str, index: int) -> tuple[str, int]:
-        """Returns `index` itself to wait for more text."""
+        """Returns a piece of JSON and the next index. An unchanged index means that more text is needed."""
         character, quote = text[index], self._quote or '"'
         if character in _BLANKS:
-            return character if self._open else "", index + 1
+            return (character if self._open else ""), index + 1
         if text.startswith(quote, index):
             self._in_string, self._at_key = True, False
             return '"', index + len(quote)
@@ -92,18 +95,18 @@ class ValueReader:
 
 
 class TaggedReader:
-    """Reads parameters up to the first text that is not one. Their types say whether `1` is a number or a string."""
+    """Reads tagged parameters until other text follows. Their types decide whether `1` is a number or a string."""
 
     def __init__(self, tags: TaggedParameters, types: ParameterTypes) -> None:
         self.done = False
         self._tags, self._all_types = tags, types
         self._after_name = re.compile("|".join(map(re.escape, [*tags.after_name, *tags.after_name_of_json])))
         self._text = ""
-        self._types: frozenset[str] = frozenset()  # that the present value may have
+        self._types: frozenset[str] = frozenset()  # the types that the current value may have
         self._container = ValueReader()
         self._comma = ""
         self._pieces = ["{"]
-        self._step: Callable[[], bool] = self._name  # each step says whether it got any further
+        self._step: Callable[[], bool] = self._name  # the current state; it returns whether it made progress
 
     def read(self, text: str) -> tuple[str, str]:
         self._text = text
@@ -142,7 +145,9 @@ class TaggedReader:
         if read_as != "string" and whole:
             return self._advance(0, _PYTHON_WORDS.get(text, text), self._to_end)
         undecided = self._types != {"string"} and (_SCALAR_START.fullmatch(text) or _CONTAINER_START.fullmatch(text))
-        return (whole or not undecided) and self._advance(0, '"', self._in_string)
+        if undecided and not whole:
+            return False
+        return self._advance(0, '"', self._in_string)
 
     def _in_container(self) -> bool:
         piece, self._text = self._container.read(self._text)
@@ -160,4 +165,6 @@ class TaggedReader:
 
     def _until_end(self) -> tuple[str, bool]:
         text, whole = _until(self._tags.closing_tag, self._text)
-        return text.removesuffix("\n") if self._tags.end != self._tags.closing_tag else text, whole
+        if self._tags.end != self._tags.closing_tag:  # the line break before the tag is markup
+            text = text.removesuffix("\n")
+        return text, whole

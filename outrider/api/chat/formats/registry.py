@@ -1,4 +1,4 @@
-"""Every format. Where several fit a template or have the same name, the first is taken."""
+"""All the formats. If several fit a template or share a name, the first one is used."""
 
 from outrider.api.chat.formats.deepseek import DEEPSEEK_V3, DEEPSEEK_V4, DEEPSEEK_V31, DEEPSEEK_V32, DEEPSEEK_V41
 from outrider.api.chat.formats.gemma4 import GEMMA4, GEMMA4_REASONING

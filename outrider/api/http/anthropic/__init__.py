@@ -1,1 +1,1 @@
-"""Anthropic's Messages API: a translation onto a chat request, and of its output back."""
+"""Anthropic's Messages API. Requests are translated to chat requests, and the output is translated back."""

@@ -22,7 +22,10 @@ _SIGNATURE = "outrider-1:"
 
 
 def signature(omitted_thinking: str = "") -> str:
-    """Clients send a thinking block back only if it has one. It proves nothing, but can carry hidden text."""
+    """Clients send a thinking block back only if it has a signature.
+
+    Ours proves nothing, but carries omitted thinking.
+    """
     return _SIGNATURE + base64.b64encode(omitted_thinking.encode()).decode()
 
 
@@ -31,6 +34,8 @@ class AnthropicTool(Schema):
 
 
 class ClientTool(AnthropicTool):
+    """A tool that the client runs, and that the request describes."""
+
     IGNORED = frozenset({"type", "cache_control", "eager_input_streaming", "allowed_callers"})
     EQUIVALENTS: ClassVar[dict[str, str]] = {"parameters": "input_schema", "function": "name and input_schema"}
 
@@ -49,7 +54,7 @@ class ClientTool(AnthropicTool):
 
 
 class AnthropicBuiltInTool(AnthropicTool, LenientSchema):
-    """One that Anthropic's servers run, or that only Anthropic's models know how to call."""
+    """A tool that Anthropic's servers run, or that only Anthropic's models know how to call."""
 
     type: str
 
@@ -64,7 +69,7 @@ AnyTool = Annotated[AnthropicTool, one_of(_tool_kind)]
 
 class Block(LenientSchema):
     def as_text(self) -> str | None:
-        """What it adds to the text of its message."""
+        """Returns what the block adds to the text of its message, if anything."""
         return None
 
 
@@ -137,7 +142,7 @@ class ToolUseBlock(Block):
 
 
 class ToolReferenceBlock(Block):
-    """In the result of a client's search for tools. It makes a deferred tool available."""
+    """Appears in the result of a client's tool search, and makes a deferred tool available."""
 
     tool_name: str
 
@@ -179,7 +184,7 @@ _BLOCKS: dict[str, type[Block]] = {
     "document": DocumentBlock,
     "search_result": SearchResultBlock,
     "thinking": ThinkingBlock,
-    "redacted_thinking": ThinkingBlock,  # which only Anthropic's servers can read
+    "redacted_thinking": ThinkingBlock,  # only Anthropic's servers can read its content
     "tool_use": ToolUseBlock,
     "tool_result": ToolResultBlock,
     "tool_reference": ToolReferenceBlock,

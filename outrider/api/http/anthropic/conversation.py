@@ -1,4 +1,4 @@
-"""From the messages and tools of a Messages request to those of a chat request."""
+"""Translates the messages and tools of a Messages request to those of a chat request."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,7 +48,7 @@ class Turn(LenientSchema):
 
 
 def chat_messages(turns: Sequence[Turn]) -> list[Json]:
-    """Consecutive messages of one role are one turn."""
+    """Consecutive messages with the same role become one turn."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
     shown = (turn for index, turn in enumerate(turns) if turn.clear_at == "never" or index >= last_user)
     messages: list[Json] = []
@@ -64,7 +64,7 @@ def chat_messages(turns: Sequence[Turn]) -> list[Json]:
 
 
 def _user_messages(blocks: Sequence[Block]) -> Iterator[Json]:
-    """Results come first, since templates want them straight after their calls."""
+    """Tool results come first, because templates expect them directly after their calls."""
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     for result in results:
         content = f"Error: {_text(result.content)}" if result.is_error else _text(result.content)
@@ -89,7 +89,10 @@ def _text(blocks: Iterable[Block]) -> str:
 def available_tools(
     declared: Sequence[AnthropicTool], turns: Sequence[Turn], chosen: str | None
 ) -> list[AnthropicTool]:
-    """Those that the model can use now. A deferred tool waits until the conversation or `tool_choice` names it."""
+    """Returns the tools that the model can use now.
+
+    A deferred tool needs the conversation or `tool_choice` to name it.
+    """
     added: dict[str, AnthropicTool] = {}
     available: dict[str, bool] = {}
     for block in (block for turn in turns for block in turn.content):
@@ -100,13 +103,18 @@ def available_tools(
         for part in block.content if isinstance(block, ToolResultBlock) else [block]:
             if isinstance(part, ToolReferenceBlock):
                 available[part.tool_name] = True
-    # With Anthropic's own search left out, nothing would ever find a deferred tool.
-    unsearchable = any(
+    # Anthropic's built-in tool search is omitted, so tools that are deferred to it are made available at once.
+    relies_on_built_in_search = any(
         isinstance(tool, AnthropicBuiltInTool) and tool.type.startswith("tool_search") for tool in declared
     )
 
     def is_available(tool: AnthropicTool) -> bool:
-        waits = isinstance(tool, ClientTool) and tool.defer_loading and not unsearchable and tool.name != chosen
-        return available.get(tool.name, not waits)
+        is_deferred = (
+            isinstance(tool, ClientTool)
+            and tool.defer_loading
+            and not relies_on_built_in_search
+            and tool.name != chosen
+        )
+        return available.get(tool.name, not is_deferred)
 
     return list(filter(is_available, [*(tool for tool in declared if tool.name not in added), *added.values()]))

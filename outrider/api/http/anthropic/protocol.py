@@ -1,4 +1,4 @@
-"""Anthropic's keys, errors and events."""
+"""Anthropic's authentication, error bodies, event framing and model list."""
 
 from datetime import UTC, datetime
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""From a generation to a message's content blocks, and to the events that announce them."""
+"""Writes a generation as a message's content blocks, or as the events that stream them."""
 
 import json
 import uuid
@@ -27,9 +27,9 @@ class MessagesReply:
         self._warnings = body.warnings
         self._omits_thinking = body.thinking.display == "omitted"
         self._blocks: list[Json] = []
-        self._pieces: list[str] = []  # of the last block
+        self._pieces: list[str] = []  # the text of the last block so far
         self._stop: Json = {}
-        self._figures: Json = {}
+        self._statistics: Json = {}
         self._message: Json = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -42,27 +42,27 @@ class MessagesReply:
 
     async def body(self, generations: Sequence[Generation]) -> Json:
         await generations[0].finished()
-        async for _ in self._progress(generations[0]):
+        async for _ in self._content_events(generations[0]):
             pass
-        message = self._message | {"content": self._blocks} | self._stop | self._figures
+        message = self._message | {"content": self._blocks} | self._stop | self._statistics
         return message | warnings_field(self._warnings, generations)
 
     async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
         usage = {"usage": {"input_tokens": len(generations[0].prompt), "output_tokens": 0}}
         yield {"type": "message_start", "message": self._message | usage | warnings_field(self._warnings, generations)}
-        async for event in self._progress(generations[0]):
+        async for event in self._content_events(generations[0]):
             yield event
-        yield {"type": "message_delta", "delta": self._stop} | self._figures
+        yield {"type": "message_delta", "delta": self._stop} | self._statistics
         yield {"type": "message_stop"}
 
-    async def _progress(self, generation: Generation) -> AsyncIterator[Json]:
+    async def _content_events(self, generation: Generation) -> AsyncIterator[Json]:
         async for update in generation.updates():
-            for event in self._take(Chunk.of(update.response)):
+            for event in self._events_of_chunk(Chunk.of(update.response)):
                 yield event
         if not self._stop:
             raise UnavailableError("the request was cancelled")
 
-    def _take(self, chunk: Chunk) -> Iterator[Json]:
+    def _events_of_chunk(self, chunk: Chunk) -> Iterator[Json]:
         for kind, text in (("thinking", chunk.reasoning), ("text", chunk.text)):
             if text and (not self._blocks or self._blocks[-1]["type"] != kind):
                 yield from self._open({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
@@ -74,8 +74,8 @@ class MessagesReply:
         if chunk.finish_reason:
             yield from self._close()
             totals = Totals.of([chunk], 1)
-            self._stop, self._figures = _stop(chunk), {"usage": _usage(totals.usage)} | statistics_fields(totals)
-            self._figures |= timeout_field(chunk)
+            self._stop, self._statistics = _stop(chunk), {"usage": _usage(totals.usage)} | statistics_fields(totals)
+            self._statistics |= timeout_field(chunk)
 
     def _open(self, block: Json) -> Iterator[Json]:
         yield from self._close()
@@ -100,9 +100,10 @@ class MessagesReply:
         elif block["type"] == "tool_use":
             block["input"] = _input(text)
         else:
-            block |= (
-                {"signature": signature(text)} if self._omits_thinking else {"signature": signature(), "thinking": text}
-            )
+            if self._omits_thinking:
+                block["signature"] = signature(text)
+            else:
+                block |= {"signature": signature(), "thinking": text}
             yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
         yield self._event("stop")
 
@@ -111,7 +112,7 @@ class MessagesReply:
 
 
 def _input(arguments: str) -> Encoded | Json:
-    """As the model wrote it, so that no number is rounded. A call that was cut short has none."""
+    """Returns the arguments as the model wrote them, so that no number is rounded. A truncated call has none."""
     try:
         json.loads(arguments, parse_int=str)
     except (ValueError, RecursionError):
@@ -126,7 +127,7 @@ def _stop(last: Chunk) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the tokens that were cached are not among `input_tokens`."""
+    """In this protocol, `input_tokens` does not include the cached tokens."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""From a Messages request to a chat request."""
+"""Validates a Messages request, and translates it to a chat request."""
 
 from functools import cached_property
 from typing import ClassVar, Literal, Self
@@ -68,19 +68,22 @@ class ContextManagement(Schema):
     edits: list[JsonObject] = Field(default=[], fail_fast=True)
 
     @property
-    def asks_for_nothing(self) -> bool:
+    def is_no_op(self) -> bool:
         return all(edit.get("keep") in ("all", {"type": "all"}) for edit in self.edits)
 
 
 class Thread(Schema):
-    """Anthropic's SDK starts one by default. Told that it was not found, it sends the whole conversation again."""
+    """Anthropic's SDK starts a thread by default.
+
+    When told that it was not found, it resends the whole conversation.
+    """
 
     type: Literal["create", "continue"]
     previous_message_id: str | None = None
 
 
 class CountBody(Body):
-    """It takes Outrider's own fields too, such as `seed` and `speculation`."""
+    """The body of `count_tokens`. It accepts Outrider's own fields too, such as `seed` and `speculation`."""
 
     IGNORED = frozenset(
         {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "billing_policy"}
@@ -124,14 +127,14 @@ class CountBody(Body):
     @property
     def warnings(self) -> list[str]:
         warnings = omitted_tool_warnings(tool.type for tool in self._tools if isinstance(tool, AnthropicBuiltInTool))
-        if not self.context_management.asks_for_nothing:
+        if not self.context_management.is_no_op:
             warnings.append("context_management: has no effect; the conversation is served as it was sent")
         if self.output_config.task_budget:
             warnings.append("output_config.task_budget: has no effect; only max_tokens limits the output")
         return warnings
 
     def as_chat(self) -> TranslatedChat:
-        """`max_tokens` is left for the engine to take as a default, which it lowers to the room that there is."""
+        """`max_tokens` is not passed on here. The engine takes it as a default, which it lowers to fit the context."""
         if self.thread.type == "continue":
             raise InvalidRequestError(f"thread: was not found: {_NO_STATE}", "thread", THREAD_NOT_FOUND)
         messages = self._messages()
@@ -144,9 +147,10 @@ class CountBody(Body):
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
         }
-        if wanted := self.output_config.format or self.output_format:  # for which Anthropic promises valid output
-            strictly = {"schema": wanted.json_schema, "strict": True}
-            fields["response_format"] = {"type": "json_schema", "json_schema": strictly}
+        # strict, because Anthropic guarantees valid output.
+        if wanted := self.output_config.format or self.output_format:
+            strict_schema = {"schema": wanted.json_schema, "strict": True}
+            fields["response_format"] = {"type": "json_schema", "json_schema": strict_schema}
         return TranslatedChat.of(self, fields)
 
     @cached_property
@@ -164,7 +168,7 @@ class CountBody(Body):
         return [{"role": "system", "content": system}, *messages] if system else messages
 
     def _thinking(self) -> Json:
-        """It is off unless it is asked for, since clients that do not ask take the first block for the answer."""
+        """Thinking is off unless it is requested, because other clients treat the first block as the answer."""
         if self.thinking.type == "disabled":
             return {"reasoning_effort": "none", "chat_template_kwargs": self.chat_template_kwargs}
         efforts = [self.output_config.effort, *(turn.output_config.effort for turn in self.messages)]
@@ -181,5 +185,5 @@ class MessagesBody(CountBody):
 
 
 def _is_prefill(last: Json) -> bool:
-    """The model goes on from the text of a last message that is its own."""
+    """Whether the last message is the assistant's own text, which the model is to continue."""
     return last["role"] == "assistant" and not last["tool_calls"]

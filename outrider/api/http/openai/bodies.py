@@ -28,7 +28,7 @@ def verbosity_warnings(verbosity: Verbosity, param: str) -> list[str]:
 
 
 def omitted_tool_warnings(tool_types: Iterable[str]) -> list[str]:
-    """The warnings for tools that are built into another provider's servers or models."""
+    """Returns a warning for each type of tool that is built into another provider's servers or models."""
     reason = f"{NO_TOOLS}, and the model knows only those that the request describes"
     return [f"tools: {kind!r:.100} was left out: {reason}" for kind in dict.fromkeys(tool_types)]
 
@@ -48,7 +48,7 @@ class Body(RequestOptions):
 
     @property
     def warnings(self) -> list[str]:
-        """A sentence for each of its fields that is not honoured."""
+        """One sentence for each field of the request that is not honoured."""
         return []
 
 
@@ -77,11 +77,11 @@ class ChatBody(Chat, Body):
 
 
 class TranslatedChat(ChatBody):
-    """What a request of another protocol comes to. With `max_tokens` 0, it only fills the prefix cache."""
+    """A request of another protocol, translated to chat. With `max_tokens` 0, it only fills the prefix cache."""
 
     @classmethod
     def of(cls, body: Body, fields: dict[str, Any]) -> "TranslatedChat":
-        """Those of the body's fields that mean the same in chat are passed on, unless `fields` has them."""
+        """Builds it from `fields`, plus those fields of `body` that mean the same in chat."""
         shared = body.model_fields_set & Body.model_fields.keys()
         return cls.parse({name: getattr(body, name) for name in shared} | fields)
 

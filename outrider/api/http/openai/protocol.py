@@ -13,7 +13,7 @@ _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error
 
 
 class OpenAIProtocol(HttpProtocol):
-    """Of chat and completions, and of the routes that are Outrider's own."""
+    """The protocol of chat and completions, and of Outrider's own routes."""
 
     end_of_stream = "data: [DONE]\n\n"
 

@@ -1,4 +1,4 @@
-"""Writing generations as OpenAI's chat completions and completions."""
+"""Writes generations as OpenAI's chat completions and completions."""
 
 import time
 import uuid
@@ -14,7 +14,7 @@ from outrider.api.served_model import ServedModel
 from outrider.errors import UnavailableError
 from outrider.results import Chunk, ToolCall, Totals
 
-_BATCH = 256  # small items that are written at once
+_BATCH = 256  # small items that are serialised in one step
 _LOGPROBS_BATCH = 4  # each may have a hundred alternatives
 
 
@@ -44,7 +44,7 @@ class ChoiceOutput:
 class Reply:
     def __init__(self, body: Body, model: ServedModel, id_prefix: str, kind: str) -> None:
         self._body, self._warnings = body, body.warnings
-        self._head = {
+        self._common_fields = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
@@ -52,7 +52,7 @@ class Reply:
             "system_fingerprint": model.fingerprint,
         }
         self._started: set[int] = set()
-        self._ended: Chunk | None = None  # the figures of all the choices that have ended, as if of one
+        self._ended: Chunk | None = None  # the combined statistics of all the choices that have ended
 
     async def body(self, generations: Sequence[Generation]) -> Json:
         outputs = []
@@ -65,25 +65,30 @@ class Reply:
                 raise UnavailableError("the request was cancelled")
             for index in sorted(by_choice):
                 outputs.append(ChoiceOutput(generation, by_choice[index], prompt * self._body.n))
-                self._count(outputs[-1].chunk)
+                self._add_to_totals(outputs[-1].chunk)
                 await generation.pacer.step()
         choices = {"choices": LazyList(map(self._choice, outputs))}
-        return self._head | choices | self._totals(with_usage=True) | warnings_field(self._warnings, generations)
+        return (
+            self._common_fields | choices | self._totals(with_usage=True) | warnings_field(self._warnings, generations)
+        )
 
     async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
-        """The prompts run side by side, and are sent one after another. The first and last chunks have warnings."""
+        """The prompts run concurrently, but are streamed one after another.
+
+        The first and last chunks carry warnings.
+        """
         warnings, is_first = warnings_field(self._warnings, generations), True
         for prompt, generation in enumerate(generations):
             async for update in generation.updates():
                 output, totals = ChoiceOutput(generation, [update], prompt * self._body.n), {}
                 if output.chunk.finish_reason:
-                    self._count(output.chunk)
+                    self._add_to_totals(output.chunk)
                     totals = self._totals(with_usage=False)
-                event = self._head | {"choices": [self._choice(output)]} | totals
+                event = self._common_fields | {"choices": [self._choice(output)]} | totals
                 yield (event | warnings) if is_first or totals else event
                 is_first = False
         if self._ended and self._body.stream_options.include_usage:
-            yield self._head | {"choices": []} | self._totals(with_usage=True) | warnings
+            yield self._common_fields | {"choices": []} | self._totals(with_usage=True) | warnings
 
     def _content(self, output: ChoiceOutput, first: bool) -> Json:
         raise NotImplementedError
@@ -105,7 +110,7 @@ class Reply:
             choice["prompt_logprobs"] = _logprobs(output.prompt_logprobs())
         return choice
 
-    def _count(self, last: Chunk) -> None:
+    def _add_to_totals(self, last: Chunk) -> None:
         self._ended = Chunk(**vars(Totals.of([self._ended, last] if self._ended else [last], self._body.n)))
 
     def _totals(self, with_usage: bool) -> Json:
@@ -150,13 +155,15 @@ class CompletionReply(Reply):
     def __init__(self, body: CompletionBody, model: ServedModel) -> None:
         super().__init__(body, model, "cmpl", "text_completion")
         self._model = model
-        self._echoes = [p if isinstance(p, str) else model.detokenize(p, "prompt") for p in body.prompt * body.echo]
+        self._echoes: list[str] = []
+        if body.echo:
+            self._echoes = [p if isinstance(p, str) else model.detokenize(p, "prompt") for p in body.prompt]
         self._offsets: Counter[int] = Counter()
 
     def _content(self, output: ChoiceOutput, first: bool) -> Json:
         chunk = output.chunk
         echo = self._echoes[chunk.index // self._body.n] if self._echoes and first else ""
-        if echo and self._body.truncate_prompt_tokens:  # what the model saw, which the log probabilities are of
+        if echo and self._body.truncate_prompt_tokens:  # echo the truncated prompt, to match the log probabilities
             echo = self._model.vocabulary.spell(output.prompt).decode(errors="replace")
         if self._body.top_n is None:
             return {"text": echo + chunk.text, "logprobs": None}
@@ -177,7 +184,8 @@ class CompletionReply(Reply):
     def _text_offsets(self, index: int, entries: Iterable[Logprob]) -> Iterator[int]:
         for entry in entries:
             yield self._offsets[index]
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it starts
+            # Count the characters that start in this token, which is every byte but UTF-8's continuation bytes.
+            self._offsets[index] += sum(1 for byte in entry.token if byte & 0xC0 != 0x80)
 
 
 def statistics_fields(totals: Totals) -> Json:
@@ -185,18 +193,18 @@ def statistics_fields(totals: Totals) -> Json:
 
 
 def timeout_field(last: Chunk) -> Json:
-    """For the protocols that have no reason for it, and so call it the token limit."""
+    """Flags a time-out in the protocols that have no stop reason for it, and report it as the token limit."""
     return {"timed_out": True} if last.finish_reason == "length" and last.stop_reason == "timeout" else {}
 
 
-def warnings_field(of_request: Sequence[str], generations: Sequence[Generation]) -> Json:
-    """A request's prompts share their grammar, and so their warnings."""
-    warnings = [*of_request, *generations[0].warnings]
+def warnings_field(request_warnings: Sequence[str], generations: Sequence[Generation]) -> Json:
+    """All the prompts of a request share one grammar, so the first generation has all its warnings."""
+    warnings = [*request_warnings, *generations[0].warnings]
     return {"warnings": warnings} if warnings else {}
 
 
 def _by_text(entry: Logprob) -> Json | None:
-    """The best tokens and the chosen one. Of tokens with the same text, the likeliest stands."""
+    """Maps the best tokens and the chosen one to their log probabilities. Of equal texts, the likeliest is kept."""
     if entry.logprob is None:
         return None
     found: Json = {}

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API: a translation onto a chat request and of its output back, and a store of both."""
+"""OpenAI's Responses API. Requests are translated to chat requests, and finished responses are stored."""

@@ -1,4 +1,4 @@
-"""One caller's part of the store."""
+"""One caller's view of the response store."""
 
 import hashlib
 import json
@@ -29,12 +29,12 @@ class ResponseHistory:
 
     @staticmethod
     def of(store: ResponseStore, authorization: str, cache_salt: str | None) -> "ResponseHistory":
-        """A server without a key of its own still keeps apart the callers that send different ones."""
+        """Callers that send different keys are kept apart, even on a server that has no API key of its own."""
         key = authorization.partition(" ")[2].strip()
         return ResponseHistory(store, hashlib.sha256(json.dumps([key, cache_salt]).encode()).digest())
 
     def conversation(self, body: ResponsesBody) -> list[Item]:
-        """The previous response's, and then the body's input with its references resolved."""
+        """Returns the previous response's input and output, followed by the body's input with references resolved."""
         items: list[Item] = []
         if body.previous_response_id is not None:
             previous = self.get(body.previous_response_id, "previous_response_id", "previous_response_not_found")
@@ -43,7 +43,7 @@ class ResponseHistory:
             item = given.item()
             if item.type == "item_reference":
                 if not (found := self.store.output_item(self.owner, item.id)):
-                    raise _absent(f"input.{index}.id", item.id, NOT_FOUND)
+                    raise _not_found_error(f"input.{index}.id", item.id, NOT_FOUND)
                 item = found
             items.append(item)
         if len(items) > MAX_MESSAGES or characters(items) > MAX_REQUEST_BYTES:
@@ -57,17 +57,17 @@ class ResponseHistory:
 
     def get(self, response_id: str, param: str = "response_id", code: str = NOT_FOUND) -> StoredResponse:
         if not (stored := self.store.get(self.owner, response_id)):
-            raise _absent(param, response_id, code)
+            raise _not_found_error(param, response_id, code)
         return stored
 
     def delete(self, response_id: str) -> None:
         if not self.store.delete(self.owner, response_id):
-            raise _absent("response_id", response_id, NOT_FOUND)
+            raise _not_found_error("response_id", response_id, NOT_FOUND)
 
 
 def characters(items: Sequence[Item]) -> int:
     return sum(len(text) for item in items for text in item)
 
 
-def _absent(param: str, wanted: str, code: str) -> InvalidRequestError:
+def _not_found_error(param: str, wanted: str, code: str) -> InvalidRequestError:
     return InvalidRequestError(f"{param}: {wanted!r:.100} was not found: {_WHY_ABSENT}", param, code)

@@ -19,7 +19,7 @@ _TEXT_FIELDS = {
 
 
 class Item(NamedTuple):
-    """Any item, without its bookkeeping. It is immutable and hashable, so that stored conversations can share it."""
+    """An item of any type, with only the fields that matter. It is hashable, so stored conversations can share it."""
 
     type: str
     id: str
@@ -144,33 +144,34 @@ AnyItem = Annotated[InputItem, one_of(_kind)]
 
 
 def output_item(written: Json) -> Item:
-    """One that the server has written."""
+    """Converts an item that the server has written."""
     return _KINDS[written["type"]].model_validate(written).item()
 
 
 def chat_messages(items: Iterable[Item]) -> list[Json]:
-    """The reasoning, text and calls of one turn are separate items, but one message."""
+    """The reasoning, text and calls of one turn are separate items, which become one message."""
     messages: list[Json] = []
 
-    def turn(*unless_it_has: str) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or any(key in messages[-1] for key in unless_it_has):
+    def assistant_message(*new_if_it_has: str) -> Json:
+        if not messages or messages[-1]["role"] != "assistant" or any(key in messages[-1] for key in new_if_it_has):
             messages.append({"role": "assistant"})
         return messages[-1]
 
     for item in items:
         if item.role == "assistant":
-            has_calls = messages and "tool_calls" in messages[-1]  # whose results must come next
-            message = messages[-1] if has_calls else turn("content")
+            # No new message may come between calls and their results.
+            has_calls = messages and "tool_calls" in messages[-1]
+            message = messages[-1] if has_calls else assistant_message("content")
             message.setdefault("content", []).append({"type": "text", "text": item.text})
         elif item.type == "message":
             messages.append({"role": item.role, "content": item.text})
         elif item.type == "reasoning" and item.text:
-            turn("reasoning", "content", "tool_calls")["reasoning"] = item.text
+            assistant_message("reasoning", "content", "tool_calls")["reasoning"] = item.text
         elif item.type in ("function_call", "custom_tool_call"):
             is_custom = item.type == "custom_tool_call"
             arguments = json.dumps({"input": item.text}, ensure_ascii=False) if is_custom else item.text
             function = {"name": flat_name(item.namespace, item.name), "arguments": arguments}
-            turn().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
+            assistant_message().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.text})
     return messages

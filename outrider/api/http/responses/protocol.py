@@ -1,4 +1,4 @@
-"""The framing of the Responses API's events. Its keys and errors are those of chat."""
+"""The event framing of the Responses API. Authentication and errors are the same as in chat."""
 
 from outrider.api.http.openai.protocol import OpenAIProtocol
 from outrider.api.http.protocol import named_head

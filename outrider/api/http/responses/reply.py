@@ -1,4 +1,4 @@
-"""From a generation to a response's output items, and to the events that announce them."""
+"""Writes a generation as a response's output items, or as the events that stream them."""
 
 import contextlib
 import itertools
@@ -21,8 +21,17 @@ from outrider.results import Chunk, ToolCall, Totals
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _LONGEST_ESCAPE = len(r"\u0000")
 _ECHOED = (
-    *("instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice", "parallel_tool_calls"),
-    *("previous_response_id", "store", "metadata", "truncation"),
+    "instructions",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "store",
+    "metadata",
+    "truncation",
 )
 
 
@@ -31,7 +40,7 @@ def _new_id(prefix: str) -> str:
 
 
 def _custom_input(arguments: str) -> str:
-    """As much of it as there is, if the call was cut short."""
+    """Extracts a custom tool's input from its JSON arguments. For a truncated call, returns as much as was written."""
     for cut, ending in itertools.product(range(_LONGEST_ESCAPE), ("", "}", '"}')):
         with contextlib.suppress(ValueError, KeyError):
             return str(json.loads(arguments[: len(arguments) - cut] + ending)["input"])
@@ -42,11 +51,11 @@ class ResponsesReply:
     def __init__(
         self, body: ResponsesBody, translation: Translation, model: ServedModel, keep: Callable[[Json], None] | None
     ) -> None:
-        """`keep` is given the finished response before the client is."""
+        """`keep` is called with the finished response before the client receives it."""
         self._origins, self._warnings, self._keep = translation.tools.origins, translation.warnings, keep
         self._numbers = itertools.count()
         self._output: list[Json] = []
-        self._custom_arguments: list[str] = []  # the JSON around a custom tool's input, until it is whole
+        self._custom_arguments: list[str] = []  # a custom tool's JSON arguments, buffered until they are complete
         self._response: Json = {name: Encoded(getattr(body, name)) for name in _ECHOED} | {
             "id": _new_id("resp"),
             "object": "response",
@@ -64,7 +73,7 @@ class ResponsesReply:
     async def body(self, generations: Sequence[Generation]) -> Json:
         self._response |= warnings_field(self._warnings, generations)
         await generations[0].finished()
-        async for _ in self._progress(generations[0]):
+        async for _ in self._output_events(generations[0]):
             pass
         return self._response
 
@@ -73,7 +82,7 @@ class ResponsesReply:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
         try:
-            async for event in self._progress(generations[0]):
+            async for event in self._output_events(generations[0]):
                 yield event
         except RequestError as error:
             self._response |= {"status": "failed", "error": {"code": "server_error", "message": message_of(error)}}
@@ -81,12 +90,12 @@ class ResponsesReply:
             raise
         yield self._event(self._response["status"], response=self._response)
 
-    async def _progress(self, generation: Generation) -> AsyncIterator[Json]:
+    async def _output_events(self, generation: Generation) -> AsyncIterator[Json]:
         async for update in generation.updates():
-            for event in self._take(Chunk.of(update.response)):
+            for event in self._events_of_chunk(Chunk.of(update.response)):
                 yield event
 
-    def _take(self, chunk: Chunk) -> Iterator[Json]:
+    def _events_of_chunk(self, chunk: Chunk) -> Iterator[Json]:
         for kind, text in (("reasoning", chunk.reasoning), ("message", chunk.text)):
             if text or (kind == "message" and chunk.finish_reason and not self._output and not chunk.tool_calls):
                 yield from self._add_text(kind, text)
@@ -110,13 +119,14 @@ class ResponsesReply:
 
     def _add_text(self, kind: str, text: str) -> Iterator[Json]:
         if not self._output or self._output[-1]["type"] != kind:
-            own: Json = (
-                {"id": _new_id("msg"), "role": "assistant"}
-                if kind == "message"
-                else {"id": _new_id("rs"), "summary": []}
-            )
-            yield from self._open({"type": kind, "content": [], **own})
-            part: Json = {"type": _PART_TYPES[kind], "text": ""} | ({"annotations": []} if kind == "message" else {})
+            item: Json = {"type": kind, "content": []}
+            part: Json = {"type": _PART_TYPES[kind], "text": ""}
+            if kind == "message":
+                item |= {"id": _new_id("msg"), "role": "assistant"}
+                part["annotations"] = []
+            else:
+                item |= {"id": _new_id("rs"), "summary": []}
+            yield from self._open(item)
             self._output[-1]["content"].append(part)
             yield self._item_event("content_part.added", content_index=0, part=part)
         self._output[-1]["content"][0]["text"] += text
@@ -128,7 +138,8 @@ class ResponsesReply:
         yield self._item_event("output_item.added", item=self._output[-1])
 
     def _close(self, status: str) -> Iterator[Json]:
-        for item in self._output[-1:]:
+        if self._output:
+            item = self._output[-1]
             item["status"] = status
             if item["type"] == "function_call":
                 yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
@@ -143,8 +154,10 @@ class ResponsesReply:
             yield self._item_event("output_item.done", item=item)
 
     def _finish(self, chunk: Chunk) -> Iterator[Json]:
-        cut_short, totals = chunk.finish_reason == "length", Totals.of([chunk], 1)
-        status, usage = "incomplete" if cut_short else "completed", totals.usage
+        cut_short = chunk.finish_reason == "length"
+        status = "incomplete" if cut_short else "completed"
+        totals = Totals.of([chunk], 1)
+        usage = totals.usage
         yield from self._close(status)
         self._response |= timeout_field(chunk)
         self._response |= statistics_fields(totals) | {

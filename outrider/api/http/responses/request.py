@@ -1,4 +1,4 @@
-"""From a Responses request to a chat request."""
+"""Validates a Responses request, and translates it to a chat request."""
 
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
@@ -56,8 +56,11 @@ def _text_as_message(value: object) -> object:
 
 class ResponsesBody(Body):
     IGNORED = IGNORED_OPENAI_FIELDS - {"store", "metadata", "prompt_cache_options"} | {
-        *("client_metadata", "access_programs", "storage_routing"),
-        *("image", "max_tool_calls"),  # which are about images and built-in tools
+        "client_metadata",
+        "access_programs",
+        "storage_routing",
+        "image",  # applies only to images
+        "max_tool_calls",  # applies only to built-in tools
     }
     UNSUPPORTED: ClassVar[UnsupportedFields] = CHAT_ONLY_FIELDS | {
         "conversation": Unsupported("the server has no Conversations API; use previous_response_id"),
@@ -102,7 +105,7 @@ class ResponsesBody(Body):
     @field_validator("include")
     @classmethod
     def _no_logprobs(cls, include: list[str]) -> list[str]:
-        """The others add to kinds of output that there never are."""
+        """The other values apply to kinds of output that this server never produces, so they are harmless."""
         if "message.output_text.logprobs" in include:
             raise ValueError("message.output_text.logprobs is not supported: use /v1/chat/completions")
         return include
@@ -130,7 +133,7 @@ class Translation(NamedTuple):
 
 
 def translate(body: ResponsesBody, items: Sequence[Item], model: ServedModel) -> Translation:
-    """`items` are the whole conversation, with what the store had of it."""
+    """`items` is the whole conversation, including the part that came from the store."""
     embedded = EmbeddedJson()
     added = [tool for item in items if item.type == "additional_tools" for tool in embedded.parse(item.text)]
     tools = Toolset([*body.tools, *added])
@@ -160,7 +163,7 @@ def translate(body: ResponsesBody, items: Sequence[Item], model: ServedModel) ->
 
 
 def _response_format(flat: Json) -> Json:
-    """Chat keeps a format's fields under the name of its type."""
+    """Converts `text.format` to chat's `response_format`, which nests the fields under the name of the type."""
     if flat.get("type") != "json_schema":
         return {"type": flat.get("type")}
     return {"type": "json_schema", "json_schema": {name: value for name, value in flat.items() if name != "type"}}

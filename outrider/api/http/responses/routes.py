@@ -21,7 +21,7 @@ from outrider.api.http.responses.store import ResponseStore
 from outrider.api.schema.base import Json, Schema, Unsupported, UnsupportedFields
 from outrider.errors import InvalidRequestError
 
-_ITEM_BYTES = 512  # that an item takes as a chat message, besides its text
+_ITEM_BYTES = 512  # the memory of an item as a chat message, apart from its text
 
 
 class _Lookup(Schema):
@@ -65,8 +65,8 @@ def responses_routes(slot: EngineSlot) -> APIRouter:
         engine = slot.get()
         async with parsed_body(http, engine, parse, queues) as ((request, conversation_size), body_size):
             size = max(body_size, conversation_size)
-            with engine.background.track_memory() as hold:
-                hold(size - body_size)
+            with engine.background.track_memory() as set_size:
+                set_size(size - body_size)
                 translation = await engine.background.run(size, translate, request.body, request.items, engine.model)
                 yield request, translation, size
 
@@ -76,8 +76,8 @@ def responses_routes(slot: EngineSlot) -> APIRouter:
         async with translated(http, queues=True) as ((body, history, items), translation, size):
             keep = partial(history.keep, items) if body.store else None
             make_writer = partial(ResponsesReply, body, translation, engine.model, keep)
-            job = ParsedRequest([translation.chat], translation.chat, make_writer, own_names=CLIENT_FIELD_NAMES)
-            generations, writer = await start(http, engine, job, size)
+            parsed = ParsedRequest([translation.chat], translation.chat, make_writer, client_names=CLIENT_FIELD_NAMES)
+            generations, writer = await start(http, engine, parsed, size)
         return await respond(http, generations, writer, body.stream)
 
     @routes.post("/v1/responses/input_tokens")
@@ -119,7 +119,7 @@ def responses_routes(slot: EngineSlot) -> APIRouter:
 
 
 def _page(items: Sequence[Item], query: _Page) -> Json:
-    """An item that came without an id of its own, or with an earlier item's, is named by its place."""
+    """Returns one page of items. An item without an id, or with an earlier item's id, gets one from its index."""
     by_id: dict[str, Item] = {}
     for index, item in enumerate(items):
         by_id[item.id if item.id and item.id not in by_id else f"item_{index}"] = item

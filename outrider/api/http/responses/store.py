@@ -13,21 +13,21 @@ from outrider.api.http.responses.items import Item
 MAX_RESPONSES = 16384
 MAX_BYTES = 256 << 20
 
-_ENTRY_BYTES = 200  # about what a dictionary spends on one entry, with its key
-_ITEM_BYTES = 600  # and what an item takes besides its text
+_ENTRY_BYTES = 200  # roughly the memory of one dictionary entry, with its key
+_ITEM_BYTES = 600  # the memory of an item, apart from its text
 _POINTER_BYTES = 8
 
 
 class StoredResponse(NamedTuple):
     response: str  # as JSON
-    input: Sequence[Item]  # the whole conversation, so that it outlives the responses that it goes on from
+    input: Sequence[Item]  # the whole conversation, so that it survives the eviction of earlier responses
     output: Sequence[Item]
 
 
 class ResponseStore:
-    """The least recently used go first. An `owner` sees only its own. It may be called from any thread.
+    """A thread-safe store that evicts the least recently used responses. Each `owner` sees only its own.
 
-    Every turn of a conversation holds all earlier turns, so equal items are kept, and counted, once.
+    Every turn of a conversation includes all earlier turns, so equal items are stored and counted only once.
     """
 
     def __init__(self, max_responses: int = MAX_RESPONSES, max_bytes: int = MAX_BYTES) -> None:
@@ -35,7 +35,8 @@ class ResponseStore:
         self._max_responses, self._max_bytes = max_responses, max_bytes
         # `put` enforces the limits, because responses share items and so have no size of their own.
         self._responses: LRUCache[tuple[bytes, str], StoredResponse] = LRUCache(maxsize=math.inf)
-        self._outputs: dict[tuple[bytes, str], tuple[str, Item]] = {}  # by the item's id; with its response's id
+        # By owner and item id: the response's id, and the item.
+        self._outputs: dict[tuple[bytes, str], tuple[str, Item]] = {}
         self._shared: dict[Item, Item] = {}
         self._references: Counter[Item] = Counter()
         self._lock = threading.Lock()
@@ -65,7 +66,7 @@ class ResponseStore:
             return item
 
     def delete(self, owner: bytes, response_id: str) -> bool:
-        """Whether it was there."""
+        """Returns whether the response was in the store."""
         with self._lock:
             if found := (owner, response_id) in self._responses:
                 self._release(owner, self._responses.pop((owner, response_id)))

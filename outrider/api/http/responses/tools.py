@@ -1,4 +1,4 @@
-"""The Responses API's kinds of tool, as the plain functions that models know."""
+"""Translates the Responses API's kinds of tool to plain functions, which are what models know."""
 
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
@@ -49,7 +49,7 @@ class InputFormat(Schema):
 
 
 class CustomTool(_Callable):
-    """It takes free text, which the model writes as a function's one argument."""
+    """A tool that takes free text, which the model writes as a function's only argument."""
 
     type: Literal["custom"]
     format: InputFormat = InputFormat(type="text")
@@ -76,7 +76,7 @@ class Namespace(Schema):
 
 
 class OpenAIBuiltInTool(LenientSchema):
-    """One that OpenAI's servers run, or that only OpenAI's models know how to call."""
+    """A tool that OpenAI's servers run, or that only OpenAI's models know how to call."""
 
     type: str
 
@@ -97,7 +97,7 @@ class _Declared(Schema):
 
 
 class ToolOrigin(NamedTuple):
-    """What the client calls a function."""
+    """The client's name for a function, and its kind."""
 
     namespace: str
     name: str
@@ -106,7 +106,7 @@ class ToolOrigin(NamedTuple):
 
 class Toolset:
     def __init__(self, declared: Sequence[Json]) -> None:
-        self.functions: list[Json] = []  # as chat's tools
+        self.functions: list[Json] = []  # in the format of chat's `tools`
         self.origins: dict[str, ToolOrigin] = {}  # by the name that the model sees
         tools = _Declared.parse({"tools": list(declared)}).tools
         self.warnings = omitted_tool_warnings(tool.type for tool in tools if isinstance(tool, OpenAIBuiltInTool))
@@ -116,10 +116,10 @@ class Toolset:
             elif isinstance(tool, Namespace):
                 about = tool.description and f"About all {flat_name(tool.name, '*')} tools: {tool.description}"
                 for index, member in enumerate(tool.tools):
-                    self._add(member, tool.name, "" if index else about)
+                    self._add(member, tool.name, note=about if index == 0 else "")
 
     def choice(self, given: str | Json) -> str | Json:
-        """A `tool_choice`, as chat's."""
+        """Translates a `tool_choice` to chat's format."""
         if isinstance(given, str):
             return given
         if given.get("type") != "allowed_tools":
@@ -146,7 +146,10 @@ class Toolset:
             self.warnings.append(f"tools: the grammar of {name} is shown to the model, but not enforced")
 
     def _named(self, reference: Json) -> list[Json]:
-        """The functions that a reference to a tool stands for. One to a built-in tool stands for none."""
+        """Returns the functions that a reference to a tool stands for.
+
+        A reference to a built-in tool stands for none.
+        """
         kind, name, namespace = reference.get("type"), reference.get("name"), reference.get("namespace") or ""
         if kind == "namespace":
             names = [flat for flat, origin in self.origins.items() if origin.namespace == name]

@@ -1,4 +1,4 @@
-"""`truncation: "auto"`: dropping the oldest turns of a conversation that does not fit the context."""
+"""`truncation: "auto"`, which drops the oldest turns of a conversation that does not fit the context."""
 
 import bisect
 
@@ -6,13 +6,13 @@ from outrider.api.http.openai.bodies import TranslatedChat
 from outrider.api.served_model import ServedModel
 from outrider.errors import InvalidRequestError
 
-_OUTPUT_SHARE = 8  # without a limit on the output, one part in this many of the context is kept for it
+_OUTPUT_SHARE = 8  # without a limit on the output, this fraction (1/8) of the context is reserved for it
 
 
 def truncated(chat: TranslatedChat, model: ServedModel) -> TranslatedChat:
-    """System messages and the user's last message stay, and no result is parted from its call.
+    """Keeps system messages and the last user message, and never separates a result from its call.
 
-    If the context is too small even then, the shortest conversation is returned, and the engine has the last word.
+    If even that does not fit, the shortest conversation is returned, for the engine to accept or refuse.
     """
     roles = [message.role for message in chat.messages]
     last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
