@@ -106,8 +106,8 @@ class Guide:
     def forced_text(self) -> bytes:
         """Returns the text that must come next, or a prefix of it."""
         if not self._matcher or self._state.phase != PHASE_ANSWER or self.ended:
-            owed = self._phases.owed(self._state)
-            return owed[0] if len(owed) == 1 else b""
+            required = self._phases.required_texts(self._state)
+            return required[0] if len(required) == 1 else b""
         # This uses the masks, because an engine's own forced text is unbounded.
         forced, steps = b"", 0
         with contextlib.suppress(GrammarError):  # the next draw reports the error
@@ -146,12 +146,12 @@ class Guide:
     def _approximate_mask(self) -> tuple[Mask | None, list[int]]:
         """Returns a mask, and the few tokens for which it may be wrong because they overlap a marker."""
         state, vocabulary = self._state, self._vocabulary
-        if owed := self._phases.owed(state):
+        if required := self._phases.required_texts(state):
             # Force the longest token, which is the spelling that the model has learned.
             if self._phases.is_closing(state):
-                to_try = list(vocabulary.prefixes_of(owed[0]))[:1]
+                to_try = list(vocabulary.prefixes_of(required[0]))[:1]
             else:
-                to_try = [token for text in owed for token in self._tokens_matching(text)]
+                to_try = [token for text in required for token in self._tokens_matching(text)]
             return np.zeros(len(vocabulary), bool), to_try
         if state.phase == PHASE_THINKING:
             allowed = None

@@ -45,7 +45,7 @@ class History:
         child.counts = None if self.counts is None else self.counts.clone()
         return child
 
-    def bare(self, length: int) -> "History":
+    def unconstrained_prefix(self, length: int) -> "History":
         """Returns the history of the first `length` tokens, with the same noise and filters but no penalties, bans or
         guide.
         """

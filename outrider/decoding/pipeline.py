@@ -2,7 +2,7 @@
 
 The order is bias, penalties, bans and the guide's mask, then temperature, top-k, top-p, min-p and the draw. The host
 works out each row's edits and the kernels apply them, so only `guess` waits for the device. A result that the host
-needs is returned as a `Later`, a function to call after `transfer.wait`.
+needs is returned as a `Deferred`, a function to call after `transfer.wait`.
 """
 
 import math
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from outrider.decoding.matchers import Matchers
 
 T = TypeVar("T")
-Later = Callable[[], T]
+Deferred = Callable[[], T]
 
 
-class Site(NamedTuple):
+class RowContext(NamedTuple):
     """The context of one row of logits: a sequence's committed tokens, followed by the draft tokens in `path`."""
 
     history: History
@@ -46,21 +46,21 @@ NOT_FINITE = Failure("the model's logits are not finite")
 DEAD_END = Failure("the request's constraints leave no token to choose", "no_token_allowed")
 
 
-class Pick(NamedTuple):
+class DrawnToken(NamedTuple):
     token: int
     confidence: float
     failure: Failure | None = None
 
 
-def _picks(draws: Draws, failures: Sequence[Failure | None]) -> Later[list[list[Pick]]]:
+def _picks(draws: Draws, failures: Sequence[Failure | None]) -> Deferred[list[list[DrawnToken]]]:
     tokens, confidences = map(transfer.download, draws)
 
-    def pick(token: int, confidence: float, failure: Failure | None) -> Pick:
+    def pick(token: int, confidence: float, failure: Failure | None) -> DrawnToken:
         if failure or math.isnan(confidence):
-            return Pick(token, 0.0, failure or NOT_FINITE)
-        return Pick(token, confidence)
+            return DrawnToken(token, 0.0, failure or NOT_FINITE)
+        return DrawnToken(token, confidence)
 
-    def collect() -> list[list[Pick]]:
+    def collect() -> list[list[DrawnToken]]:
         rows = zip(tokens.tolist(), confidences.tolist(), failures, strict=True)
         return [
             [pick(token, confidence, failure) for token, confidence in zip(row_tokens, row_confidences, strict=True)]
@@ -70,10 +70,10 @@ def _picks(draws: Draws, failures: Sequence[Failure | None]) -> Later[list[list[
     return collect
 
 
-def _rule(site: Site) -> DrawRule:
-    sampling = site.history.settings.sampling
+def _rule(context: RowContext) -> DrawRule:
+    sampling = context.history.settings.sampling
     return DrawRule(
-        sampling.temperature, sampling.top_p, sampling.top_k, site.history.noise_key(site.path), sampling.min_p
+        sampling.temperature, sampling.top_p, sampling.top_k, context.history.noise_key(context.path), sampling.min_p
     )
 
 
@@ -98,12 +98,12 @@ class LogitsPipeline:
         guide = Guide(self._vocabulary, rules, matcher) if guided else None
         return History(settings, guide, len(self._vocabulary), self.kernels.device)
 
-    def draw(self, logits: Tensor, sites: Sequence[Site]) -> tuple[Tensor, Later[list[Pick]]]:
+    def draw(self, logits: Tensor, contexts: Sequence[RowContext]) -> tuple[Tensor, Deferred[list[DrawnToken]]]:
         """Draws a token for each row. Returns them as a tensor on the device, and as a deferred list for the host."""
-        scores, failures = self._process(logits, sites)
-        rules = [_rule(site) for site in sites]
+        scores, failures = self._process(logits, contexts)
+        rules = [_rule(context) for context in contexts]
         draws = self.kernels.draw(scores, rules)
-        for row, (history, path) in enumerate(sites):
+        for row, (history, path) in enumerate(contexts):
             if history.settings.external_draft.distributions:
                 token = classic_draw(scores[row], rules[row], history, path)
                 if token is not None:
@@ -111,23 +111,25 @@ class LogitsPipeline:
         picks = _picks(draws, failures)
         return draws.tokens[:, 0], lambda: [pick for [pick] in picks()]
 
-    def guess(self, logits: Tensor, sites: Sequence[Site], count: int, columns: Tensor | None) -> list[list[Pick]]:
+    def guess(
+        self, logits: Tensor, contexts: Sequence[RowContext], count: int, columns: Tensor | None
+    ) -> list[list[DrawnToken]]:
         """For a drafter: returns each row's draw and its runners-up, at most `count` tokens in all.
 
         Tokens without any probability are left out. `columns` is passed to `Kernels.process`.
         """
-        scores, failures = self._process(logits, sites, columns)
-        picks = _picks(self.kernels.draw(scores, [*map(_rule, sites)], count), failures)
+        scores, failures = self._process(logits, contexts, columns)
+        picks = _picks(self.kernels.draw(scores, [*map(_rule, contexts)], count), failures)
         transfer.wait(logits.device)
         return [[pick for pick in row if pick.confidence] for row in picks()]
 
-    def rank(self, logits: Tensor, history: History, count: int) -> Later[list[Candidate] | Failure]:
+    def beam_candidates(self, logits: Tensor, history: History, count: int) -> Deferred[list[Candidate] | Failure]:
         """Returns the best tokens after one row, for beam search.
 
         As in `transformers`, edits apply to log probabilities.
         """
         raw = self._logprobs(logits)
-        scores, [failure] = self._process(raw, [Site(history)])
+        scores, [failure] = self._process(raw, [RowContext(history)])
         best = scores[0].topk(min(count, scores.shape[1]))
         is_broken, *found = map(transfer.download, (raw.isnan().any(), *best, raw[0][best.indices]))
 
@@ -139,7 +141,7 @@ class LogitsPipeline:
 
         return ranked
 
-    def read(self, logits: Tensor, tokens: Tensor, top_ns: Sequence[int]) -> Later[list[Reading]]:
+    def token_logprobs(self, logits: Tensor, tokens: Tensor, top_ns: Sequence[int]) -> Deferred[list[Reading]]:
         """Returns raw log probabilities for each row: of its token, and of its `top_ns` most likely tokens."""
         logprobs = self._logprobs(logits)
         own = logprobs.gather(1, tokens[:, None].long())[:, 0]
@@ -158,10 +160,10 @@ class LogitsPipeline:
         return torch.stack([row[: len(self._vocabulary)].to(torch.float32, copy=True).log_softmax(0) for row in logits])
 
     def _process(
-        self, logits: Tensor, sites: Sequence[Site], columns: Tensor | None = None
+        self, logits: Tensor, contexts: Sequence[RowContext], columns: Tensor | None = None
     ) -> tuple[Tensor, list[Failure | None]]:
         edits, failures = [], []
-        for history, path in sites:
+        for history, path in contexts:
             allowed, sampling = self._allowed(history, path), history.settings.sampling
             mask, failure = (None, allowed) if isinstance(allowed, Failure) else (allowed, None)
             if mask is not None and not mask.any():

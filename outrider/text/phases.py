@@ -74,22 +74,22 @@ class Phases:
         literals = [self.end] if self.is_closing(state) else list(self._choices.get(state.phase, ()))
         return [literal[len(state.held) :] for literal in literals if literal.startswith(state.held)]
 
-    def owed(self, state: PhaseState) -> list[bytes]:
+    def required_texts(self, state: PhaseState) -> list[bytes]:
         """Returns the texts of which one must come next, or an empty list if the output is free."""
         return [] if self.may_answer(state) else self.expected(state)
 
-    def unclaimed(self, state: PhaseState) -> list[Segment]:
+    def final_segments(self, state: PhaseState) -> list[Segment]:
         """Classifies the held text, for an output that ends here."""
         if self.may_answer(state):
             return [(Kind.ANSWER, state.held)]
-        return [(Kind.MARKER if self.owed(state) else Kind.REASONING, state.held)]
+        return [(Kind.MARKER if self.required_texts(state) else Kind.REASONING, state.held)]
 
     def advance(self, state: PhaseState, piece: bytes) -> tuple[PhaseState, list[Segment]] | None:
         """Consumes one token's text.
 
         Returns the new state and the text's segments, or None if the text is not allowed.
         """
-        if not piece and self.owed(state):
+        if not piece and self.required_texts(state):
             return None
         segments: list[Segment] = []
         while state.phase != PHASE_ANSWER:

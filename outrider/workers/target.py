@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from outrider.decoding.forced import forced
-from outrider.decoding.pipeline import Failure, Later, LogitsPipeline, Pick, Site
+from outrider.decoding.pipeline import Deferred, DrawnToken, Failure, LogitsPipeline, RowContext
 from outrider.decoding.tree import DraftTree
 from outrider.kernels import transfer
 from outrider.kernels.interface import Guesses
@@ -55,7 +55,7 @@ class _Rows:
     def span(self) -> Span:
         return self.sequence.span(self.tree.masks)
 
-    def sites(self) -> dict[int, Site]:
+    def sites(self) -> dict[int, RowContext]:
         """The rows at which a token is drawn: the tree's nodes in order, then those that readouts ask for."""
         nodes = [*range(len(self.tree.paths))] if self.draws else []
         nodes += [self.first + r.row - self.root for r in self.task.readouts if not r.HasField("token")]
@@ -66,12 +66,12 @@ class _Rows:
         rows = [self.first + readout.row for readout in self.task.readouts]
         return [self.root, *rows] if self.decodes else rows
 
-    def _site(self, offset: int) -> Site:
+    def _site(self, offset: int) -> RowContext:
         """`offset` counts from the root. A row inside the known tokens is drawn without penalties or a grammar,
         because their state has already moved past it."""
         if self.decodes and offset >= 0:
-            return Site(self.sequence.history, self.tree.paths[offset])
-        return Site(self.sequence.history.bare(self.sequence.end + offset))
+            return RowContext(self.sequence.history, self.tree.paths[offset])
+        return RowContext(self.sequence.history.unconstrained_prefix(self.sequence.end + offset))
 
 
 @dataclass(frozen=True)
@@ -141,11 +141,13 @@ class TargetWorker:
         logprobs = ranked = None
         if path is not None and settings.HasField("logprobs"):
             along = result.index[rows.root] + path
-            logprobs = pipeline.read(result.logits[along], result.drawn[along], [settings.logprobs] * len(path))
+            logprobs = pipeline.token_logprobs(
+                result.logits[along], result.drawn[along], [settings.logprobs] * len(path)
+            )
         elif rows.decodes and task.candidates:
             logits = result.logits[result.index[rows.root], None]
-            ranked = pipeline.rank(logits, rows.sequence.history, task.candidates)
-            logprobs = pipeline.read(logits, result.drawn.new_zeros(1), [settings.logprobs])
+            ranked = pipeline.beam_candidates(logits, rows.sequence.history, task.candidates)
+            logprobs = pipeline.token_logprobs(logits, result.drawn.new_zeros(1), [settings.logprobs])
 
         def complete(verdict: Verdict) -> None:
             candidates = ranked() if ranked else []
@@ -164,7 +166,7 @@ class TargetWorker:
 
         return complete
 
-    def _readings(self, rows: _Rows, result: _Pass) -> Later[list[Reading]]:
+    def _readings(self, rows: _Rows, result: _Pass) -> Deferred[list[Reading]]:
         readouts, device = rows.task.readouts, result.logits.device
         indices = [result.index[rows.first + readout.row] for readout in readouts]
         tokens = transfer.upload([readout.token for readout in readouts], device)
@@ -174,11 +176,13 @@ class TargetWorker:
         on_device, top_ns = transfer.upload(indices, device), [readout.top_n for readout in readouts]
         step = _CPU_READ_ROWS if device.type == "cpu" else _GPU_READ_ROWS
         slices = [slice(start, start + step) for start in range(0, len(indices), step)]
-        parts = [self.pipeline.read(result.logits[on_device[part]], tokens[part], top_ns[part]) for part in slices]
+        parts = [
+            self.pipeline.token_logprobs(result.logits[on_device[part]], tokens[part], top_ns[part]) for part in slices
+        ]
         return lambda: [reading for part in parts for reading in part()]
 
 
-def _verdict(tree: DraftTree, at_node: Sequence[Pick], walked: Sequence[int]) -> Verdict:
+def _verdict(tree: DraftTree, at_node: Sequence[DrawnToken], walked: Sequence[int]) -> Verdict:
     """`walked` is the accepted path from the root, padded by repeating its last node."""
     root, *path = dict.fromkeys(walked)
     verdict = Verdict(path=path, scratch_draws=[pick.token for pick in at_node[tree.candidates :]])

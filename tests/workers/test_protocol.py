@@ -124,7 +124,7 @@ def test_a_broken_row_reads_as_impossible_and_spares_its_neighbour(target, broke
     logits = torch.zeros(2, VOCAB)
     logits[0, 5] = broken
     pipeline = TargetWorker(load(target), vocabulary_of(target)).pipeline
-    bad, good = pipeline.read(logits, torch.tensor([1, 1]), [2, 2])()
+    bad, good = pipeline.token_logprobs(logits, torch.tensor([1, 1]), [2, 2])()
     assert [bad.logprob, *bad.top_logprobs] == [-math.inf] * 3
     assert [good.logprob, *good.top_logprobs] == pytest.approx([-math.log(len(vocabulary_of(target)))] * 3)
 

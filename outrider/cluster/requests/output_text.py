@@ -61,7 +61,11 @@ class OutputText:
 
     def flush(self) -> TextDelta:
         """What was held back, now that nothing follows."""
-        return TextDelta() if self.stop else self._emit(self._phases.unclaimed(self._place), may_stop=False, final=True)
+        return (
+            TextDelta()
+            if self.stop
+            else self._emit(self._phases.final_segments(self._place), may_stop=False, final=True)
+        )
 
     def _note_control(self, token: int) -> None:
         """Remember to write a control token out. It bypasses the phases, as it does in the workers, and it is left

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Mapping, Sequence
 
-from outrider.decoding.pipeline import Pick
+from outrider.decoding.pipeline import DrawnToken
 from outrider.wire.worker_pb2 import ProposeTask
 from outrider.workers.drafters.growth import band_of
 from outrider.workers.drafters.interface import Draft, Node
@@ -22,7 +22,7 @@ def nodes_of(draft: Draft) -> list[Node]:
     return nodes
 
 
-def branches(draft: Draft, picks: Mapping[Node, Sequence[Pick]]) -> list[Draft]:
+def branches(draft: Draft, picks: Mapping[Node, Sequence[DrawnToken]]) -> list[Draft]:
     """An empty draft after each of the likeliest verdicts.
 
     `picks` has the draft model's best tokens after each node, with parents before their children.

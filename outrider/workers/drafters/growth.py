@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from outrider.decoding.pipeline import LogitsPipeline, Pick, Site
+from outrider.decoding.pipeline import DrawnToken, LogitsPipeline, RowContext
 from outrider.wire import bands
 from outrider.workers.drafters.interface import Draft, Drafter, Node
 
@@ -17,7 +17,7 @@ _LEAST_DOUBT = 0.3  # a node is extended only if its present children all miss w
 _LEAST_SHARE = 0.25  # of the best node's gain, which another needs in order to be extended in the same step
 
 
-def band_of(pick: Pick, rank: int) -> int:
+def band_of(pick: DrawnToken, rank: int) -> int:
     return bands.RUNNER_UP(pick.confidence) if rank else bands.FAVOURITE(pick.confidence)
 
 
@@ -103,7 +103,7 @@ class GrowingDrafter(Drafter):
 
     def _grow(self, parents: Sequence[tuple[Draft, Node]], chances: Mapping[Node, float], logits: Tensor) -> None:
         branches = [self.branches(draft, node, chances[node]) for draft, node in parents]
-        sites = [Site(draft.history, draft.assumed_prefix + node.path) for draft, node in parents]
+        sites = [RowContext(draft.history, draft.assumed_prefix + node.path) for draft, node in parents]
         count = max((max(ranks) + 1 for ranks, _ in branches), default=1)
         guesses = self._pipeline.guess(logits, sites, count, self.columns)
         for (draft, parent), (ranks, least), picks in zip(parents, branches, guesses, strict=True):

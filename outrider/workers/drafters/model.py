@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from outrider.decoding.pipeline import LogitsPipeline, Site
+from outrider.decoding.pipeline import LogitsPipeline, RowContext
 from outrider.models.interface import Model
 from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PAGED, CACHE_KIND_PRIVATE, ResetReply
 from outrider.workers.description import describe
@@ -36,7 +36,7 @@ class ModelDrafter(GrowingDrafter):
         """Run the trees that are being verified through the draft model, to guess the target's token at each node."""
         trees = {draft: ahead.nodes_of(draft) for draft in drafts}
         logits = self.logits({draft: Step(nodes, [], nodes) for draft, nodes in trees.items()})
-        sites = [Site(draft.history, node.path) for draft, nodes in trees.items() for node in nodes]
+        sites = [RowContext(draft.history, node.path) for draft, nodes in trees.items() for node in nodes]
         picks = iter(self._pipeline.guess(logits, sites, ahead.PICKS, None))
         return [b for d, nodes in trees.items() for b in ahead.branches(d, {node: next(picks) for node in nodes})]
 

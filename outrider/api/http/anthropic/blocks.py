@@ -67,13 +67,13 @@ def _tool_kind(tool: Json) -> type[AnthropicTool]:
 AnyTool = Annotated[AnthropicTool, one_of(_tool_kind)]
 
 
-class Block(LenientSchema):
+class ContentBlock(LenientSchema):
     def as_text(self) -> str | None:
         """Returns what the block adds to the text of its message, if anything."""
         return None
 
 
-def _block_kind(block: Json) -> type[Block]:
+def _block_kind(block: Json) -> type[ContentBlock]:
     if (kind := block.get("type")) is None:
         raise FieldError("type", "is required")
     if kind not in _BLOCKS:
@@ -86,10 +86,12 @@ def _text_as_block(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Blocks = Annotated[list[Annotated[Block, one_of(_block_kind)]], Field(fail_fast=True), BeforeValidator(_text_as_block)]
+Blocks = Annotated[
+    list[Annotated[ContentBlock, one_of(_block_kind)]], Field(fail_fast=True), BeforeValidator(_text_as_block)
+]
 
 
-class TextBlock(Block):
+class TextBlock(ContentBlock):
     text: str
 
     def as_text(self) -> str:
@@ -102,7 +104,7 @@ def _document_text(source: Any) -> object:
     return source.get("data" if source["type"] == "text" else "content")
 
 
-class DocumentBlock(Block):
+class DocumentBlock(ContentBlock):
     source: Annotated[Content, BeforeValidator(_document_text)]
     title: str = ""
     context: str = ""
@@ -111,7 +113,7 @@ class DocumentBlock(Block):
         return "\n".join(filter(None, [self.title, self.context, self.source]))
 
 
-class SearchResultBlock(Block):
+class SearchResultBlock(ContentBlock):
     title: str
     source: str
     content: Content
@@ -120,7 +122,7 @@ class SearchResultBlock(Block):
         return "\n".join([self.title, self.source, self.content])
 
 
-class ThinkingBlock(Block):
+class ThinkingBlock(ContentBlock):
     thinking: str = ""
     signature: str = ""
 
@@ -131,7 +133,7 @@ class ThinkingBlock(Block):
         return base64.b64decode(self.signature.removeprefix(_SIGNATURE), validate=True).decode()
 
 
-class ToolUseBlock(Block):
+class ToolUseBlock(ContentBlock):
     id: str
     name: str
     input: JsonObject
@@ -141,7 +143,7 @@ class ToolUseBlock(Block):
         return {"id": self.id, "function": {"name": self.name, "arguments": arguments}}
 
 
-class ToolReferenceBlock(Block):
+class ToolReferenceBlock(ContentBlock):
     """Appears in the result of a client's tool search, and makes a deferred tool available."""
 
     tool_name: str
@@ -150,17 +152,17 @@ class ToolReferenceBlock(Block):
         return f"The tool {self.tool_name} is now available."
 
 
-def _result_kind(block: Json) -> type[Block]:
+def _result_kind(block: Json) -> type[ContentBlock]:
     if (kind := _block_kind(block)) not in (TextBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock):
         raise ValueError("a result may hold only text, documents, search results and references to tools")
     return kind
 
 
-class ToolResultBlock(Block):
+class ToolResultBlock(ContentBlock):
     EQUIVALENTS = NAMES_FOR_CONTENT
 
     tool_use_id: str
-    content: Annotated[list[Annotated[Block, one_of(_result_kind)]], BeforeValidator(_text_as_block)] = Field(
+    content: Annotated[list[Annotated[ContentBlock, one_of(_result_kind)]], BeforeValidator(_text_as_block)] = Field(
         default=[], fail_fast=True
     )
     is_error: bool = False
@@ -174,12 +176,12 @@ class ChangedTool(Schema):
     definition: AnyTool | None = None
 
 
-class ToolChangeBlock(Block):
+class ToolChangeBlock(ContentBlock):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
 
-_BLOCKS: dict[str, type[Block]] = {
+_BLOCKS: dict[str, type[ContentBlock]] = {
     "text": TextBlock,
     "document": DocumentBlock,
     "search_result": SearchResultBlock,

@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 from outrider.api.http.anthropic.blocks import (
     AnthropicBuiltInTool,
     AnthropicTool,
-    Block,
     Blocks,
     ClientTool,
+    ContentBlock,
     ThinkingBlock,
     ToolChangeBlock,
     ToolReferenceBlock,
@@ -63,7 +63,7 @@ def chat_messages(turns: Sequence[Turn]) -> list[Json]:
     return messages
 
 
-def _user_messages(blocks: Sequence[Block]) -> Iterator[Json]:
+def _user_messages(blocks: Sequence[ContentBlock]) -> Iterator[Json]:
     """Tool results come first, because templates expect them directly after their calls."""
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     for result in results:
@@ -73,7 +73,7 @@ def _user_messages(blocks: Sequence[Block]) -> Iterator[Json]:
         yield {"role": "user", "content": text}
 
 
-def _assistant_message(blocks: Sequence[Block]) -> Json:
+def _assistant_message(blocks: Sequence[ContentBlock]) -> Json:
     try:
         reasoning = "\n".join(filter(None, (block.reasoning for block in blocks if isinstance(block, ThinkingBlock))))
     except ValueError:
@@ -82,7 +82,7 @@ def _assistant_message(blocks: Sequence[Block]) -> Json:
     return {"role": "assistant", "content": _text(blocks), "reasoning": reasoning or None, "tool_calls": calls}
 
 
-def _text(blocks: Iterable[Block]) -> str:
+def _text(blocks: Iterable[ContentBlock]) -> str:
     return "\n".join(text for block in blocks if (text := block.as_text()) is not None)
 
 
