@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import DecoderState
@@ -12,7 +12,7 @@ from outrider.cluster.scheduling.scheduler import CRASHES_UNTIL_ALONE, Limits, S
 from outrider.cluster.speculation.drafting import Drafting
 from outrider.cluster.worker_client import UnsentError, WorkerClient, WorkerError
 from outrider.errors import RequestError
-from outrider.wire.worker_pb2 import Tree, Verdict, VerifyRequest, VerifyTask
+from outrider.wire.worker_pb2 import Tree, Verdict, VerifyReply, VerifyRequest, VerifyTask
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +43,18 @@ class Replica:
         started = time.monotonic()
         try:
             with timing("verify"):
-                verdicts = await self._verify(trees)
+                reply = await self._verify(trees)
         except WorkerError as error:
             self._record_failure(trees, error)
             return
         seconds = time.monotonic() - started
 
         with timing("commit"):
-            for (work, tree), verdict in zip(trees.items(), verdicts, strict=True):
+            for (work, tree), verdict in zip(trees.items(), reply.verdicts, strict=True):
                 self._commit(work, tree, verdict)
-            drafting.learn(trees, seconds)
+            drafting.learn(trees, seconds, reply.experts_read)
 
-    async def _verify(self, trees: Mapping[Work, Tree]) -> Sequence[Verdict]:
+    async def _verify(self, trees: Mapping[Work, Tree]) -> VerifyReply:
         cache, features = self.scheduler.cache, self._drafting.features(trees)
         tasks = [
             VerifyTask(
@@ -68,7 +68,7 @@ class Replica:
         ]
         request = VerifyRequest(call=cache.next_call(), tasks=tasks)
         # A request that has been in a failed call must not be blamed for a target that was already dead.
-        return (await self.client.verify(request, ping_first=any(work.state.crashes for work in trees))).verdicts
+        return await self.client.verify(request, ping_first=any(work.state.crashes for work in trees))
 
     def _commit(self, work: Work, tree: Tree, verdict: Verdict) -> None:
         state, scheduler = work.state, self.scheduler

@@ -94,7 +94,7 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
     model, vocabulary = setup.served(max_len, ", ".join(kernels)), setup.vocabulary
     metrics = Metrics(model.name)
     pool = DraftPool(drafters, targets, settings, len(vocabulary), draft_reach)
-    replicas = [Replica(client, Drafting(pool, metrics), limits, metrics) for client in targets]
+    replicas = [Replica(client, Drafting(pool, metrics, info.experts), limits, metrics) for client in targets]
     return Engine(
         model, Coordinator(replicas, pool, config.max_waiting, vocabulary, metrics), GrammarCompiler(vocabulary)
     )

@@ -116,6 +116,7 @@ class ResetReply(_message.Message):
     HARDWARE_SHARE_FIELD_NUMBER: _builtins.int
     EXTERNAL_DRAFTS_ONLY_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     node: _builtins.str
     device: _builtins.str
@@ -152,6 +153,10 @@ class ResetReply(_message.Message):
         group of full attention.
         """
 
+    @_builtins.property
+    def experts(self) -> Global___ExpertCounts:
+        """Set by a target that is a mixture of experts."""
+
     def __init__(
         self,
         *,
@@ -171,14 +176,44 @@ class ResetReply(_message.Message):
         hardware_share: _builtins.float = ...,
         external_drafts_only: _builtins.bool = ...,
         groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        experts: Global___ExpertCounts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "features", b"features"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "external_drafts_only", b"external_drafts_only", "features", b"features", "groups", b"groups", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "experts", b"experts", "external_drafts_only", b"external_drafts_only", "features", b"features", "groups", b"groups", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResetReply: _TypeAlias = ResetReply  # noqa: Y015
+
+@_typing.final
+class ExpertCounts(_message.Message):
+    """Each layer's experts are counted separately."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    PER_ROW_FIELD_NUMBER: _builtins.int
+    WEIGHT_SHARE_FIELD_NUMBER: _builtins.int
+    total: _builtins.int
+    per_row: _builtins.int
+    """How many of them one row uses."""
+    weight_share: _builtins.float
+    """The experts' share of the bytes of all the model's matrices."""
+    def __init__(
+        self,
+        *,
+        total: _builtins.int = ...,
+        per_row: _builtins.int = ...,
+        weight_share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["per_row", b"per_row", "total", b"total", "weight_share", b"weight_share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertCounts: _TypeAlias = ExpertCounts  # noqa: Y015
 
 @_typing.final
 class CacheGroup(_message.Message):
@@ -1000,6 +1035,9 @@ class VerifyReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VERDICTS_FIELD_NUMBER: _builtins.int
+    EXPERTS_READ_FIELD_NUMBER: _builtins.int
+    experts_read: _builtins.int
+    """How many experts the pass used, counted as in `ExpertCounts`. 0 for a dense model."""
     @_builtins.property
     def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]:
         """One for each task."""
@@ -1008,10 +1046,11 @@ class VerifyReply(_message.Message):
         self,
         *,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
+        experts_read: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts_read", b"experts_read", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

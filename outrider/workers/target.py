@@ -17,7 +17,16 @@ from outrider.kernels.interface import Guesses
 from outrider.kernels.layout import Span
 from outrider.models.interface import Model
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import HiddenStates, Reading, ResetReply, Verdict, VerifyReply, VerifyRequest, VerifyTask
+from outrider.wire.worker_pb2 import (
+    ExpertCounts,
+    HiddenStates,
+    Reading,
+    ResetReply,
+    Verdict,
+    VerifyReply,
+    VerifyRequest,
+    VerifyTask,
+)
 from outrider.workers.description import describe
 from outrider.workers.features import pack_states
 from outrider.workers.sequences import CachedSequence, SequenceTable
@@ -96,7 +105,10 @@ class TargetWorker:
         return self.model.progress
 
     def describe(self) -> ResetReply:
-        return describe(self.model)
+        reply = describe(self.model)
+        if experts := self.model.abilities().experts:
+            reply.experts.CopyFrom(ExpertCounts(**experts._asdict()))
+        return reply
 
     def verify(self, request: VerifyRequest) -> VerifyReply:
         with self.sequences.apply(request.call, [task.sequence for task in request.tasks]) as sequences:
@@ -106,13 +118,13 @@ class TargetWorker:
                 tree = DraftTree(tuple(task.tree.tokens), tuple(task.tree.parents), task.tree.scratch)
                 batch.append(_Rows(task, sequence, tree, len(tokens)))
                 tokens += [*sequence.unseen, *tree.tokens]
-            return VerifyReply(verdicts=self._verdicts(batch, tokens) if batch else [])
+            return self._run(batch, tokens) if batch else VerifyReply()
 
-    def _verdicts(self, batch: Sequence[_Rows], tokens: Sequence[int]) -> list[Verdict]:
+    def _run(self, batch: Sequence[_Rows], tokens: Sequence[int]) -> VerifyReply:
         sites = {row: site for rows in batch for row, site in rows.sites().items()}
         wanted = list(dict.fromkeys([*sites, *(row for rows in batch for row in rows.reads())]))
         layers = [layer for rows in batch for layer in rows.task.features.layers]
-        logits, hidden_states, _ = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
+        logits, hidden_states, experts = self.model.forward(tokens, [rows.span() for rows in batch], wanted, layers)
         drawn, picks = self.pipeline.draw(logits[: len(sites)], list(sites.values()))
         result = _Pass({row: index for index, row in enumerate(wanted)}, logits, drawn, hidden_states)
 
@@ -122,6 +134,7 @@ class TargetWorker:
         path_of = {rows.first: path[: rows.tree.depth + 1] for rows, path in zip(walking, paths, strict=True)}
         pending = [self._queue_extras(rows, path_of.get(rows.first), result) for rows in batch]
         paths = transfer.download(paths)
+        experts = None if experts is None else transfer.download(experts)
 
         transfer.wait(logits.device)
         picked, walked = picks(), iter(paths.tolist())
@@ -130,7 +143,7 @@ class TargetWorker:
             at_node = picked[result.index[rows.root] :][: len(rows.tree.paths)] if rows.draws else []
             verdicts.append(_verdict(rows.tree, at_node, next(walked)) if rows.draws else Verdict())
             complete(verdicts[-1])
-        return verdicts
+        return VerifyReply(verdicts=verdicts, experts_read=0 if experts is None else int(experts))
 
     def _queue_extras(self, rows: _Rows, path: Tensor | None, result: _Pass) -> Callable[[Verdict], None]:
         """Queue the log probabilities, beam candidates and hidden states that a task asks for. Returns a function

@@ -4,10 +4,12 @@ import bisect
 import math
 from dataclasses import dataclass
 
+GROWTH_EXPONENT = 0.25
+"""Above the largest measured size, cost is guessed to grow as this power of the size."""
+
 _EXACT_UP_TO = 12  # each size up to here has a bucket of its own, because kernels have steps at small sizes
 _BUCKETS_PER_DOUBLING = 3
 _FORGET_AFTER = 256  # calls without a measurement, after which a bucket is guessed again, and so tried again
-_GROWTH_EXPONENT = 0.25  # above the largest measured size, cost is guessed to grow as this power of the size
 _MOST_SURPRISE = 1.5  # a call that is slower than predicted by more than this has probably stalled
 _LEVEL_SHARE = 0.25  # of a prediction's error, which is put down to load and so applies to every size
 _AVERAGED_SAMPLES = 8
@@ -40,7 +42,7 @@ class CostCurve:
         self._level = 1.0
         self._calls = 0
 
-    def __call__(self, size: int) -> float:
+    def __call__(self, size: int, growth: float = GROWTH_EXPONENT) -> float:
         """0 until something has been measured."""
         if not self._sizes or not size:
             return 0.0
@@ -50,8 +52,11 @@ class CostCurve:
         if size <= low:
             return self._level * low_cost * size / low
         if size >= high:
-            return self._level * high_cost * math.pow(size / high, _GROWTH_EXPONENT)
+            return self._level * high_cost * math.pow(size / high, growth)
         return self._level * low_cost * math.pow(high_cost / low_cost, (size - low) / (high - low))
+
+    def has_measured(self, size: int) -> bool:
+        return _bucket_for(size) in self._buckets
 
     def observe(self, size: int, seconds: float) -> None:
         self._calls += 1

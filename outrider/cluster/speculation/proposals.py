@@ -16,6 +16,7 @@ from outrider.cluster.speculation.draft_length import Budgets, DraftBudget, Draf
 from outrider.cluster.speculation.draft_pool import DraftPool
 from outrider.cluster.speculation.probes import Probes
 from outrider.cluster.speculation.shared_drafter import DraftJob, DraftResult, SharedDrafter, Tasks
+from outrider.cluster.speculation.verify_cost import PassShape
 from outrider.wire.worker_pb2 import Ahead, Proposal, ProposeTask, SequenceUpdate, Tree
 
 _JITTER = 0.02  # seconds, by which any call may be late for no reason
@@ -47,8 +48,8 @@ class ProposalFetcher:
         self._received.pop(state, None)
         self._ahead.forget(state)
 
-    async def ask(self, budgets: Budgets, rows: int) -> set[DecoderState]:
-        """Ask for the proposals that a round of `rows` rows still lacks, and wait for them until they are late.
+    async def ask(self, budgets: Budgets, shape: PassShape) -> set[DecoderState]:
+        """Ask for the proposals that a round of this shape still lacks, and wait for them until they are late.
 
         Returns the requests that were asked for. A drafter that is busy or behind is not asked.
         """
@@ -57,13 +58,13 @@ class ProposalFetcher:
         for drafter, states in self._by_drafter(lacking):
             tasks = {state: self._task(state, budgets[state]) for state in states}
             is_probe = self._probes.due in states
-            jobs.append(self._submit(drafter, tasks, self._timeout(tasks, rows), partial(self._on_drafts, is_probe)))
+            jobs.append(self._submit(drafter, tasks, self._timeout(tasks, shape), partial(self._on_drafts, is_probe)))
             if is_probe:
                 self._probes.start()
         await _wait(jobs, max((job.time_left for job in jobs), default=0))
         return {state for job in jobs for state in job.tasks}
 
-    def ask_ahead(self, trees: Mapping[DecoderState, Tree], budgets: Budgets, rows: int) -> None:
+    def ask_ahead(self, trees: Mapping[DecoderState, Tree], budgets: Budgets, shape: PassShape) -> None:
         """Ask for proposals for the round after the one that verifies `trees`, and do not wait."""
         pool = self._pool
         continuing = (state for state in trees if self._is_caught_up(state) and pool.depth_left(state) > 1)
@@ -73,7 +74,7 @@ class ProposalFetcher:
                 for state in states:
                     ahead = Ahead(tree=trees[state], verdicts=verdicts, room=pool.depth_left(state))
                     tasks[state] = self._task(state, budgets[state], ahead)
-                self._ahead_jobs.append(self._submit(drafter, tasks, self._timeout(tasks, rows), self._ahead.keep))
+                self._ahead_jobs.append(self._submit(drafter, tasks, self._timeout(tasks, shape), self._ahead.keep))
 
     async def take_made_ahead(self, budgets: Budgets) -> dict[DecoderState, Proposal]:
         """Wait for the last round's `ask_ahead`, and return the proposals that were made for the right verdict."""
@@ -100,7 +101,7 @@ class ProposalFetcher:
                 continue
             # The next round waits for the job only if that is quicker than decoding without drafts.
             timeout = 2 * self._controller.catch_up_cost(tokens)
-            if timeout >= self._controller.verify_cost(1):
+            if timeout >= self._controller.verify_cost(PassShape(sequences=1, rows=1)):
                 timeout = 0
             # A slow job must not join a queued one, because they would share a call and it would hold up the draft.
             if timeout or not drafter.has_queue:
@@ -171,8 +172,8 @@ class ProposalFetcher:
         steps = max(min(task.max_len, len(task.floors) or task.max_len) for task in tasks.values())
         return steps * self._controller.step_cost(len(tasks))
 
-    def _timeout(self, tasks: Tasks, rows: int) -> float:
-        return 2 * self._drafting_cost(tasks) + self._controller.verify_cost(rows) + _JITTER
+    def _timeout(self, tasks: Tasks, shape: PassShape) -> float:
+        return 2 * self._drafting_cost(tasks) + self._controller.verify_cost(shape) + _JITTER
 
     def _submit(
         self, drafter: SharedDrafter, tasks: Tasks, timeout: float, on_result: Callable[[DraftResult], None]

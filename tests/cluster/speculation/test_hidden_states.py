@@ -7,6 +7,7 @@ import pytest
 
 from outrider.cluster.speculation.draft_length import DraftLengthController, DraftPlan
 from outrider.cluster.speculation.probes import Probes
+from outrider.cluster.speculation.verify_cost import PassShape, VerifyCost
 from outrider.startup import wiring
 from tests.support import heads
 from tests.support.local import finish, intercept, local_engine, random_tokens, spy_on_drafter, until
@@ -69,14 +70,15 @@ async def test_an_adaptive_length_of_zero_stops_them_until_a_probe_is_due(models
 
 @pytest.mark.parametrize(("rows", "likely"), [(1, True), (64, False)])
 def test_a_prompt_is_skipped_for_the_load_and_not_for_a_poor_record(rows, likely):
-    controller, state = DraftLengthController(), object()
+    controller, state = DraftLengthController(VerifyCost()), object()
+    shape = PassShape(rows, rows)
     controller.acceptance.of = lambda _: 0.01
-    controller.verify_cost.observe(512, 5.12)
-    assert controller.likely_to_draft({state: 4}, rows, {state}) == {state}  # only a prefill has been measured
+    controller.verify_cost.observe(PassShape(1, 512), 5.12)
+    assert controller.likely_to_draft({state: 4}, shape, {state}) == {state}  # only a prefill has been measured
     for size in (1, 4, 16, 64, 128):
-        controller.verify_cost.observe(size, max(0.1, 0.01 * size))
+        controller.verify_cost.observe(PassShape(size, size), max(0.1, 0.01 * size))
     controller.step_cost.observe(1, 0.02)
-    assert bool(controller.likely_to_draft({state: 4}, rows, {state})) == likely
+    assert bool(controller.likely_to_draft({state: 4}, shape, {state})) == likely
 
 
 async def test_they_are_bounded_for_each_request_and_each_call(models, monkeypatch):
