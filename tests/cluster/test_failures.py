@@ -185,7 +185,7 @@ async def test_a_request_that_crashes_the_target_fails_alone(target):
 
 async def test_logits_that_are_not_finite_fail_one_request(target):
     async with local_engine(target) as local:
-        local.hosts["target"].worker.model._embedding[1] = torch.nan
+        local.hosts["target"].worker.model._embeddings[0][1] = torch.nan
         bad, good = await asyncio.gather(
             local.complete([5, 1]), local.complete([5], max_tokens=3), return_exceptions=True
         )
