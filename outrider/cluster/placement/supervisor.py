@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import signal
 import subprocess
 import tempfile
@@ -111,6 +112,8 @@ def stop_running() -> bool:
 
 
 def _find() -> Any:
+    # Ray logs a traceback when it cannot import the class of an earlier release's actor, but the handle works.
+    logging.getLogger("ray._private.function_manager").setLevel(logging.CRITICAL)
     with contextlib.suppress(ValueError):
         return ray.get_actor(_NAME, _NAMESPACE)
     return None
