@@ -200,6 +200,7 @@ def test_the_status_command_shows_each_worker(server, client, certificate):
 def test_the_page_asks_for_the_key_and_shows_each_token_as_text(server, client):
     markup = "<img src=x onerror=alert(1)><b>the herd</b>"
     schema = {"type": "object", "properties": {markup: {"enum": [markup, 1]}}, "required": [markup]}
+    client.generate("a", **FIELDS | {"max_tokens": 9})  # so that there is an acceptance rate to show
     with browser_page(server.url) as page:
         page.get_by_label("API key").fill(KEY)
         page.wait_for_selector(".worker")
