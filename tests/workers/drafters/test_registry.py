@@ -49,7 +49,7 @@ class LinearDrafter(LastStateDrafter):
     @classmethod
     def load(cls, head, context):
         drafter, config = cls(head.config.layers, context.pipeline), head.config
-        drafter.output = context.builder(head.tensors(), 0).linear(config.hidden_size, {"output": config.vocab_size})
+        drafter.output = context.builder(head.tensors()).linear("output", config.vocab_size, config.hidden_size)
         return drafter
 
     def logits(self, steps):
