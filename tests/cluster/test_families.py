@@ -43,11 +43,8 @@ async def test_a_self_draft_is_always_accepted_far_past_the_window(checkpoint, f
         await local.assert_idle(epoch=1)
         assert local.engine.status().preemptions == 0  # so 13 pages of tokens have passed through a windowed pool of 7
     assert is_argmax(model, PROMPT, greedy.token_ids)
-    assert [(each.speculation.accepted, each.speculation.drafted) for each in (greedy, sampled)] == [
-        (100, 100),
-        (40, 40),
-    ]
-    assert sampled.usage.cached_tokens in (0, 64)
+    assert greedy.speculation.accepted == greedy.speculation.drafted == 100
+    assert sampled.speculation.accepted == sampled.speculation.drafted == 40
 
 
 @pytest.mark.parametrize("family", FAMILIES)

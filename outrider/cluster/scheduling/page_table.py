@@ -89,7 +89,8 @@ class PageTable:
         return self.pages[: self._freed.start] + self.pages[self._freed.stop :]
 
     def _unseen(self, position: int) -> range:
-        return (self.window and self.window.unseen_pages(position)) or range(0)
+        unseen = self.window.unseen_pages(position) if self.window else range(0)
+        return unseen or range(0)  # an empty range may stop before it starts, which would upset a slice
 
     def _is_read_at(self, index: int, position: int) -> bool:
         return index < position // PAGE_SIZE and index not in self._unseen(position)

@@ -27,6 +27,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.worker.sequences.reset(1)
         self.cache = KVCacheManager(1, self.worker.info, REACH)
         self.states, self.in_flight = [], []
+        self.still_held = set()  # the sequences of the call in flight that have not been released since
 
     @initialize(seed=st.integers(0, 2**32))
     def start(self, seed):
@@ -44,7 +45,7 @@ class CacheMachine(RuleBasedStateMachine):
             self.cache.acknowledge(state, end, tree)
             if end < len(state.tokens) or self.rng.random() < 0.1:
                 continue
-            if not tree.tokens and (state, end) in self.still_held and self.rng.random() < 0.3:
+            if not tree.tokens and state in self.still_held and self.rng.random() < 0.3:
                 self.fork(state)
             else:
                 state.tokens += [*(tree.tokens[node - 1] for node in path), self.rng.randrange(2, 4)]
@@ -68,7 +69,7 @@ class CacheMachine(RuleBasedStateMachine):
         if held := self.held():
             state = self.rng.choice(held)
             self.cache.release(state)
-            self.still_held = {each for each in self.still_held if each[0] is not state}
+            self.still_held.discard(state)
 
     @rule()
     def call(self):
@@ -84,11 +85,9 @@ class CacheMachine(RuleBasedStateMachine):
                 self.in_flight.append((state, end, tree, path))
         call = cache.next_call()
         self.worker.run(call, tasks)
-        self.still_held = {(state, update.end) for state, update, _ in tasks}
+        self.still_held = {state for state, _, _ in tasks}
         self.seen.update(f"copies in group {each.group}" for each in call.copies)
         self.seen["moved paths"] += sum(len(update.rewind.path) > 0 for _, update, _ in tasks)
-
-    still_held = frozenset()  # of the call in flight, the (sequence, end) pairs that have not been released since
 
     def held(self):
         return [state for state in self.states if state in self.cache]
