@@ -1,7 +1,7 @@
 """Lookahead: the target refines lanes of guesses in spare rows of its own pass, which fill a pool of n-grams."""
 
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from outrider.shapes import Lookahead
@@ -18,7 +18,8 @@ class _Lanes:
         self._shape = shape
         start = random.Random(0)
         self._levels = [start.choices(tokens, k=shape.window) for _ in range(shape.ngram - 1)]
-        self.pool: defaultdict[int, dict[tuple[int, ...], None]] = defaultdict(dict)  # by first token, oldest first
+        # The latest n-grams that follow each token, the oldest first.
+        self.pool: defaultdict[int, deque[tuple[int, ...]]] = defaultdict(lambda: deque(maxlen=shape.guesses))
 
     def tree(self, root: int) -> Tree:
         self._levels[0][0], window = root, self._shape.window
@@ -33,10 +34,9 @@ class _Lanes:
         self._levels.append(list(draws[-self._shape.window :]))
         for first, *rest in zip(*self._levels, strict=True):
             known = self.pool[first]
-            known.pop(tuple(rest), None)
-            known[tuple(rest)] = None
-            if len(known) > self._shape.guesses:
-                del known[next(iter(known))]
+            if tuple(rest) in known:
+                known.remove(tuple(rest))
+            known.append(tuple(rest))
         del self._levels[0]
 
 
@@ -54,7 +54,7 @@ class LookaheadDrafter(Drafter):
             tokens = draft.history.tokens
             lanes = draft.sequence.private.get(_Lanes, self._shape, tokens)
             lanes.advance(draft.task.scratch_draws)
-            for age, ngram in enumerate(reversed(lanes.pool.get(tokens[-1], {}))):
+            for age, ngram in enumerate(reversed(lanes.pool.get(tokens[-1], ()))):
                 draft.add_chain(draft.root, ((token, bands.POOLED(age)) for token in ngram))
             if draft.task.scratch_depth >= self._shape.depth:
                 draft.scratch = lanes.tree(tokens[-1])

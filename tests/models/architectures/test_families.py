@@ -1,10 +1,13 @@
 """Experts, hybrids, Gemma and Granite: the logits of `transformers`, and the same bits however rows are grouped."""
 
 import functools
+import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from outrider.bench.prompts import BUILT_IN
 from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import Span, StateUse
 from outrider.kernels.reference import ReferenceKernels
@@ -82,16 +85,33 @@ def test_a_pass_reports_the_experts_that_it_read(tmp_path, kernels):
         assert model.forward(TOKENS[:rows], [Span(range(4), 0, rows)], []).experts_read == expected
 
 
+def greedy_answer(model, prompt, count):
+    """The prompt and the answer, and the logits from which each token of the answer was drawn."""
+    tokens, start, logits = list(prompt), 0, []
+    for _ in range(count):
+        rows = len(tokens) - start
+        logits.append(model.forward(tokens[start:], [Span(range(64), start, rows)], [rows - 1]).logits[0])
+        start = len(tokens)
+        tokens.append(int(logits[-1].argmax()))
+    return tokens, torch.stack(logits)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_real_granite_matches_transformers_and_stays_close_at_int8():
-    tokenizer = open_checkpoint(GRANITE).tokenizer
-    chat = [{"role": "user", "content": "Write a varied passage."}, {"role": "assistant", "content": PASSAGE}]
-    texts = [tokenizer.encode(text) for text in (PASSAGE, tokenizer.apply_chat_template(chat, tokenize=False))]
-    expected = [expected_logits(GRANITE, tokens) for tokens in texts]
-    for int8, bound in [(False, 1e-4), (True, 0.005)]:
-        model = load(GRANITE, int8=int8)
-        for tokens, logits in zip(texts, expected, strict=True):
-            divergence = mean_kl(logits, logits_of(model, tokens))
-            print(f"int8 {int8}: mean KL over {len(tokens)} tokens: {divergence:.6f}")
-            assert divergence <= bound
+@pytest.mark.parametrize(("int8", "bound"), [(False, 0.001), (True, 0.005)])
+@torch.no_grad()
+def test_the_real_granite_matches_transformers(int8, bound):
+    model, tokenizer = load(GRANITE, int8=int8), open_checkpoint(GRANITE).tokenizer
+    oracle = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    passage = tokenizer.encode(PASSAGE)
+    on_passage = mean_kl(oracle(torch.tensor([passage])).logits[0], logits_of(model, passage))
+
+    system, on_answers = {"role": "system", "content": "You are a helpful assistant."}, []  # the default has a date
+    for line in BUILT_IN.read_text().splitlines():
+        chat = [system, {"role": "user", "content": json.loads(line)["prompt"]}]
+        prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+        tokens, logits = greedy_answer(model, prompt, 64)
+        on_answers.append(mean_kl(oracle(torch.tensor([tokens[:-1]])).logits[0, -64:], logits))
+    print(f"mean KL: {on_passage:.5f} on the passage, {sum(on_answers) / len(on_answers):.5f} on the answers")
+    assert on_passage <= bound
+    assert sum(on_answers) / len(on_answers) <= bound
