@@ -1,4 +1,7 @@
-"""Time each Triton kernel at Llama-3.1-8B's shapes, against torch and against the time that its bytes must take."""
+"""Time each Triton kernel against torch, and against the time that moving its bytes must take.
+
+The shapes are those of Llama-3.1-8B, for the operations that it has.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,20 +9,37 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from benchmarks.gpu_common import Bench
 from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.interface import DrawRule, Guesses, Kernels, RowEdit
-from outrider.kernels.layout import RowLayout, Span
-from outrider.kernels.operations import SILU, AttentionSpec, LinearSpec, Norm
+from outrider.kernels.layout import RowLayout, Span, StateLayout, StateUse
+from outrider.kernels.operations import (
+    SILU,
+    AddNormSpec,
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    GateSpec,
+    LinearSpec,
+    Norm,
+)
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.reference.experts import best_experts
 from outrider.kernels.weights import Weight, WeightFormat
 from outrider.models.rotary import rotary_table
-from outrider.pages import pages_for
+from outrider.pages import CacheGroup, pages_for
 
 Work = Callable[[], object]
 Case = tuple[str, float, Callable[[Kernels], Work]]  # its name, the bytes that it must move, and how to set it up
 TREE = [1, 3, 7, 11, 17]
+FORMATS = {WeightFormat.DENSE: "dense", WeightFormat.INT8: "int8"}
+
+
+def in_format(spec: LinearSpec, format: WeightFormat, kernels: Kernels) -> LinearSpec:
+    """The reference has no fast int8 product, so it is always timed on dense weights."""
+    return spec if kernels.name == "reference" else replace(spec, weight=replace(spec.weight, format=format))
 
 
 def linear_cases(bench: Bench) -> Iterator[Case]:
@@ -31,35 +51,89 @@ def linear_cases(bench: Bench) -> Iterator[Case]:
         "down": LinearSpec(Weight(bench.random(hidden, inner))),
     }
 
-    def work(spec: LinearSpec, rows: int, kernels: Kernels) -> Work:
-        # Torch has no int8 product to speak of, so it is timed on the whole weights.
-        linear = kernels.linear(
-            replace(spec, weight=Weight(spec.weight.values)) if kernels.name == "reference" else spec
-        )
-        return partial(linear, bench.random(rows, spec.inputs))
+    def work(spec: LinearSpec, format: WeightFormat, rows: int, kernels: Kernels) -> Work:
+        return partial(kernels.linear(in_format(spec, format, kernels)), bench.random(rows, spec.inputs))
 
     for name, spec in specs.items():
-        for int8 in (False, True):
+        for format, label in FORMATS.items():
             for rows in (5,) if bench.toy else (1, 5, 64, 2048):
-                size = spec.weight.values.numel() * (1.03 if int8 else 2) + 2 * rows * sum(spec.weight.values.shape)
-                weight = Weight(spec.weight.values, WeightFormat.INT8 if int8 else WeightFormat.DENSE)
-                yield f"{name}{', int8' * int8}, {rows} rows", size, partial(work, replace(spec, weight=weight), rows)
+                size = spec.weight.values.numel() * format.bytes_per_weight(bench.dtype)
+                size += 2 * rows * sum(spec.weight.values.shape)
+                yield f"{name}, {label}, {rows} rows", size, partial(work, spec, format, rows)
+
+
+def expert_cases(bench: Bench) -> Iterator[Case]:
+    """At Qwen3-30B-A3B's shape, with random routing."""
+    count, top_k, hidden, inner = (4, 2, 32, 16) if bench.toy else (128, 8, 2048, 768)
+    norm = Norm(bench.random(hidden), 1e-6)
+    gate_up = LinearSpec(Weight(bench.random(2 * inner, hidden)), norm=norm, gating=SILU)
+    down = LinearSpec(Weight(bench.random(hidden, inner)))
+
+    def work(format: WeightFormat, scores: Tensor, kernels: Kernels) -> Work:
+        spec = ExpertsSpec(
+            gate_up=[in_format(gate_up, format, kernels)] * count,  # each gets a copy of its own on the device
+            down=[in_format(down, format, kernels)] * count,
+            top_k=top_k,
+            renormalize=True,
+            scales=torch.ones(count),
+            counter=torch.zeros((), dtype=torch.int32, device=bench.device),
+        )
+        layout = RowLayout.of([Span(range(pages_for(len(scores))), 0, len(scores))], bench.device)
+        return partial(kernels.experts(spec), bench.random(len(scores), hidden), scores, layout)
+
+    for format, label in FORMATS.items():
+        for rows in (2,) if bench.toy else (1, 5, 64, 2048):
+            scores = bench.random(rows, count)
+            used = len(best_experts(scores, top_k).unique())
+            size = used * 3 * hidden * inner * format.bytes_per_weight(bench.dtype) + 4 * rows * hidden
+            yield f"experts, {label}, {rows} rows", size, partial(work, format, scores)
+
+
+def delta_net_cases(bench: Bench) -> Iterator[Case]:
+    """At Qwen3.5-35B-A3B's shape."""
+    key_heads, value_heads, dim = (1, 1, 4) if bench.toy else (16, 32, 128)
+    convolution, rates = bench.random((2 * key_heads + value_heads) * dim, 4), bench.random(value_heads).abs()
+    norm, slots = Norm(bench.random(dim), 1e-6), 32
+    spec = DeltaNetSpec(key_heads, value_heads, dim, dim, convolution, rates, rates, norm, slots, len(TREE))
+
+    def work(spans: list[Span], kernels: Kernels) -> Work:
+        layer = kernels.delta_net(spec)
+        for pool in layer.pools:
+            pool.zero_()
+        layout = StateLayout.of(spans, bench.device, CacheGroup("recurrent", slots, max_nodes=len(TREE)))
+        return partial(layer, bench.random(len(layout.masks), spec.inputs), layout)
+
+    trees = [Span((), 9, 0, TREE, state=StateUse(slot, accepted=[0, 1, 3])) for slot in range(slots)]
+    cases = {"1 token": [Span((), 9, 0, [1], state=StateUse(accepted=[0]))], "1 tree": trees[:1]}
+    if not bench.toy:
+        cases |= {f"{slots} trees": trees, "prefill of 512": [Span((), 0, 512)]}
+    for name, spans in cases.items():
+        size = len(spans) * 8 * spec.outputs * dim + 2 * sum(span.rows for span in spans) * (spec.inputs + spec.outputs)
+        yield f"delta net, {name}", size, partial(work, spans)
+
+
+def rowwise_cases(bench: Bench) -> Iterator[Case]:
+    x = bench.random(len(TREE), bench.config.hidden_size)
+    add_norm, gate = AddNormSpec(Norm(x[0], 1e-6)), GateSpec(x.shape[1], x.shape[1])
+    yield "norm and residual", 3 * x.nbytes, lambda kernels: partial(kernels.add_norm(add_norm), x, x)
+    yield "sigmoid gate", 3 * x.nbytes, lambda kernels: partial(kernels.gate(gate), x, x)
 
 
 def attention_cases(bench: Bench) -> Iterator[Case]:
     config = bench.config
     shape = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-    rotary = rotary_table(config.rope_parameters, config.head_dim, 16384).to(bench.device)
     entry_bytes = 4 * shape[1] * shape[2]
 
-    def work(requests: int, span: Span, kernels: Kernels) -> Work:
+    def work(requests: int, span: Span, shape: tuple[int, int, int], kernels: Kernels) -> Work:
         each = pages_for(span.start + span.rows)
-        layer = kernels.attention(AttentionSpec(*shape, requests * each, bench.dtype, rotary))
+        rotary = rotary_table(config.rope_parameters, shape[2], 16384).to(bench.device)
+        spec = AttentionSpec(*shape, requests * each, bench.dtype, rotary)
+        layer = kernels.attention(spec)
         layer.keys.normal_(), layer.values.normal_()
         layout = RowLayout.of(
             [span._replace(pages=range(i * each, (i + 1) * each)) for i in range(requests)], bench.device
         )
-        return partial(layer, bench.random(len(layout.slots), (shape[0] + 2 * shape[1]) * shape[2]), layout)
+        return partial(layer, bench.random(len(layout.slots), spec.inputs), layout)
 
     def move(kernels: Kernels) -> Work:
         layers = [kernels.attention(AttentionSpec(*shape, 1, bench.dtype)) for _ in range(config.num_hidden_layers)]
@@ -67,13 +141,16 @@ def attention_cases(bench: Bench) -> Iterator[Case]:
 
     for requests, context in [(1, 20)] if bench.toy else [(1, 1000), (1, 16000), (32, 1000)]:
         name, size = f"attention, {requests} trees after {context}", requests * context * entry_bytes
-        yield name, size, partial(work, requests, Span((), context, 0, TREE))
+        yield name, size, partial(work, requests, Span((), context, 0, TREE), shape)
     rows = 8 if bench.toy else 2048
     yield (
         f"attention, prefill of {rows}",
         rows * entry_bytes * (1 + shape[0] / shape[1]),
-        partial(work, 1, Span((), 0, rows)),
+        partial(work, 1, Span((), 0, rows), shape),
     )
+    if not bench.toy:  # Gemma 4's full layers
+        size = 1000 * 4 * 4 * 512
+        yield "attention, heads of 512, after 1000", size, partial(work, 1, Span((), 1000, 0, TREE), (32, 4, 512))
     yield "move of 2 entries", 4 * config.num_hidden_layers * entry_bytes, move
 
 
@@ -96,6 +173,9 @@ def logits_cases(bench: Bench) -> Iterator[Case]:
     yield "acceptance", 64, partial(work, "accept", (draws, [Guesses(0, [0, 0, 1, 1], [0, 1, 1, 0])], 2))
 
 
+CASES = (linear_cases, expert_cases, delta_net_cases, rowwise_cases, attention_cases, logits_cases)
+
+
 @torch.inference_mode()
 def main() -> None:
     bench = Bench(__doc__)
@@ -104,7 +184,7 @@ def main() -> None:
     print(f"a copy moves {bandwidth / 1e9:.0f} GB/s, which sets the roofline; times in microseconds")
     back_ends = [TritonKernels(bench.device), TritonKernels(bench.device, True), ReferenceKernels(bench.device)]
     print(f"{'':40}{'triton':>10}{'determ.':>10}{'torch':>10}{'roofline':>10}")
-    for cases in (linear_cases, attention_cases, logits_cases):
+    for cases in CASES:
         for name, size, prepare in cases(bench):
             with bench.case(name):
                 seconds = [*(bench.device_time(prepare(kernels)) for kernels in back_ends), size / bandwidth]

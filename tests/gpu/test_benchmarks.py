@@ -22,8 +22,7 @@ def test_a_case_that_fails_loses_no_other_and_fails_the_benchmark(monkeypatch, c
         yield "whole", 1, lambda kernels: dict
 
     monkeypatch.setattr(sys, "argv", ["gpu_kernels", "--toy"])
-    for name, replacement in {"linear": cases, "attention": lambda _: [], "logits": lambda _: []}.items():
-        monkeypatch.setattr(gpu_kernels, f"{name}_cases", replacement)
+    monkeypatch.setattr(gpu_kernels, "CASES", [cases])
     with pytest.raises(SystemExit, match=r"failed: broken$"):
         gpu_kernels.main()
     assert capsys.readouterr().out.splitlines()[-1].startswith("whole")
