@@ -30,10 +30,10 @@ _PROFILED_ROUNDS = 8
 @dataclass(frozen=True)
 class Case:
     batch: int
-    draft_len: int | None  # None leaves it to the engine: to its schedule if it has one
+    draft_len: int | None  # with None the engine chooses, by its schedule if it has one
     guided: bool = False
     sampled: bool = False
-    draft_width: int = 1  # where the length is given
+    draft_width: int = 1  # used only with a `draft_len`
 
     def options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9} if self.sampled else {"temperature": 0}
@@ -97,7 +97,7 @@ class Harness:
         await self._run(self._prompts(case)[0], case.options(), self._profiling(case, kind), _PROFILED_ROUNDS)
 
     async def compare_with_plain(self, case: Case) -> None:
-        """At a temperature that often draws other tokens. Log probabilities show smaller changes than tokens do."""
+        """The temperature is high, so that drafts often fail. Log probabilities show changes that tokens hide."""
         prompts, _ = self._prompts(case)
         hot = {"temperature": 2, "seed": 1, "logprobs": 2, "ignore_eos": True}
         plain = await self._run(prompts, replace(case, draft_len=0).options() | hot, contextlib.nullcontext())
@@ -113,7 +113,7 @@ class Harness:
                 self.results.check(name, f"the {what} are those of plain decoding", holds, f"{differing} differ")
 
     def _prompts(self, case: Case) -> tuple[list[str], list[list[int]]]:
-        """And the output of each."""
+        """The prompts, and the output that each must give."""
         prompts = [self.synthetic.prompt(next(self._seeds)) for _ in range(case.batch)]
         outputs = [self.synthetic.guided_output if case.guided else output for _, output in prompts]
         return [text for text, _ in prompts], outputs
@@ -125,7 +125,7 @@ class Harness:
         window: AbstractContextManager[object],
         rounds: int | None = None,
     ) -> list[Completion]:
-        """`window` is open while all are decoding. With `rounds`, they are cancelled after so many of those."""
+        """`window` is open while all are decoding. With `rounds`, they are cancelled after that many rounds."""
         options = RequestOptions.parse(fields | {"max_tokens": self.synthetic.sizes.output_tokens})
         streams: list[list[Any]] = [[] for _ in prompts]
         unstarted, is_over, opened = len(prompts), False, contextlib.ExitStack()

@@ -24,7 +24,7 @@ class Profile(Protocol):
 
 
 class PythonProfile:
-    """By function. It slows Python down, so its times are for comparing with each other."""
+    """Time by Python function. It slows Python down, so its times are for comparing with each other."""
 
     def __init__(self) -> None:
         self.profiler = cProfile.Profile()
@@ -68,7 +68,7 @@ PROFILES: dict[str, Callable[[], Profile]] = {"python": PythonProfile, "torch": 
 
 
 def _largest(rows: Iterable[Row]) -> list[Row]:
-    """After a row for their sum."""
+    """The rows, preceded by one that has their sum."""
     ordered = sorted(rows, key=lambda row: -row[2])
     seconds = sum(row[2] for row in ordered)
     return [("all", sum(row[1] for row in ordered), seconds, seconds), *ordered[:_ROWS]] if ordered else []

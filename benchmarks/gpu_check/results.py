@@ -18,7 +18,7 @@ class Results:
         return cls(folder / f"{step}.jsonl")
 
     def add(self, kind: str, **fields: object) -> None:
-        """With one write, because several processes append to the file."""
+        """Append a record with a single write, because several processes append to the file."""
         with self.path.open("ab", buffering=0) as file:
             file.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
@@ -29,7 +29,7 @@ class Results:
     def read(self, kind: str) -> list[Record]:
         records = []
         for line in self.path.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # its writer is still at it, or was killed
+            with contextlib.suppress(ValueError):  # a partial line, whose writer is still running or was killed
                 records.append(json.loads(line))
         return [record for record in records if record["kind"] == kind]
 

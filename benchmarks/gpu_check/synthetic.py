@@ -122,7 +122,7 @@ class Synthetic:
         return str(folder)
 
     def _language_model(self, name: str, shape: Shape, sources: NDArray[Any]) -> str:
-        """It says token t after token `sources[t]`."""
+        """A model that predicts token t after token `sources[t]`."""
         folder, hidden = self._folder / name, shape["hidden_size"]
         if (folder / "config.json").exists():  # which is written last
             return str(folder)
@@ -206,7 +206,7 @@ def _pool(size: int, deviation: float) -> Tensor:
 
 
 def _embeddings(shape: Shape, tokens: NDArray[Any]) -> Tensor:
-    """Rows of 1 and -1, which are nearly orthogonal. Each random byte gives eight of them."""
+    """Random rows of 1 and -1, which are nearly orthogonal. Each random byte gives eight values."""
     size = (shape["vocab_size"], shape["hidden_size"] // 8)
     codes = np.random.default_rng(1).integers(256, size=size, dtype=np.uint8)[tokens]
     signs = 1 - 2 * (torch.arange(256)[:, None] >> torch.arange(8) & 1)
@@ -219,7 +219,7 @@ def _constant(size: int, value: float) -> Tensor:
 
 
 def _save(path: Path, tensors: Tensors) -> None:
-    """In the safetensors format. Its own writer refuses tensors that share memory."""
+    """Write the safetensors format by hand, because its own writer refuses tensors that share memory."""
     header, start = {}, 0
     for name, tensor in tensors.items():
         dtype = {torch.bfloat16: "BF16", torch.int64: "I64"}[tensor.dtype]

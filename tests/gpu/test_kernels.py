@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 
 
 def linear_spec(outputs, inputs, dtype, int8, fused):
-    weight = (torch.randn(outputs * (1 + fused), inputs) / inputs**0.5).to(dtype)
+    weight = (torch.randn(2 * outputs if fused else outputs, inputs) / inputs**0.5).to(dtype)
     bias, norm = torch.randn(len(weight)).to(dtype), Norm(torch.randn(inputs), 1e-5)
     return LinearSpec(
         Weight(weight, weight_format(int8)),
@@ -119,7 +119,8 @@ def attend(layer, qkv, *spans):
 
 
 ATTENTIONS = [(1, 1, 64), (6, 2, 20, 23), (2, 1, 16, 40, 4), (4, 1, 128, 60, 18)]
-ATTENTIONS += [(32, 8, 128), (64, 8, 128, 100, 4), (28, 4, 128), (8, 1, 256), (40, 1, 32)] * HAS_GPU
+if HAS_GPU:
+    ATTENTIONS += [(32, 8, 128), (64, 8, 128, 100, 4), (28, 4, 128), (8, 1, 256), (8, 1, 512), (40, 1, 32)]
 
 
 @pytest.mark.parametrize("shape", ATTENTIONS, ids=str)
@@ -198,7 +199,9 @@ def test_a_long_context_is_split_and_evicted_pages_are_not_read():
     assert_near(attend(ours, qkv, span), attend(reference, qkv, span))
 
 
-@pytest.mark.parametrize(("context", "window", "sinks"), [(0, 30, 4), (61, None, 0), *[(700, None, 0)] * HAS_GPU])
+@pytest.mark.parametrize(
+    ("context", "window", "sinks"), [(0, 30, 4), (61, None, 0), pytest.param(700, None, 0, marks=needs_gpu)]
+)
 @pytest.mark.parametrize("dtype", DTYPES[::2])
 def test_a_deterministic_node_has_the_same_bits_as_the_end_of_its_own_chain(
     dtype, context, window, sinks, ordered_products
@@ -252,7 +255,7 @@ def test_the_logits_pipeline(vocab, reduced):
     assert TRITON.process(given[:0].to(DEVICE), [], vocab).shape == (0, vocab)
 
 
-@pytest.mark.parametrize("vocab", [1, 13, 700, *[151936] * HAS_GPU])
+@pytest.mark.parametrize("vocab", [1, 13, 700, pytest.param(151936, marks=needs_gpu)])
 def test_draws_have_the_noise_and_filters_of_the_cpu(vocab, monkeypatch):
     monkeypatch.setattr(logits, "_BLOCK", 4096 if HAS_GPU else 256)
     filters = [(0, 1, 0), (1, 1, 0), (0.5, 0.8, 0), (2, 1, 7), (1.3, 0.6, 40), (1e-5, 1, 0), (1, 1e-9, 0), (1, 1, 1)]

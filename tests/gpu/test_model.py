@@ -153,7 +153,7 @@ def test_the_check_of_graphs_notices_one_that_ignores_its_buffers(small, monkeyp
     monkeypatch.setattr(Bucket, "capture", capture)
     with torch.inference_mode():
         assert kernels._capture(spec, StaticStep(spec, LIMITS, DEVICE).buckets[2, 4], None) != bakes_in
-    assert ["CUDA graphs failed" in warning for warning in kernels.warnings] == [True] * bakes_in
+    assert ["CUDA graphs failed" in warning for warning in kernels.warnings] == ([True] if bakes_in else [])
 
 
 @needs_gpu

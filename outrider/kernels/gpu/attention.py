@@ -168,7 +168,11 @@ def _sweep(
     SHAPE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Fold each query's positions [low, high) into its running softmax: the shared blocks, then each row's own."""
+    """Fold each query's positions [low, high) into its running softmax.
+
+    Visit 0 takes the blocks that the tile's rows share. If any row is on a branch, each row then has a visit of its
+    own, from its `forks` entry on: the start of the block in which its positions and entries first differ.
+    """
     DIM: tl.constexpr = SHAPE.head_dim
     peak, total, sums = state
     rows, first_row, row_count, forks, part, parts = tile
@@ -184,7 +188,7 @@ def _sweep(
         first_block = begin // BLOCK_KEYS + (part + parts - begin // BLOCK_KEYS % parts) % parts
         for block in range(first_block, tl.cdiv(end, BLOCK_KEYS), parts):
             places = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            present = (places >= begin) & (places < end)  # any other may be unwritten, or its page evicted
+            present = (places >= begin) & (places < end)  # other entries may be unwritten, or on a freed page
             moved = tl.load(ancestors + owner * 32 * words + places - context, present & (places >= context), 0)
             entries = tl.where(places >= context, moved, places)
             slots = tl.load(table + entries // _PAGE, present, 0).to(tl.int64) * _PAGE + entries % _PAGE
@@ -204,7 +208,7 @@ def _sweep(
 
 @triton.jit
 def _sequence_of(tile: tl.tensor, row_starts: tl.tensor, sequences: tl.tensor, TILE_ROWS: tl.constexpr) -> tl.tensor:
-    """Sequence s has the tiles from row_starts[s] // TILE_ROWS + s on, which is always enough."""
+    """By binary search. Sequence s has the tiles from row_starts[s] // TILE_ROWS + s on, which covers its rows."""
     low = 0
     high = sequences
     while high - low > 1:
