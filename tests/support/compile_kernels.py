@@ -159,7 +159,7 @@ def qwen3_5_moe(run):
 
 
 def qwen3_5(run):
-    run.delta_net(16, max_nodes=1)
+    run.delta_net(16, max_nodes=3)
     run.delta_net(48, max_nodes=257)
     run.linear(2 * (16 + 48) * 128 + 2 * 48, 5120, norm=norm(5120))
     run.attention(24, 4, 256, pairs=32, norms="qk", rotary_distance=32)

@@ -415,6 +415,7 @@ class TritonDeltaNet:
             BLOCK_KEYS=triton.next_power_of_2(shape.key_dim),
             BLOCK_VALUES=_BLOCK_VALUES,
             num_warps=1,
+            maxnreg=255,  # without this, ptxas spills in order to use fewer registers
         )
         return reads
 
