@@ -6,6 +6,7 @@
 #pragma once
 
 #define PREFETCH_DISTANCE 4096
+#define STREAMS 4 /* a core reads memory about a third faster from this many places at once than from one */
 /* A thread waits for memory at the start of each range, so ranges are shorter than this only to occupy every thread. */
 #define RUN_BYTES 524288
 #define GRAIN_BYTES 16384 /* less than this is not worth handing to another thread */
@@ -136,33 +137,58 @@ INLINE void multiply_floats(int rows, int format, tile_pass p, vfloat out[TILE][
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ROW_VECTORS; v++) out[r][v] = sums[r][v];
 }
 
-INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][ROW_VECTORS]) {
+/* Add the products of one int8 group to `out`, and move the pass on to the next group. With one stream it prefetches as
+ * tile_pass says. With several, which lie `apart`, it prefetches a line of each in turn from `ahead` on. */
+INLINE void multiply_group(int rows, int streams, tile_pass *p, vfloat out[TILE][ROW_VECTORS]) {
     typedef int32_t __attribute__((may_alias)) pair;
-    const pair *x = (const pair *)p.staged;
-    memset(out, 0, rows * sizeof *out);
-    for (int g = 0; g < p.groups; g++, x += rows * GROUP / 2) {
-        const char *scales = p.weights;
-        p.weights += PANEL * 2;
-        prefetch(&p);
-        p.ahead += p.pace / 2;
-        vint sums[TILE][ROW_VECTORS] = {0}, w[ROW_VECTORS];
-        _Pragma("GCC unroll 1") for (int line = 0; line < GROUP / 2; line += 2, p.ahead += p.pace) {
-            prefetch(&p);
-            UNROLL for (int i = 0; i < 2; i++, p.weights += PANEL * 2) {
-                UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-                    w[v] = load_int8_pairs(p.weights + v / SPAN * p.apart + v % SPAN * LANES * 2);
-                UNROLL for (int r = 0; r < rows; r++) {
-                    vint input = x[r * GROUP / 2 + line + i] + (vint){0};
-                    UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-                        sums[r][v] = add_pair_products(sums[r][v], w[v], input);
-                }
+    const pair *x = (const pair *)p->staged;
+    const char *scales = p->weights;
+    p->weights += PANEL * 2;
+    p->staged += rows * staged_group_bytes(INT8);
+    if (streams == 1) {
+        prefetch(p);
+        p->ahead += p->pace / 2;
+    }
+    vint sums[TILE][ROW_VECTORS] = {0}, w[ROW_VECTORS];
+    _Pragma("GCC unroll 1") for (size_t line = 0; line < GROUP / 4; line++) {
+        if (streams == 1) {
+            prefetch(p);
+            p->ahead += p->pace;
+        } else {
+            __builtin_prefetch(p->ahead + line % streams * p->apart + line / streams * 64);
+        }
+        UNROLL for (int i = 0; i < 2; i++, p->weights += PANEL * 2) {
+            UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+                w[v] = load_int8_pairs(p->weights + v / SPAN * p->apart + v % SPAN * LANES * 2);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vint input = x[r * GROUP / 2 + 2 * line + i] + (vint){0};
+                UNROLL for (int v = 0; v < ROW_VECTORS; v++) sums[r][v] = add_pair_products(sums[r][v], w[v], input);
             }
         }
-        vfloat scale[ROW_VECTORS];
-        UNROLL for (int k = 0; k < PANELS_AT_ONCE; k++) load_columns(scale + k * SPAN, scales + k * p.apart, BFLOAT16);
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
-            out[r][v] = multiply_add(to_float(sums[r][v]), scale[v], out[r][v]);
     }
+    vfloat scale[ROW_VECTORS];
+    UNROLL for (int k = 0; k < PANELS_AT_ONCE; k++) load_columns(scale + k * SPAN, scales + k * p->apart, BFLOAT16);
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < ROW_VECTORS; v++)
+        out[r][v] = multiply_add(to_float(sums[r][v]), scale[v], out[r][v]);
+}
+
+INLINE void multiply_int8(int rows, tile_pass p, vfloat out[TILE][ROW_VECTORS]) {
+    memset(out, 0, rows * sizeof *out);
+    for (int g = 0; g < p.groups; g++) multiply_group(rows, 1, &p, out);
+}
+
+/* The same for STREAMS panels, a group of each in turn. Each turn prefetches its share of every stream's next group. */
+INLINE void multiply_streams(int rows, tile_pass p, vfloat out[STREAMS][TILE][ROW_VECTORS]) {
+    for (int k = 0; k < STREAMS; k++) memset(out[k], 0, rows * sizeof **out);
+    for (int g = 0; g < p.groups; g++, p.weights += group_bytes(INT8), p.staged += rows * staged_group_bytes(INT8))
+        _Pragma("GCC unroll 1") for (int k = 0; k < STREAMS; k++) {
+            const char *next = p.weights + group_bytes(INT8);
+            tile_pass turn = p;
+            turn.weights += k * p.apart;
+            turn.ahead = next + k * (PANEL * GROUP / STREAMS);
+            __builtin_prefetch(next + k * p.apart + PANEL * GROUP); /* the scales make a group half a line longer */
+            multiply_group(rows, STREAMS, &turn, out[k]);
+        }
 }
 
 static __attribute__((noinline)) void multiply(int rows, int format, const tile_pass *p,
@@ -201,12 +227,46 @@ INLINE void finish_row(const linear_job *job, int row, int panel, vfloat y[SPAN]
 
 INLINE int panel_count(const linear_args *a) { return ceil_div(a->outputs, panel_outputs(a)); }
 
+/* What finish_row reads is small, but in a pass through the model it is as cold as the weights. */
+INLINE void prefetch_finish(const linear_args *a, int panel) {
+    if (a->format == INT8) __builtin_prefetch(a->correction + panel * PANEL);
+    if (a->bias) __builtin_prefetch(a->bias + panel * PANEL);
+}
+
+/* Multiply one or two rows by STREAMS runs of `count` int8 panels each, which follow each other from `base` on. */
+static __attribute__((noinline)) void stream_panels(const linear_job *job, int base, int count) {
+    const linear_args *a = &job->args;
+    size_t panel_bytes = job->groups * group_bytes(INT8);
+    tile_pass pass = {.staged = job->staged, .apart = count * panel_bytes, .groups = job->groups};
+    vfloat sums[STREAMS][TILE][ROW_VECTORS];
+    for (size_t at = 0; at < group_bytes(INT8); at += 64)
+        for (int k = 0; k < STREAMS; k++) __builtin_prefetch(a->weights + (base + k * count) * panel_bytes + at);
+    for (int panel = base; panel < base + count; panel++) {
+        for (int k = 0; k < STREAMS; k++) prefetch_finish(a, panel + k * count);
+        pass.weights = a->weights + panel * panel_bytes;
+        if (a->rows == 1)
+            multiply_streams(1, pass, sums);
+        else
+            multiply_streams(2, pass, sums);
+        for (int k = 0; k < STREAMS; k++)
+            for (int r = 0; r < a->rows; r++) finish_row(job, r, panel + k * count, sums[k][r]);
+    }
+}
+
 /* Items are sets of PANELS_AT_ONCE panels. If the last panel has no partner, it is multiplied twice. */
 static void multiply_panels(const void *context, int begin, int end) {
     const linear_job *job = context;
     const linear_args *a = &job->args;
     size_t panel_bytes = job->groups * group_bytes(a->format);
     vfloat sums[TILE][ROW_VECTORS];
+    /* Only one or two rows gain from more streams. Where panels go in pairs, there are two streams already. */
+    while (PANELS_AT_ONCE == 1 && a->format == INT8 && a->rows <= 2 && end - begin >= STREAMS) {
+        int each = (end - begin) / STREAMS;
+        if (each % 2 == 0) each--; /* streams that are a multiple of a large power of two apart slow each other down */
+        stream_panels(job, begin, each);
+        begin += STREAMS * each;
+    }
+    if (begin == end) return;
     /* Partners come from the two halves of the range, so that each half is one unbroken stream. */
     int base = begin * PANELS_AT_ONCE, count = end - begin, panels = min_int(end * PANELS_AT_ONCE, panel_count(a));
     for (int at = 0; at < PREFETCH_DISTANCE; at += 64)
@@ -226,6 +286,8 @@ static void multiply_panels(const void *context, int begin, int end) {
                 .groups = job->groups,
                 .pace = ceil_div(64, job->tiles),
             };
+            prefetch_finish(a, panel);
+            if (partner) prefetch_finish(a, panel + partner);
             multiply(height, a->format, &pass, sums);
             for (int r = 0; r < height; r++) {
                 finish_row(job, first + r, panel, sums[r]);
