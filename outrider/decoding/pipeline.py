@@ -82,6 +82,7 @@ class LogitsPipeline:
         """Logits beyond the vocabulary are padding of the model's matrices, and are ignored."""
         self.kernels = kernels
         self._vocabulary = vocabulary
+        self.vocab_size = len(vocabulary)
 
     @cached_property
     def matchers(self) -> "Matchers":

@@ -41,6 +41,7 @@ class ModelConfig:
     layer_embeddings: Embedding | None = None  # a second table, which blocks read from the pass's input
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    overflows_float16: bool = False  # its activations can exceed 65,504
     mtp_layers: int = 0  # stored after the model's own, and not used
 
     @property

@@ -46,7 +46,7 @@ class GenericModel:
         warnings: Sequence[str] = (),
     ) -> None:
         self.kernels = kernels
-        self.progress = 0
+        self.progress, self.vocab_size = 0, config.vocab_size
         self._pages, self._max_len = pages, max_len
         self._warnings = warnings
         dtype = kernels.activation_dtype(weights.main_dtype)

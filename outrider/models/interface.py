@@ -35,6 +35,7 @@ class Abilities(NamedTuple):
 
 class Model(Protocol):
     kernels: Kernels
+    vocab_size: int  # how many tokens it embeds
 
     @property
     def progress(self) -> int:

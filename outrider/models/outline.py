@@ -48,7 +48,7 @@ class OutlineLoader(Loader):
         dtype: torch.dtype = torch.float16,
     ) -> "OutlineLoader":
         return cls(
-            Placeholders(names, dtype), hidden_size, format, dtype, RankSlice(0, ranks), model_prefix=model_prefix
+            Placeholders(names, dtype), hidden_size, format, dtype, part=RankSlice(0, ranks), model_prefix=model_prefix
         )
 
     def skip(self, name: str) -> None:

@@ -40,27 +40,33 @@ class Transformer:
         groups: Sequence[CacheGroup],
         max_len: int,
         format: WeightFormat = WeightFormat.DENSE,
+        dtype: torch.dtype | None = None,
         taps: Collection[int] = (),
         warnings: Sequence[str] = (),
     ) -> None:
-        """`groups` are the config's, with their sizes. `taps` are the hidden states that will usually be read."""
+        """`groups` are the config's, with their sizes. `taps` are the hidden states that will usually be read.
+
+        `dtype` is that of most of the weights, if it may differ from the embedding's.
+        """
         self.config, self.kernels, self.groups, self.max_len = config, kernels, groups, max_len
-        self.progress = 0
+        self.progress, self.vocab_size = 0, config.vocab_size
         self._warnings, device = warnings, kernels.device
         load = Loader(weights, config.hidden_size, format, part=self._part, max_len=max_len, device=device)
         load = replace(load, model_prefix=model_prefix(weights))
         self._embeddings = [config.read_embedding(table, load).to(device, copy=True) for table in config.embeddings]
-        load = replace(load, dtype=self._embeddings[0].dtype)
-        self._dtype = kernels.activation_dtype(load.dtype)
+        dtype = dtype or self._embeddings[0].dtype
+        if config.overflows_float16 and kernels.activation_dtype(dtype) is torch.float16:
+            dtype = torch.bfloat16
+        self._dtype = kernels.activation_dtype(dtype)
+        computes_in_float32 = kernels.activation_dtype(torch.float16) is torch.float32  # whatever a matrix's type
+        load = replace(load, dtype=dtype, cast_matrices=not computes_in_float32)
         self._experts = count_weights(config, kernels, load.dtype, format).experts
         self._experts_read = torch.zeros((), dtype=torch.int32, device=device)
 
         builder = OperationBuilder(kernels)
         calibration = None if format is WeightFormat.DENSE else Calibration(self._embed([config.first_token]), groups)
-        self.layers = [
-            self._build_layer(instructions, index, builder, calibration)
-            for index, instructions in enumerate(config.read_layers(load))
-        ]
+        layers = config.read_layers(load)  # a loop variable would hold one layer's tensors while the next is read
+        self.layers = [self._build_layer(next(layers), i, builder, calibration) for i in range(config.layer_count)]
         head = config.read_head(load)
         self._head = kernels.linear(calibration.calibrated_head(head) if calibration else head)
         self._final_norm = copy_norm(head.norm, device)
@@ -74,8 +80,13 @@ class Transformer:
         self._step = kernels.step(step)
 
     def abilities(self) -> Abilities:
-        pages = self.groups[0].size
-        return Abilities(pages, self.max_len, warnings=self._warnings, groups=self.groups, experts=self._experts)
+        return Abilities(
+            pages=self.groups[0].size,
+            max_len=self.max_len,
+            warnings=self._warnings,
+            groups=self.groups,
+            experts=self._experts,
+        )
 
     @torch.inference_mode()
     def forward(

@@ -18,6 +18,7 @@ from outrider.bench.prompts import read_prompts
 from outrider.config import EngineConfig
 from outrider.errors import OutriderError, first_line
 from outrider.kernels import select_kernels
+from outrider.models.config import ModelConfig
 from outrider.models.heads.files import Target
 from outrider.models.loading.lora.adapter import Adapter
 from outrider.models.loading.lora.opening import adapter_digest
@@ -153,13 +154,14 @@ def _head_spec(
     ranked = sorted(range(len(setup.vocabulary)), key=lambda token: -counts[token])
     vocabulary = torch.tensor(sorted(ranked[: settings.draft_vocab_size]), device=device)
     sample = corpus.batch(range(held_out, len(corpus.examples))[:16], device)
+    logit_scale = target.config.logit_scale if isinstance(target.config, ModelConfig) else 1
     return HeadSpec(
         depth=settings.depth,
         layers=layers,
         layer_count=target.config.layer_count,
         embedding=target.embedding().to(device, copy=True),
         vocabulary=vocabulary,
-        output=target.output_matrix().to(device)[vocabulary].float(),
+        output=target.output_matrix().to(device)[vocabulary].float() * logit_scale,
         scales=sample.states[sample.is_answer].square().mean(0).sqrt().clamp(min=1e-4),
     )
 

@@ -155,7 +155,7 @@ def load_model(
             warnings=warnings,
         )
     options: dict[str, Any] = {name: getattr(config, name) for name in ("max_len", "format", "taps")}
-    options |= {"groups": _with_sizes(config.cache_groups, sizes), "warnings": warnings}
+    options |= {"groups": _with_sizes(config.cache_groups, sizes), "dtype": weights.main_dtype, "warnings": warnings}
     model = (
         Shard(shape, weights, kernels, ranks, **options) if ranks else Transformer(shape, weights, kernels, **options)
     )

@@ -12,7 +12,7 @@ from outrider.workers.sequences import state_use
 
 class Leader:
     def __init__(self, shard: Model, ranks: Ranks) -> None:
-        self.kernels = shard.kernels
+        self.kernels, self.vocab_size = shard.kernels, shard.vocab_size
         self._shard, self._ranks = shard, ranks
         self._in_step = True
 

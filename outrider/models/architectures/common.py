@@ -104,6 +104,7 @@ def rotary(options: ModelOptions, rope: Mapping[str, Any], width: int, may_be_pa
 
 def _max_positions(options: ModelOptions) -> int:
     rope, stated = options.rope_parameters, int(options.max_position_embeddings)
+    rope = rope.get(FULL) or rope  # Gemma has settings for each type of layer
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
     return stated

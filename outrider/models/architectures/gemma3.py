@@ -14,6 +14,7 @@ def gemma3(options: ModelOptions) -> ModelConfig:
         final_norm=_norm(options, "norm"),
         embedding_scale=options.hidden_size**0.5,
         logit_cap=options.final_logit_softcapping,
+        overflows_float16=True,
     )
 
 

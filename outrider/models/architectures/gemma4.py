@@ -73,6 +73,7 @@ def gemma4(options: ModelOptions) -> ModelConfig:
         embedding_scale=options.hidden_size**0.5,
         layer_embeddings=layer_embeddings,
         logit_cap=options.final_logit_softcapping,
+        overflows_float16=True,
     )
 
 

@@ -48,7 +48,8 @@ class Loader:
     tensors: Tensors
     hidden_size: int
     format: WeightFormat = WeightFormat.DENSE
-    dtype: torch.dtype = torch.float32  # of the checkpoint
+    dtype: torch.dtype = torch.float32  # that of most of the model's weights
+    cast_matrices: bool = False  # to that type, for a back end that multiplies only tensors of one type
     part: RankSlice = field(default_factory=RankSlice)
     max_len: int = 0
     device: torch.device = _CPU
@@ -104,6 +105,8 @@ class Loader:
         values, bias = self.concatenate([weight for weight, _ in projections]), None
         if any(projection.bias is not None for projection in projections):
             bias = torch.cat([weight.new_zeros(len(weight)) if part is None else part for weight, part in projections])
+        if self.cast_matrices:
+            values = values.to(self.dtype)
         before = self.norm(norm, values.shape[1]) if norm else None
         return LinearSpec(Weight(values, format or self.format, split), bias, before, gating, scale)
 

@@ -181,6 +181,8 @@ def _layers(options: HeadOptions, nested: HeadOptions, count: int) -> tuple[int,
     if inputs and outputs and inputs not in (outputs, [layer + 1 for layer in outputs]):
         raise StartupError(f"its {key} are {inputs} at the top of its config, but {outputs} in eagle_config")
     layers = tuple(inputs or [layer + 1 for layer in outputs] or usual_layers(count))
+    if max(layers) == count:
+        raise StartupError(f"it reads the output of the target's last layer ({key}), which is not implemented")
     if not all(0 <= layer < count for layer in layers):
         raise StartupError(f"it was made for another target: it reads layers {list(layers)} ({key}) of {count}")
     return layers

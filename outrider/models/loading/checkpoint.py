@@ -19,7 +19,7 @@ from outrider.models.architectures.options import NotNativeError
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.loading.hub import Source, explained
 from outrider.models.loading.inventory import check_names, check_tensors
-from outrider.models.loading.settings import check_options, check_quantization, unknown_options
+from outrider.models.loading.settings import check_options, check_quantization, misplaced_options, unknown_options
 from outrider.models.loading.tokenizer import load_tokenizer
 from outrider.models.loading.weights import INDEX_FILE, SINGLE_FILE, Weights, read_index, shard_names
 
@@ -97,7 +97,8 @@ class Checkpoint:
                 f"the tokenizers of {self.name} and {target.name} differ: the id of {token!r} is "
                 f"{ours.get(token, 'missing')} in the drafter's and {theirs.get(token, 'missing')} in the target's"
             )
-        if self.vocab_size < target.vocab_size:
+        # Gemma 3's small models lack the last id, which stands for an image. A drafter can do without such tokens.
+        if not set(range(self.vocab_size, target.vocab_size)) <= set(target.tokenizer.get_added_vocab().values()):
             raise StartupError(f"{self.name} embeds {self.vocab_size} tokens, but the target has {target.vocab_size}")
 
 
@@ -119,6 +120,8 @@ def _read_config(source: Source, described: Mapping[str, Any]) -> tuple[Any, Mod
         hint = "; --trust-remote-code runs the checkpoint's own code" if has_code else ""
         raise StartupError(unsupported + hint)
     check_quantization(described)
+    if misplaced := ", ".join(misplaced_options(described)):
+        log.warning("the config.json of %s sets %s outside text_config, where it has no effect", source.name, misplaced)
     config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
     is_encoder = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     if config.is_encoder_decoder or is_encoder:

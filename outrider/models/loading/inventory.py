@@ -23,7 +23,7 @@ _RECOMPUTED = re.compile(
 _MTP = "multi-token prediction layers"
 _OTHER_PARTS = {
     "vision and audio encoders": re.compile(
-        r"(^|\.)(visual|(vision|audio)_(tower|model|encoder)|embed_(vision|audio)"
+        r"(^|\.)(visual|(vision|audio)_(tower|model|encoder|embedder)|embed_(vision|audio)"
         r"|(multi_modal|mm)_projector|image_newline)(\.|$)"
     ),
     _MTP: re.compile(r"(^|\.)mtp(_layers)?\."),

@@ -14,12 +14,13 @@ _BOOKKEEPING = re.compile(
     r"_.*|(?!forced_).*_token_id|.*version|.*dropout.*|unsloth.*|transformers[._].*|architectures|model_type"
     r"|auto_map|(torch_)?dtype|initializer_range|use_cache|cache_(implementation|config)|compile_config"
     r"|disable_compile|return_dict.*|output_(attentions|hidden_states|scores|logits|past)|pretraining_tp|gradient_checkpointing|is_llama_config|n_ctx"
-    r"|task_specific_params|id2label|label2id|tokenizer_class|max_window_layers|tf_legacy_loss"
+    r"|mtp_.*|task_specific_params|id2label|label2id|tokenizer_class|max_window_layers|tf_legacy_loss"
 )
 _APPLIED_TO_ANY_MODEL = (
     *("head_dim", "layer_types", "rope_theta", "rope_scaling", "tie_word_embeddings", "is_causal"),
     "num_nextn_predict_layers",
 )
+_OFTEN_EDITED = ("rope_scaling", "rope_parameters", "rope_theta", "sliding_window", "max_position_embeddings")
 _NEUTRAL_GENERATION: Mapping[str, object] = {
     "do_sample": True,
     "max_length": 20,  # what `transformers` writes where none was chosen
@@ -76,11 +77,38 @@ def unknown_options(described: Mapping[str, Any], whole: Any) -> list[str]:
     known |= {name.removeprefix("_") for name in vars(config) if name.startswith("_")}  # read, and kept privately
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         known.add("sliding_window")
+    known |= {key for key, values in _restated(config).items() if stated.get(key) in values}
     unknown = _set_keys(stated, known | {"do_sample"})  # older versions wrote out all the generation defaults
     theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
     if theta and (stated.get("rope_theta") or theta) != theta:  # that of rope_parameters wins
         unknown.append("rope_theta")
     return unknown
+
+
+def misplaced_options(described: Mapping[str, Any]) -> list[str]:
+    """Options that people edit, and that a multimodal config has at its top, where its text model does not look."""
+    text = described.get("text_config")
+    if not isinstance(text, Mapping):
+        return []
+    return [key for key in _OFTEN_EDITED if described.get(key) not in (None, text.get(key))]
+
+
+def _restated(config: Any) -> dict[str, tuple[object, ...]]:
+    """Keys that publishers write for other engines, each with the values that agree with what is computed."""
+    if config.model_type.startswith("qwen3_5"):
+        interval = config.layer_types.index("full_attention") + 1 if "full_attention" in config.layer_types else None
+        return {
+            "attn_output_gate": (True,),
+            "output_gate_type": ("silu", "swish"),
+            "mamba_ssm_dtype": ("float32",),
+            "full_attention_interval": (interval,),
+        }
+    if config.model_type == "gpt_oss":
+        return {
+            "experts_per_token": (config.num_experts_per_tok,),
+            "initial_context_length": (config.rope_parameters.get("original_max_position_embeddings"),),
+        }
+    return {}
 
 
 def ignored_generation_settings(settings: Mapping[str, Any], applied: Collection[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, KeysView
 from pathlib import Path
 from typing import NamedTuple
@@ -67,6 +68,7 @@ class Weights:
         self._on_progress = on_progress
         self._headers: dict[str, _Header] = {}
         self._read: set[str] = set()
+        self._open_experts: tuple[tuple[Path, str], safe_open] | None = None
         for shard in shard_names(folder):
             for name, header in _read_headers(folder / shard).items():
                 if name in self and not self._is_copy(name, header):
@@ -86,8 +88,13 @@ class Weights:
 
     @property
     def main_dtype(self) -> torch.dtype:
-        floats = [name for name, header in self._headers.items() if header.dtype in _DTYPES]
-        return self.dtype(max(floats or self.names, key=self._size, default="at all"))
+        """The type that most of the weights have."""
+        sizes: Counter[str] = Counter()
+        for name, header in self._headers.items():
+            sizes[header.dtype] += self._size(name)
+        if floats := [dtype for dtype, _ in sizes.most_common() if dtype in _DTYPES]:
+            return _DTYPES[floats[0]]
+        return self.dtype(min(self.names, default="at all"))  # which raises, naming what the checkpoint has instead
 
     @property
     def embedding_name(self) -> str | None:
@@ -118,7 +125,14 @@ class Weights:
 
     def tensor(self, name: str) -> Tensor:
         """The tensor as it is stored, with no check of its type or shape."""
-        return _map_tensor(self._headers[name].file, name)
+        file, (layer, is_expert, _) = self._headers[name].file, name.rpartition(".experts.")
+        if not is_expert:
+            return _map_tensor(file, name)
+        # Opening a file parses its whole header, which can list ten thousand experts, so a layer's share one opening.
+        if self._open_experts is None or self._open_experts[0] != (file, layer):
+            self._open_experts = (file, layer), safe_open(file, "pt")
+        tensor: Tensor = self._open_experts[1].get_tensor(name)
+        return tensor
 
     def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> Tensor:
         self.check(name, *shape)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from outrider.decoding.pipeline import LogitsPipeline, RowContext
@@ -20,6 +21,9 @@ class ModelDrafter(GrowingDrafter):
     def __init__(self, model: Model, pipeline: LogitsPipeline) -> None:
         super().__init__(pipeline)
         self.model = model
+        if model.vocab_size < pipeline.vocab_size:  # it never guesses the added tokens that it lacks
+            columns = torch.arange(pipeline.vocab_size, device=model.kernels.device)
+            self.columns = columns.masked_fill(columns >= model.vocab_size, -1)
 
     @classmethod
     def create(cls, context: DrafterContext) -> "ModelDrafter":
@@ -37,7 +41,7 @@ class ModelDrafter(GrowingDrafter):
         trees = {draft: ahead.nodes_of(draft) for draft in drafts}
         logits = self.logits({draft: Step(nodes, [], nodes) for draft, nodes in trees.items()})
         sites = [RowContext(draft.history, node.path) for draft, nodes in trees.items() for node in nodes]
-        picks = iter(self._pipeline.guess(logits, sites, ahead.PICKS, None))
+        picks = iter(self._pipeline.guess(logits, sites, ahead.PICKS, self.columns))
         return [b for d, nodes in trees.items() for b in ahead.branches(d, {node: next(picks) for node in nodes})]
 
     def logits(self, steps: Mapping[Draft, Step]) -> Tensor:
@@ -57,4 +61,6 @@ class ModelDrafter(GrowingDrafter):
                 draft.stored = [*step.earlier, *step.fresh][1:]
             spans.append(sequence.span(list(masks.values())[stored:], stored))
         wanted = [rows[node] for step in steps.values() for node in step.frontier]
+        if self.columns is not None:  # and it reads them as token 0, which can only cost a few guesses
+            tokens = [token if token < self.model.vocab_size else 0 for token in tokens]
         return self.model.forward(tokens, spans, wanted).logits

@@ -1,8 +1,10 @@
 """The forms in which these families' checkpoints come, and what happens to an option or tensor that has no place."""
 
+import copy
 import dataclasses
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.kernels.reference import ReferenceKernels
 from outrider.models.architectures import ARCHITECTURES, native_config
@@ -18,11 +21,14 @@ from outrider.models.architectures.options import NotNativeError
 from outrider.models.config import GenericConfig, ModelConfig
 from outrider.models.loading.checkpoint import Checkpoint
 from outrider.models.loading.inventory import tensor_warnings
+from outrider.models.loading.settings import misplaced_options
 from outrider.models.loading.weights import Weights
+from outrider.startup.model_setup import ModelSetup
+from outrider.workers.assembly import load_model
 from tests.support.families import FAMILIES, save_family
-from tests.support.local import load, logits_of, random_tokens
+from tests.support.local import load, local_engine, logits_of, random_tokens
 from tests.support.oracle import expected_logits
-from tests.support.tiny import save_model, tokenizer
+from tests.support.tiny import VOCAB, save_model, tokenizer
 
 TOKENS = random_tokens(45)
 
@@ -33,6 +39,11 @@ def native_logits(folder):
 
 def assert_matches(folder, expected):
     torch.testing.assert_close(native_logits(folder), expected, atol=0.02, rtol=0)
+
+
+def edit_config(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def edit_tensors(folder, edit):
@@ -109,6 +120,91 @@ def test_the_unified_gemma_4_matches_transformers(tmp_path):
     assert_matches(folder, expected_logits(folder, TOKENS))
 
 
+def test_the_unified_gemma_4_serves_its_text_model_from_a_multimodal_checkpoint(tmp_path):
+    options = {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16, "global_head_dim": 32}
+    text = AutoConfig.from_pretrained(save_model(tmp_path / "text", "gemma4_unified_text", **options)).to_dict()
+    vision = {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
+    config = AutoConfig.for_model(
+        "gemma4_unified", text_config=text, vision_config=vision, audio_config={"audio_embed_dim": 8}
+    )
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder := tmp_path / "whole")
+    tokenizer().save_pretrained(folder)
+    assert any("vision_embedder" in name for name in Weights(folder).names)
+    assert isinstance(Checkpoint.open(str(folder)).config, ModelConfig)
+
+
+class LikeAGpu(ReferenceKernels):
+    """It computes in the type of the weights, and cannot multiply a matrix by rows of another type."""
+
+    def activation_dtype(self, checkpoint):
+        return checkpoint
+
+    def linear(self, spec):
+        real = super().linear(spec)
+
+        def linear(x, residual=None):
+            assert x.dtype is spec.weight.values.dtype
+            return real(x, residual)
+
+        return linear
+
+
+def gpu_like_logits(folder):
+    worker = ModelSetup.open(EngineConfig(model=folder)).worker("target")
+    return logits_of(load_model(worker, LikeAGpu(torch.device("cpu")), 4), TOKENS)
+
+
+@pytest.mark.parametrize("wider", ["embed_tokens", "lm_head", "moe.gate"])
+def test_a_gpu_computes_in_the_type_of_most_matrices(tmp_path, wider):
+    expected = gpu_like_logits(folder := save_family(tmp_path, "mixtral", dtype=torch.float16))
+    edit_tensors(folder, lambda tensors: {name: t.float() if wider in name else t for name, t in tensors.items()})
+    assert torch.equal(gpu_like_logits(folder), expected)
+
+
+def test_a_float16_gemma_does_not_overflow_on_a_gpu(tmp_path):
+    folder = save_family(tmp_path, "gemma3", dtype=torch.float16)
+    large = {"model.layers.0.post_attention_layernorm.weight": torch.full((64,), 6e4, dtype=torch.float16)}
+    edit_tensors(folder, lambda tensors: tensors | large)
+    assert (gpu_like_logits(folder) - expected_logits(folder, TOKENS)).abs().mean() < 0.05
+
+
+async def test_a_drafter_may_lack_the_last_added_token_as_gemma_3_1b_does(tmp_path):
+    target = save_family(tmp_path / "target", "gemma3", vocab_size=VOCAB + 8)
+    shutil.copytree(target, draft := tmp_path / "draft")
+    edit_tensors(draft, lambda tensors: {name: t[:VOCAB] if len(t) > VOCAB else t for name, t in tensors.items()})
+    edit_config(draft, vocab_size=VOCAB)
+    with_image = copy.deepcopy(tokenizer())
+    with_image.add_tokens(["<image>"])
+    for folder in (target, draft):
+        with_image.save_pretrained(folder)
+    async with local_engine(target, str(draft)) as local:
+        prompt, fields = [*TOKENS, VOCAB, 5], {"max_tokens": 30, "ignore_eos": True, "logit_bias": {VOCAB: 2}}
+        drafted = await local.complete(prompt, speculation={"draft_len": 3}, **fields)
+        assert drafted.token_ids == (await local.plain(prompt, **fields)).token_ids
+        assert drafted.speculation.accepted > 0
+        await local.assert_idle(epoch=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "agreeing", "contradicting"),
+    [
+        ("qwen3_5", {"attn_output_gate": True, "full_attention_interval": 2}, {"output_gate_type": "sigmoid"}),
+        ("gpt_oss", {"initial_context_length": 128}, {"experts_per_token": 3}),
+    ],
+)
+def test_a_key_for_other_engines_is_reported_only_if_it_disagrees(tmp_path, caplog, family, agreeing, contradicting):
+    edit_config(save_family(tmp_path, family), **agreeing, **contradicting)
+    Checkpoint.open(str(tmp_path))
+    assert caplog.messages[-1].endswith(f"lacks: {min(contradicting)}")
+
+
+def test_a_rope_setting_counts_inside_text_config_and_is_reported_beside_it():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    text = {"rope_scaling": yarn, "max_position_embeddings": 512, "num_hidden_layers": 6}
+    assert native_config(AutoConfig.for_model("gemma3", text_config=text)).max_positions == 2048
+    assert misplaced_options({"text_config": text, "rope_scaling": yarn, "sliding_window": 9}) == ["sliding_window"]
+
+
 def test_layers_that_share_kv_may_have_projections_left_over(tmp_path):
     expected = expected_logits(folder := save_family(tmp_path, "gemma4"), TOKENS)
     edit_tensors(folder, lambda tensors: tensors | {"model.layers.2.self_attn.k_proj.weight": torch.ones(32, 64)})
@@ -171,7 +267,6 @@ def test_each_architecture_is_native_at_its_defaults_which_are_a_real_models_siz
 
 
 def test_more_experts_a_token_than_there_are_stops_the_start(tmp_path):
-    file = Path(save_family(tmp_path, "mixtral"), "config.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"num_experts_per_tok": 5}))
+    edit_config(save_family(tmp_path, "mixtral"), num_experts_per_tok=5)
     with pytest.raises(StartupError, match="use 5 of 4 experts"):
         Checkpoint.open(str(tmp_path))
