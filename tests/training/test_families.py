@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from outrider.training.run import train
 from outrider.training.settings import TrainSettings
@@ -34,6 +35,8 @@ async def test_a_head_leaves_the_tokens_as_they_are(tmp_path, family, head):
 @pytest.fixture
 def trained_head(lessons, tmp_path, family, method):
     own = {"model": save_target(tmp_path, family, branch_scale=0.05), "answers": tmp_path / "answers.jsonl"}
+    file = tmp_path / "target" / "model.safetensors"  # a head can learn it only if the recurrent layers add little too
+    save_file({name: t * (0.05 if "out_proj" in name else 1) for name, t in load_file(file).items()}, file)
     settings = TrainSettings(method=method, output=tmp_path / "head", **lessons | own)
     return settings, train(settings)
 
