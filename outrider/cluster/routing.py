@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from outrider.cluster.replica import Replica
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.requests.sequence_group import SequenceGroup
-from outrider.pages import pages_for
 
 
 def route(state: DecoderState, replicas: Sequence[Replica]) -> Replica:
@@ -70,4 +69,4 @@ def _take_urgent(taker: Replica, replicas: Sequence[Replica]) -> None:
 
 def _can_take(taker: Replica, state: DecoderState) -> bool:
     """A request that has forked is never moved, because its sequences have to stay together."""
-    return len(state.group.members) == 1 and pages_for(len(state.tokens)) <= taker.scheduler.cache.pool.available
+    return len(state.group.members) == 1 and taker.scheduler.cache.has_room_for(state)

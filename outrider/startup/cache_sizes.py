@@ -4,6 +4,7 @@ The first group is the KV pool, which `--kv-cache-tokens` sizes. The others are 
 state in them however long it is, so they are sized by the number of sequences.
 """
 
+import bisect
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -31,9 +32,11 @@ class _Need(NamedTuple):
     least: int
     wanted: int
     unit_bytes: int
+    is_paged: bool
 
-    def size(self, share: float) -> int:
-        return max(self.least, int(self.wanted * share))
+    def size(self, share: float, most_pages: int) -> int:
+        size = max(self.least, int(self.wanted * share))
+        return min(size, most_pages) if self.is_paged else size
 
 
 def prefill_chunk(config: EngineConfig, on_gpu: bool) -> int:
@@ -45,12 +48,11 @@ def size_groups(setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]
 
     A drafter gets as much as its share of the targets have together.
     """
-    config, target = setup.config, setup.worker("target")
+    config = setup.config
     on_gpu = footprints["target"][0].gpu_bytes > 0
     scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
-    longest = target.max_len
-    if target.cache_groups and (window := target.cache_groups[0].window):
-        longest = min(longest, window.size + 3 * max(GPU_PREFILL_CHUNK, prefill_chunk(config, on_gpu)))
+    with_kv = [role for role in footprints if role == "target" or any(f.kv_bytes_per_token for f in footprints[role])]
+    longest = max(_most_entries(setup, role, on_gpu) for role in with_kv)
     useful_tokens = min(longest * config.max_num_seqs, 2**31 if on_gpu else max(longest, _CPU_KV_TOKENS))
     most_pages = pages_for(config.kv_cache_tokens or useful_tokens)
 
@@ -60,34 +62,62 @@ def size_groups(setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]
         bounded = [_need(group, config, worker.max_len, most_pages, on_gpu) for group in worker.cache_groups[1:]]
         needs[role] = [need._replace(wanted=need.wanted * scale[role]) for need in bounded]
 
-    def footprints_at(share: float) -> list[Footprint]:
+    def footprints_at(share: float, cap: int) -> list[Footprint]:
         return [
             replace(
                 footprint,
                 kv_bytes_per_token=footprint.kv_bytes_per_token * scale[role],
-                bounded_bytes=sum(need.size(share) * need.unit_bytes for need in needs[role]),
+                bounded_bytes=sum(need.size(share, cap * scale[role]) * need.unit_bytes for need in needs[role]),
             )
             for role in footprints
             for footprint in footprints[role]
         ]
 
-    share = bounded_share(footprints_at(1), config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization)
-    pages = pool_pages(footprints_at(share), config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization)
-    return {role: [pages * scale[role], *(need.size(share) for need in needs[role])] for role in footprints}
+    share = bounded_share(
+        footprints_at(1, most_pages), config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization
+    )
+
+    def pages_at(cap: int) -> int:
+        return pool_pages(
+            footprints_at(share, cap), config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization
+        )
+
+    def is_too_large(cap: int) -> bool:
+        try:
+            return pages_at(cap) < cap
+        except StartupError:
+            return True
+
+    # A windowed pool has no use for more pages than the first one has, so it is capped at as many as then fit there.
+    cap = most_pages
+    if not config.kv_cache_tokens:
+        cap = max(1, bisect.bisect_left(range(1, most_pages + 1), True, key=is_too_large))
+    pages = pages_at(cap)
+    return {
+        role: [pages * scale[role], *(need.size(share, cap * scale[role]) for need in needs[role])]
+        for role in footprints
+    }
+
+
+def _most_entries(setup: ModelSetup, role: Role, on_gpu: bool) -> int:
+    """How many entries one sequence may hold at once in a worker's first group."""
+    groups, max_len = setup.worker(role).cache_groups, setup.worker("target").max_len
+    if window := groups[0].window if groups else setup.config.window:
+        return min(max_len, window.size + 3 * max(GPU_PREFILL_CHUNK, prefill_chunk(setup.config, on_gpu)))
+    return max_len
 
 
 def _need(group: CacheGroup, config: EngineConfig, max_len: int, most_pages: int, on_gpu: bool) -> _Need:
     if not group.window:
         states = config.max_num_seqs * (_GPU_STATES_PER_SEQUENCE if on_gpu else 1) + _CACHED_PREFIXES
-        return _Need(least=1, wanted=states, unit_bytes=group.unit_bytes)
+        return _Need(least=1, wanted=states, unit_bytes=group.unit_bytes, is_paged=False)
     rows = 1 + config.most_tree_rows
     decoding = group.window.most_pages(rows)
     prefilling = group.window.most_pages(2 * prefill_chunk(config, on_gpu) + rows)  # a drafter reads two chunks at once
-    wanted = prefilling + decoding * (config.max_num_seqs - 1 + _CACHED_PREFIXES)
-    if not on_gpu:
+    wanted = min(most_pages, prefilling + decoding * (config.max_num_seqs - 1 + _CACHED_PREFIXES))
+    if not on_gpu and not config.kv_cache_tokens:
         wanted = min(wanted, pages_for(_CPU_KV_TOKENS))
-    least = min(prefilling, pages_for(max_len), most_pages)
-    return _Need(least=least, wanted=min(wanted, most_pages), unit_bytes=group.unit_bytes)
+    return _Need(least=min(prefilling, pages_for(max_len)), wanted=wanted, unit_bytes=group.unit_bytes, is_paged=True)
 
 
 def longest_context(config: EngineConfig, groups: Sequence[CacheGroup], max_len: int, reach: int) -> int:

@@ -88,8 +88,10 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
 
     groups = read_groups(info)
     limits = Limits(largest_batch(config, groups), chunk, config.most_tree_rows)
-    max_len = longest_context(config, groups, info.max_len, limits.reach)
     draft_reach = max(settings.catch_up_chunk, settings.max_inline_lag) + config.most_tree_rows
+    # A draft model's pool is as large as the target's, and with the same window it has to hold longer calls.
+    shares_window = config.window and any(group.window for group in read_groups(drafters[0].info))
+    max_len = longest_context(config, groups, info.max_len, draft_reach if shares_window else limits.reach)
 
     model, vocabulary = setup.served(max_len, ", ".join(kernels)), setup.vocabulary
     metrics = Metrics(model.name)

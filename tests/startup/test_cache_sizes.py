@@ -19,7 +19,10 @@ SLIDING = [FULL, CacheGroup("windowed", window=Window(1024, 0), unit_bytes=5 * M
 def sizes(groups, spare_gib, on_gpu=True, roles=("target",), **flags):
     """Each role is on a device of its own, where the weights and the headroom leave `spare_gib`."""
     config = EngineConfig(model="any", gpu_memory_utilization=1, **flags)
-    setup = SimpleNamespace(config=config, worker=lambda _: SimpleNamespace(max_len=131072, cache_groups=groups))
+    by_role = groups if isinstance(groups, dict) else dict.fromkeys(roles, groups)
+    setup = SimpleNamespace(
+        config=config, worker=lambda role: SimpleNamespace(max_len=131072, cache_groups=by_role[role])
+    )
     free, total = int(spare_gib * GIB) + (GIB if on_gpu else GIB // 2), 999 * GIB if on_gpu else 0
     found = size_groups(setup, {role: [Footprint(role, free, 0, MIB // PAGE_SIZE, total)] for role in roles})
     return found if len(roles) > 1 else found["target"]
@@ -50,6 +53,25 @@ def test_windowed_layers_cost_a_window_for_each_sequence_and_not_the_context():
 
 def test_a_windowed_pool_is_no_larger_than_a_requested_one():
     assert sizes(SLIDING, 18, kv_cache_tokens=512) == [32, 32]
+
+
+@pytest.mark.parametrize("window", [4096, 131072])
+@pytest.mark.parametrize("spare_gib", [1, 4, 12])
+def test_windows_never_leave_a_shorter_context_than_pools_of_one_size_would(window, spare_gib):
+    pages, windowed = sizes([FULL, SLIDING[1]._replace(window=Window(window, 0))], spare_gib)
+    assert pages >= spare_gib * 1024 // 6
+    assert windowed <= pages
+    assert pages + 5 * windowed <= spare_gib * 1024
+
+
+def test_the_flag_lifts_a_cpus_limit_on_a_windowed_pool():
+    assert sizes(SLIDING, 100, on_gpu=False)[1] * PAGE_SIZE == 32768
+    assert sizes(SLIDING, 100, on_gpu=False, kv_cache_tokens=262144)[1] * PAGE_SIZE > 64 * 1024
+
+
+def test_a_drafter_with_full_attention_can_follow_a_target_that_has_only_windows():
+    groups = {"target": [SLIDING[1]._replace(unit_bytes=MIB)], "draft": [FULL]}
+    assert sizes(groups, 100, roles=groups, max_num_seqs=1, draft="any")["draft"] == [131072 // PAGE_SIZE]
 
 
 def test_a_drafter_can_follow_all_of_its_targets():

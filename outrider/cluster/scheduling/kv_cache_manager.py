@@ -14,7 +14,7 @@ from outrider.cluster.scheduling.page_pool import PagePool
 from outrider.cluster.scheduling.page_table import PageTable, cached_prefixes
 from outrider.cluster.scheduling.state_slot import StateSlot
 from outrider.cluster.trees import follow
-from outrider.pages import PAGE_SIZE, page_start, pages_for
+from outrider.pages import PAGE_SIZE, page_start
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.cache_groups import read_groups
 from outrider.wire.worker_pb2 import Call, PageCopy, ResetReply, Rewind, SequenceUpdate, Tree
@@ -23,6 +23,8 @@ NEW_SEQUENCE_BYTES = 256 << 10  # once a call has this many bytes of tokens and 
 _TOKENS_PER_NEIGHBOUR = 128  # in routing, one more request on a worker weighs as much as this many tokens of prefill
 # A chat template may rewrite the end of a prompt in the next turn, such as the `<think>` of its generation prompt.
 _REWRITTEN_TOKENS = 8
+# Windowed layers also cache the pages near the end of a prompt: this many, but at most this share of a pool.
+_QUESTION_PAGES, _QUESTION_SHARE = 32, 1 / 32
 _SLOTS_TO_FOLLOW_OUTPUT = 3  # for each running sequence: its state, its prompt's checkpoint and its output's
 
 
@@ -37,6 +39,7 @@ class _Held:
     resume_points: list[int]
     computed: int  # how many entries hold committed tokens, in their places
     tree: Tree = field(default_factory=Tree)  # the nodes in the entries after those
+    first_entries: int = 0  # how many it was admitted with
     tokens_sent: int = 0
     fallback: int | None = None  # the only length to which a cache that cannot be cut back can return
     _rewound: tuple[int, Rewind] | None = None  # the last rewind, and the number of tokens that it was worked out for
@@ -93,7 +96,7 @@ class KVCacheManager:
             return True
         position = min(held.rewind(state.tokens).keep, len(state.tokens) - 1)  # a drafter may compute the root again
         # Only a full group shows where prompts diverge. Without one, any window may be the one that is needed.
-        resume_points = None if held.tables[0].window else held.resume_points
+        resume_points = None if held.tables[0].window else [*held.resume_points, *self._question_starts(state)]
         for table in held.tables:
             table.slide(held.digests, position, resume_points)
         return self._grow(held.tables, entries, self.computed(state))
@@ -105,9 +108,11 @@ class KVCacheManager:
 
     def has_room_for(self, state: DecoderState) -> bool:
         """Whether a new sequence would fit, even if nothing of it were cached."""
-        for pool, window in self._paged:
-            pages = pages_for(len(state.tokens))
-            if pool.available < (min(pages, window.most_pages(self._reach)) if window else pages):
+        for group, (pool, window) in enumerate(self._paged):
+            if (
+                PageTable(pool, window).still_needs(len(state.tokens), self._reach) + self._promised(group)
+                > pool.available
+            ):
                 return False
         return not self._states or self._states.available > 0
 
@@ -224,7 +229,7 @@ class KVCacheManager:
         tables = [PageTable(pool, window) for pool, window in self._paged]
         for table in tables:
             table.start_from_cache(digests, cached)
-        if not self._grow(tables, entries, cached):
+        if not self._windows_will_fit(tables, entries) or not self._grow(tables, entries, cached):
             for table in tables:
                 table.release()
             return False
@@ -237,8 +242,25 @@ class KVCacheManager:
         resume_points = {cached, page_start(max(0, len(state.request.prompt) - _REWRITTEN_TOKENS))}
         if known > cached + PAGE_SIZE:  # an earlier request had this prefix too, so a later one may well
             resume_points.add(known)
-        self._held[state] = _Held(digests, tables, slot, sorted(resume_points), cached)
+        self._held[state] = _Held(digests, tables, slot, sorted(resume_points), cached, first_entries=entries)
         return True
+
+    def _windows_will_fit(self, tables: list[PageTable], entries: int) -> bool:
+        """A windowed table grows a chunk at a time, so the pages that prompts under way will need are set aside."""
+        return all(
+            table.still_needs(entries, self._reach) + self._promised(group) <= table.pool.available
+            for group, table in enumerate(tables)
+            if table.window
+        )
+
+    def _promised(self, group: int) -> int:
+        return sum(held.tables[group].still_needs(held.first_entries, self._reach) for held in self._held.values())
+
+    def _question_starts(self, state: DecoderState) -> range:
+        """Where a prompt may stop being a document, about which a later request asks another question."""
+        end = len(state.request.prompt) // PAGE_SIZE
+        pages = min(_QUESTION_PAGES, int(_QUESTION_SHARE * min(pool.size for pool, _ in self._paged)))
+        return range(max(0, end - pages) * PAGE_SIZE, end * PAGE_SIZE, PAGE_SIZE)
 
     def _look_up(self, state: DecoderState) -> tuple[int, int]:
         """The length of the longest prefix that every group has cached, and of the longest that the first one has."""

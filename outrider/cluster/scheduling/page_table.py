@@ -52,6 +52,13 @@ class PageTable:
         """How many entries it could have, given all the available pages."""
         return (len(self.pages) + self.pool.available) * PAGE_SIZE
 
+    def still_needs(self, entries: int, reach: int) -> int:
+        """How many more pages it will hold at once on its way to `entries`, if a call adds at most `reach`."""
+        missing = pages_for(entries) - len(self.pages)
+        if self.window:
+            missing = min(missing, self.window.most_pages(reach) - (len(self.pages) - len(self._freed)))
+        return max(0, missing)
+
     def grow(self, entries: int) -> None:
         """There must be `room` for them."""
         self.pages += [self.pool.allocate() for _ in range(pages_for(entries) - len(self.pages))]

@@ -134,6 +134,10 @@ class Scheduler:
         waits in the queue, as if it had been preempted."""
         if not forks:
             return
+        group, parents = forks[0].parent.group, {fork.parent for fork in forks}
+        for state in [state for state in self.running if state.group is group and state.finished]:
+            if state not in parents:  # a beam that has died out, whose pages and state the children may need
+                self._leave(state)
         vacancies = self.free_slots
         vacancies -= sum(state.outranks(forks[0].parent) for state in itertools.islice(self.waiting, vacancies))
         for fork in forks:

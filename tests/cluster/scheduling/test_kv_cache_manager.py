@@ -187,6 +187,25 @@ def test_a_long_system_prompt_hits_once_two_requests_have_shared_it(groups):
     assert found == [0, 0, 496, 496, 496, 496, 496]
 
 
+def test_a_second_question_about_a_document_hits_although_the_windowed_pool_is_full():
+    chats = Chats([CacheGroup("full", 400), CacheGroup("windowed", 128, Window(32, 0))])
+    for token in range(10, 34):
+        chats.serve([token] * 100)
+    assert [chats.serve([2] * 496 + [token] * 60, [3] * 20) for token in (4, 5)] == [0, 496]
+
+
+def test_the_windowed_pages_that_a_prompt_will_need_are_set_aside():
+    groups = [CacheGroup("full", 400), CacheGroup("windowed", 24, Window(256, 0))]
+    cache = KVCacheManager(1, FakeWorker(groups).info, REACH)
+    first, second, short = (make_request([token] * length).members[0] for token, length in [(2, 500), (3, 500), (4, 9)])
+    assert cache.reserve(first, 500)
+    assert cache.pools[1].in_use == 3  # of the 20 that it will hold
+    assert not cache.has_room_for(second)
+    assert not cache.reserve(second, 500)
+    assert cache.has_room_for(short)
+    assert cache.reserve(short, 9)
+
+
 def test_a_prompt_that_passes_two_resume_points_in_one_chunk_leaves_both():
     chats, system = Chats(QWEN), [2] * 80
     chats.serve(system + [3] * 30)

@@ -2,14 +2,18 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from outrider.cluster import routing
+from outrider.cluster.requests.request import BeamSettings
 from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
 from outrider.cluster.scheduling.scheduler import Limits, Scheduler
 from outrider.cluster.scheduling.waiting import WaitingQueue
+from outrider.pages import CacheGroup
 from outrider.wire.worker_pb2 import CACHE_KIND_PAGED, Candidate, Reading, ResetReply, Tree, Verdict
-from tests.support.fake_worker import make_request
+from tests.support.fake_worker import FakeWorker, make_request
 
 
 def blank_cache(pages):
@@ -50,6 +54,26 @@ def test_samples_leave_room_for_a_more_urgent_request(priority, samples):
     scheduler.enqueue(make_request(priority=priority).members[0])
     run(scheduler, plan)
     assert [work.state.request.n for work in scheduler.plan()].count(8) == samples
+
+
+def test_beams_that_have_died_out_give_their_states_to_the_next_step():
+    info = FakeWorker([CacheGroup("full", 40), CacheGroup("recurrent", 4)]).info
+    scheduler = Scheduler(Limits(4, 10), KVCacheManager(1, info), lambda _: None)
+    scheduler.enqueue(make_request(max_tokens=9, beams=BeamSettings((4,))).members[0])
+    for _ in range(5):
+        run(scheduler, scheduler.plan())
+        assert (len(scheduler.running), len(scheduler.waiting)) == (4, 0)
+
+
+def test_a_request_moves_only_to_a_target_with_room_in_every_cache_group():
+    info = FakeWorker([CacheGroup("full", 40), CacheGroup("recurrent", 1)]).info
+    schedulers = [Scheduler(Limits(4, 10), KVCacheManager(1, info), lambda _: None) for _ in range(3)]
+    replicas = [SimpleNamespace(client=SimpleNamespace(ready=True), scheduler=s, enqueue=s.enqueue) for s in schedulers]
+    for scheduler in (schedulers[0], *schedulers[:2]):
+        scheduler.enqueue(make_request(max_tokens=9).members[0])
+        run(scheduler, scheduler.plan())
+    routing.level(replicas)
+    assert [scheduler.load for scheduler in schedulers] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("seed", range(10))
