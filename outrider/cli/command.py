@@ -37,7 +37,7 @@ class OutriderCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = list(args)  # click consumes the list that it parses
-        if sum(argument.partition("=")[0] == "--lora" for argument in given) > 1:
+        if sum(str(argument).partition("=")[0] == "--lora" for argument in given) > 1:
             # llama.cpp would apply them all, and click would keep only the last.
             raise click.UsageError("--lora takes one adapter, but is given more than once", ctx)
         try:

@@ -87,9 +87,11 @@ def assert_logits(model, reference):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "gpt2"])  # which is saved with Llama's keys
-def test_a_sound_checkpoint_draws_no_warning(folder, caplog):
-    assert not start(folder).abilities().warnings
-    assert not caplog.text
+def test_a_sound_checkpoint_draws_no_warning_but_that_it_is_not_native(folder, caplog):
+    abilities = start(folder).abilities()
+    assert not abilities.warnings
+    expected = [True] if abilities.runs_on == "transformers" else []
+    assert [message.endswith("is not a native architecture") for message in caplog.messages] == expected
 
 
 ONES = torch.ones(100, 64)
