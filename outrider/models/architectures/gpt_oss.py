@@ -43,7 +43,7 @@ def gpt_oss(options: ModelOptions) -> ModelConfig:
         options.num_local_experts,
         options.intermediate_size,
         storages=(_InterleavedExperts(),),
-        gating=Gating(slope=options.swiglu_alpha, limit=options.swiglu_limit, offset=1.0),
+        gating=Gating(slope=options.get("swiglu_alpha", 1.702), limit=options.get("swiglu_limit", 7.0), offset=1.0),
         router_bias=True,
     )
     layers = [
