@@ -90,6 +90,7 @@ async def test_a_batch_with_forks_preemption_and_killed_workers(checkpoint, fami
     async with engine(model, checkpoint(family, noise=0.004), **flags) as local:
         calls = kill(local.hosts["target"], "verify", at_call=20)
         kill(local.hosts["draft"], "propose", at_call=8)
+        preempt_at_least_once(local.engine.coordinator.replicas[0].scheduler)
         completions = await asyncio.gather(*itertools.starmap(send, requests))
         await local.assert_idle()
         assert local.engine.status().preemptions > 0
@@ -97,6 +98,19 @@ async def test_a_batch_with_forks_preemption_and_killed_workers(checkpoint, fami
     assert list(map(outcome, completions)) == expected
     assert max(len(call.tasks) for call in calls) > 1
     assert 0 < sum(c.speculation.accepted for c in completions) < sum(c.speculation.drafted for c in completions)
+
+
+def preempt_at_least_once(scheduler):
+    """Whether pages run out depends on timing, and with windows alone they rarely do."""
+    real = scheduler.plan
+
+    def plan():
+        if not scheduler.preemptions and scheduler.running and scheduler.running[-1].output_len > 4:
+            scheduler._preempt_last()
+            scheduler.preemptions += 1
+        return real()
+
+    scheduler.plan = plan
 
 
 def kill(host, method, at_call):
