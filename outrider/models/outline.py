@@ -42,14 +42,11 @@ class OutlineLoader(Loader):
         hidden_size: int,
         *,
         names: Container[str] = (),
-        model_prefix: str = "",
         ranks: int = 1,
         format: WeightFormat = WeightFormat.DENSE,
         dtype: torch.dtype = torch.float16,
     ) -> "OutlineLoader":
-        return cls(
-            Placeholders(names, dtype), hidden_size, format, dtype, part=RankSlice(0, ranks), model_prefix=model_prefix
-        )
+        return cls(Placeholders(names, dtype), hidden_size, format, dtype, part=RankSlice(0, ranks))
 
     def skip(self, name: str) -> None:
         self.skipped.add(self.stored_name(name))

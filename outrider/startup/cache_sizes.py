@@ -52,13 +52,14 @@ def size_groups(setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]
     on_gpu = footprints["target"][0].gpu_bytes > 0
     scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
     with_kv = [role for role in footprints if role == "target" or any(f.kv_bytes_per_token for f in footprints[role])]
-    longest = max(_most_entries(setup, role, on_gpu) for role in with_kv)
+    workers = {role: setup.worker(role) for role in footprints}  # each works out its cache groups once
+    max_len = workers["target"].max_len
+    longest = max(_most_entries(config, workers[role].cache_groups, max_len, on_gpu) for role in with_kv)
     useful_tokens = min(longest * config.max_num_seqs, 2**31 if on_gpu else max(longest, _CPU_KV_TOKENS))
     most_pages = pages_for(config.kv_cache_tokens or useful_tokens)
 
     needs: dict[Role, list[_Need]] = {}
-    for role in footprints:
-        worker = setup.worker(role)
+    for role, worker in workers.items():
         bounded = [_need(group, config, worker.max_len, most_pages, on_gpu) for group in worker.cache_groups[1:]]
         needs[role] = [need._replace(wanted=need.wanted * scale[role]) for need in bounded]
 
@@ -99,11 +100,10 @@ def size_groups(setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]
     }
 
 
-def _most_entries(setup: ModelSetup, role: Role, on_gpu: bool) -> int:
+def _most_entries(config: EngineConfig, groups: Sequence[CacheGroup], max_len: int, on_gpu: bool) -> int:
     """How many entries one sequence may hold at once in a worker's first group."""
-    groups, max_len = setup.worker(role).cache_groups, setup.worker("target").max_len
-    if window := groups[0].window if groups else setup.config.window:
-        return min(max_len, window.size + 3 * max(GPU_PREFILL_CHUNK, prefill_chunk(setup.config, on_gpu)))
+    if window := groups[0].window if groups else config.window:
+        return min(max_len, window.size + 3 * max(GPU_PREFILL_CHUNK, prefill_chunk(config, on_gpu)))
     return max_len
 
 
