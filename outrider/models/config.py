@@ -43,6 +43,7 @@ class ModelConfig:
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     overflows_float16: bool = False  # its activations can exceed 65,504
     mtp_layers: int = 0  # stored after the model's own, and not used
+    confirmed_options: tuple[str, ...] = ()  # keys of config.json that are for other engines, and agree with all this
 
     @property
     def layer_count(self) -> int:

@@ -36,4 +36,5 @@ def native_config(whole: Any) -> ModelConfig:
     options = ModelOptions(text)
     config = ARCHITECTURES[text.model_type](options)
     options.check_all_read()
-    return replace(config, tied_embeddings=True) if getattr(whole, "tie_word_embeddings", False) else config
+    is_tied = config.tied_embeddings or bool(getattr(whole, "tie_word_embeddings", False))
+    return replace(config, tied_embeddings=is_tied, confirmed_options=tuple(options.confirmed))

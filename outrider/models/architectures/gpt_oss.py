@@ -38,6 +38,8 @@ class _InterleavedExperts:
 
 
 def gpt_oss(options: ModelOptions) -> ModelConfig:
+    options.confirm("experts_per_token", options.num_experts_per_tok)
+    options.confirm("initial_context_length", options.rope_parameters.get("original_max_position_embeddings"))
     experts = common.experts(
         options,
         options.num_local_experts,

@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from outrider.errors import StartupError
+
 _WITHOUT_EFFECT = {
     # They matter only in training, or to how `transformers` returns its results.
     *("initializer_range", "attention_dropout", "router_aux_loss_coef", "router_jitter_noise", "pretraining_tp"),
@@ -24,6 +26,7 @@ class ModelOptions:
     def __init__(self, config: Any) -> None:
         self._config = config
         self._read: set[str] = set()
+        self.confirmed: list[str] = []
         by_layer = config.to_dict().get("per_layer_config") or {}
         self._differing = {name for differences in by_layer.values() for name in differences}
 
@@ -46,6 +49,17 @@ class ModelOptions:
     def ignore(self, *names: str) -> None:
         """For options that the architecture's own definition does not use either, as this model is set up."""
         self._read.update(names)
+
+    def confirm(self, name: str, *values: object) -> None:
+        """For a key that publishers write for other engines. It draws no warning if it has one of these values."""
+        if getattr(self._config, name, None) in values:
+            self.confirmed.append(name)
+
+    def require(self, name: str, *values: object) -> None:
+        """For such a key with which other engines would compute something else, although `transformers` ignores it."""
+        if (value := getattr(self._config, name, None)) not in (None, *values):
+            raise StartupError(f"{name} = {value!r} is not implemented for a {self._config.model_type} model")
+        self.confirm(name, *values)
 
     def check_all_read(self) -> None:
         """An option that nothing has read must be at its default."""

@@ -23,11 +23,15 @@ def qwen3_5_moe(options: ModelOptions) -> ModelConfig:
 
 
 def _model(options: ModelOptions, feed_forward: Block) -> ModelConfig:
+    options.require("attn_output_gate", True)
+    options.require("output_gate_type", "silu", "swish")
     kinds = common.layer_types(options, known=[common.FULL, _LINEAR])
     if common.FULL not in kinds:
         raise NotNativeError("the native definition needs at least one layer of full attention")
     if common.gating(options) != SILU:
         raise NotNativeError(f"the native linear attention does not implement the activation {options.hidden_act!r}")
+    options.confirm("mamba_ssm_dtype", "float32")
+    options.confirm("full_attention_interval", kinds.index(common.FULL) + 1)
     mixers = {common.FULL: _attention(options), _LINEAR: _linear_attention(options)}
     return common.model(options, [[mixers[kind], feed_forward] for kind in kinds], final_norm=_norm(options, "norm"))
 

@@ -131,13 +131,19 @@ def _read_config(source: Source, described: Mapping[str, Any]) -> tuple[Any, Mod
     check_options(described, config)
     if has_code:
         log.warning("%s runs as a plain %s model; its own code needs --trust-remote-code", source.name, model_type)
-    if unknown := ", ".join(unknown_options(described, config)):
+    model_config = _native_or_generic(source, config)
+    confirmed = model_config.confirmed_options if isinstance(model_config, ModelConfig) else ()
+    if unknown := ", ".join(unknown_options(described, config, confirmed)):
         log.warning("the config.json of %s sets options that a %s model lacks: %s", source.name, model_type, unknown)
+    return config, model_config
+
+
+def _native_or_generic(source: Source, config: Any) -> ModelConfig | GenericConfig:
     try:
-        return config, native_config(config)
+        return native_config(config)
     except NotNativeError as reason:
         log.warning("%s runs on transformers, one request at a time: %s", source.name, reason)
-        return config, GenericConfig.from_transformers(config, str(reason))
+        return GenericConfig.from_transformers(config, str(reason))
 
 
 def _check_weight_files(source: Source) -> None:

@@ -64,12 +64,12 @@ def check_options(described: Mapping[str, Any], whole: Any) -> None:
         )
 
 
-def unknown_options(described: Mapping[str, Any], whole: Any) -> list[str]:
-    """The keys of config.json that are set, and that its architecture does not define."""
+def unknown_options(described: Mapping[str, Any], whole: Any, confirmed: Collection[str]) -> list[str]:
+    """The keys of config.json that are set, and that its architecture neither defines nor has `confirmed`."""
     config, stated = _text_part(described, whole)
     if not type(config).__module__.startswith("transformers."):  # a checkpoint's own code may read any key
         return []
-    known = {*config.attribute_map, *_APPLIED_TO_ANY_MODEL}
+    known = {*config.attribute_map, *_APPLIED_TO_ANY_MODEL, *confirmed}
     known |= {field.name for field in dataclasses.fields(config)}
     with contextlib.suppress(ValueError, TypeError):  # a few classes have no defaults
         known |= vars(type(config)()).keys()  # some are derived from the others
@@ -77,7 +77,6 @@ def unknown_options(described: Mapping[str, Any], whole: Any) -> list[str]:
     known |= {name.removeprefix("_") for name in vars(config) if name.startswith("_")}  # read, and kept privately
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         known.add("sliding_window")
-    known |= {key for key, values in _restated(config).items() if stated.get(key) in values}
     unknown = _set_keys(stated, known | {"do_sample"})  # older versions wrote out all the generation defaults
     theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
     if theta and (stated.get("rope_theta") or theta) != theta:  # that of rope_parameters wins
@@ -91,24 +90,6 @@ def misplaced_options(described: Mapping[str, Any]) -> list[str]:
     if not isinstance(text, Mapping):
         return []
     return [key for key in _OFTEN_EDITED if described.get(key) not in (None, text.get(key))]
-
-
-def _restated(config: Any) -> dict[str, tuple[object, ...]]:
-    """Keys that publishers write for other engines, each with the values that agree with what is computed."""
-    if config.model_type.startswith("qwen3_5"):
-        interval = config.layer_types.index("full_attention") + 1 if "full_attention" in config.layer_types else None
-        return {
-            "attn_output_gate": (True,),
-            "output_gate_type": ("silu", "swish"),
-            "mamba_ssm_dtype": ("float32",),
-            "full_attention_interval": (interval,),
-        }
-    if config.model_type == "gpt_oss":
-        return {
-            "experts_per_token": (config.num_experts_per_tok,),
-            "initial_context_length": (config.rope_parameters.get("original_max_position_embeddings"),),
-        }
-    return {}
 
 
 def ignored_generation_settings(settings: Mapping[str, Any], applied: Collection[str]) -> list[str]:

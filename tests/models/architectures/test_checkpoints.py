@@ -188,7 +188,7 @@ async def test_a_drafter_may_lack_the_last_added_token_as_gemma_3_1b_does(tmp_pa
 @pytest.mark.parametrize(
     ("family", "agreeing", "contradicting"),
     [
-        ("qwen3_5", {"attn_output_gate": True, "full_attention_interval": 2}, {"output_gate_type": "sigmoid"}),
+        ("qwen3_5", {"attn_output_gate": True, "full_attention_interval": 2}, {"mamba_ssm_dtype": "bfloat16"}),
         ("gpt_oss", {"initial_context_length": 128}, {"experts_per_token": 3}),
     ],
 )
@@ -196,6 +196,13 @@ def test_a_key_for_other_engines_is_reported_only_if_it_disagrees(tmp_path, capl
     edit_config(save_family(tmp_path, family), **agreeing, **contradicting)
     Checkpoint.open(str(tmp_path))
     assert caplog.messages[-1].endswith(f"lacks: {min(contradicting)}")
+
+
+@pytest.mark.parametrize("change", [{"output_gate_type": "sigmoid"}, {"attn_output_gate": False}])
+def test_a_key_with_which_other_engines_compute_something_else_stops_the_start(tmp_path, change):
+    edit_config(save_family(tmp_path, "qwen3_5"), **change)
+    with pytest.raises(StartupError, match=f"{min(change)} = .* is not implemented"):
+        Checkpoint.open(str(tmp_path))
 
 
 def test_a_rope_setting_counts_inside_text_config_and_is_reported_beside_it():
