@@ -44,44 +44,13 @@ def prefill_chunk(config: EngineConfig, on_gpu: bool) -> int:
 
 
 def size_groups(setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]]) -> dict[Role, list[int]]:
-    """For each role, the size of each cache group. `footprints` has one for each rank of each worker.
-
-    A drafter gets as much as its share of the targets have together.
-    """
-    config = setup.config
-    on_gpu = footprints["target"][0].gpu_bytes > 0
-    scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
-    with_kv = [role for role in footprints if role == "target" or any(f.kv_bytes_per_token for f in footprints[role])]
-    workers = {role: setup.worker(role) for role in footprints}  # each works out its cache groups once
-    max_len = workers["target"].max_len
-    longest = max(_most_entries(config, workers[role].cache_groups, max_len, on_gpu) for role in with_kv)
-    useful_tokens = min(longest * config.max_num_seqs, 2**31 if on_gpu else max(longest, _CPU_KV_TOKENS))
-    most_pages = pages_for(config.kv_cache_tokens or useful_tokens)
-
-    needs: dict[Role, list[_Need]] = {}
-    for role, worker in workers.items():
-        bounded = [_need(group, config, worker.max_len, most_pages, on_gpu) for group in worker.cache_groups[1:]]
-        needs[role] = [need._replace(wanted=need.wanted * scale[role]) for need in bounded]
-
-    def footprints_at(share: float, cap: int) -> list[Footprint]:
-        return [
-            replace(
-                footprint,
-                kv_bytes_per_token=footprint.kv_bytes_per_token * scale[role],
-                bounded_bytes=sum(need.size(share, cap * scale[role]) * need.unit_bytes for need in needs[role]),
-            )
-            for role in footprints
-            for footprint in footprints[role]
-        ]
-
-    share = bounded_share(
-        footprints_at(1, most_pages), config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization
-    )
+    """For each role, the size of each cache group. `footprints` has one for each rank of each worker."""
+    config, demand = setup.config, _Demand(setup, footprints)
+    limits = config.kv_cache_tokens, demand.useful_tokens, config.gpu_memory_utilization
+    share = bounded_share(demand.footprints(1, demand.most_pages), *limits)
 
     def pages_at(cap: int) -> int:
-        return pool_pages(
-            footprints_at(share, cap), config.kv_cache_tokens, useful_tokens, config.gpu_memory_utilization
-        )
+        return pool_pages(demand.footprints(share, cap), *limits)
 
     def is_too_large(cap: int) -> bool:
         try:
@@ -90,14 +59,53 @@ def size_groups(setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]
             return True
 
     # A windowed pool has no use for more pages than the first one has, so it is capped at as many as then fit there.
-    cap = most_pages
+    cap = demand.most_pages
     if not config.kv_cache_tokens:
-        cap = max(1, bisect.bisect_left(range(1, most_pages + 1), True, key=is_too_large))
+        cap = max(1, bisect.bisect_left(range(1, cap + 1), True, key=is_too_large))
     pages = pages_at(cap)
-    return {
-        role: [pages * scale[role], *(need.size(share, cap * scale[role]) for need in needs[role])]
-        for role in footprints
-    }
+    return {role: [pages * demand.scale[role], *demand.bounded_sizes(role, share, cap)] for role in footprints}
+
+
+class _Demand:
+    """What the workers' caches could use, if memory were no limit.
+
+    Sizes are given for one target. A drafter gets `scale` times as much: what its share of the targets have together.
+    """
+
+    def __init__(self, setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]]) -> None:
+        config, on_gpu = setup.config, footprints["target"][0].gpu_bytes > 0
+        workers = {role: setup.worker(role) for role in footprints}  # each works out its cache groups once
+        longest = max(
+            _most_entries(config, workers[role].cache_groups, workers["target"].max_len, on_gpu)
+            for role in footprints
+            if role == "target" or any(footprint.kv_bytes_per_token for footprint in footprints[role])
+        )
+        self.useful_tokens = min(longest * config.max_num_seqs, 2**31 if on_gpu else max(longest, _CPU_KV_TOKENS))
+        self.most_pages = pages_for(config.kv_cache_tokens or self.useful_tokens)
+        self.scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
+        self._footprints = footprints
+        self._needs: dict[Role, list[_Need]] = {}
+        for role, worker in workers.items():
+            needs = [_need(group, config, worker.max_len, self.most_pages, on_gpu) for group in worker.cache_groups[1:]]
+            self._needs[role] = [need._replace(wanted=need.wanted * self.scale[role]) for need in needs]
+
+    def bounded_sizes(self, role: Role, share: float, cap: int) -> list[int]:
+        """Each bounded group gets `share` of what it wants, and a windowed one at most `cap` pages."""
+        return [need.size(share, cap * self.scale[role]) for need in self._needs[role]]
+
+    def footprints(self, share: float, cap: int) -> list[Footprint]:
+        """The workers' footprints, with bounded groups of those sizes."""
+        found = []
+        for role, needs in self._needs.items():
+            sizes = self.bounded_sizes(role, share, cap)
+            bounded_bytes = sum(size * need.unit_bytes for size, need in zip(sizes, needs, strict=True))
+            found += [
+                replace(
+                    each, kv_bytes_per_token=each.kv_bytes_per_token * self.scale[role], bounded_bytes=bounded_bytes
+                )
+                for each in self._footprints[role]
+            ]
+        return found
 
 
 def _most_entries(config: EngineConfig, groups: Sequence[CacheGroup], max_len: int, on_gpu: bool) -> int:
