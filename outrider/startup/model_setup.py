@@ -188,9 +188,7 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: DraftWeight
     if config.draft_ahead and _is_recurrent(draft):
         raise StartupError(f"--draft-ahead needs a draft model without recurrent layers, and {config.draft} has some")
     if isinstance(target.config, ModelConfig):
-        target.config.cache_groups(
-            ranks=config.tensor_parallel_size
-        )  # which raises if the ranks do not divide its heads
+        target.config.cache_groups(ranks=config.tensor_parallel_size)  # raises unless the ranks divide its heads
     for model, flag in ((target, "quantization"), (draft, "draft_quantization")):
         native_only = {
             f"--{flag.replace('_', '-')} int8": getattr(config, flag) == "int8",

@@ -21,7 +21,7 @@ def compiled_kernels(capability, models, cache):
 
 def assert_they_fit(compiled):
     source = "".join(path.read_text() for path in (ROOT / "outrider/kernels/gpu").glob("*.py"))
-    assert {entry["kernel"] for entry in compiled} == set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
+    assert {entry["kernel"] for entry in compiled} == set(re.findall(r"^ +(\w+)\[.*\]\(", source, re.MULTILINE))
     assert [entry for entry in compiled if entry["shared"] > MOST_SHARED] == []
     assert [entry for entry in compiled if entry["phase"] == "decode" and entry["spilled"]] == []
 

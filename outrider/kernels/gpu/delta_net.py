@@ -8,9 +8,6 @@
 Only the last writes anything that several programs read, so the old nodes have been used before they are overwritten.
 Every token, be it a plain row, a node or an accepted node, is prepared by the same code and goes through the same loop
 body. So a node has the bits that plain decoding would give it.
-
-A sequence's *committed steps* in a pass are its accepted nodes and then its plain rows, counted from 0. Negative steps
-are the tokens that the slot's state has already seen.
 """
 
 from collections.abc import Sequence
@@ -21,13 +18,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.gpu.state_batch import (
+    StateBatch,
+    committed_inputs,
+    history_of,
+    load_either,
+    node_before,
+    path_of,
+    rows_of,
+    sequence_of,
+)
 from outrider.kernels.layout import StateLayout
 from outrider.kernels.operations import DeltaNetSpec
 
 _BLOCK_HEADS = 8
 _BLOCK_VALUES = 16  # one warp holds this many columns of a state, so that the recurrence waits at no barrier
 _BLOCK_CHANNELS = 1024
-_BLOCK_SEQUENCES = tl.constexpr(256)
 
 
 class _Shape(NamedTuple):
@@ -44,87 +50,6 @@ class _Shape(NamedTuple):
     key_width: int
     prepared_width: int
     kept_width: int  # of a prepared row without its query
-
-
-class _Batch(NamedTuple):
-    """The tensors of a `StateLayout`. A sequence that only pads the batch has the slot -1, and no rows."""
-
-    masks: Tensor
-    row_starts: Tensor
-    slots: Tensor
-    is_new: Tensor
-    accepted: Tensor
-    accepted_counts: Tensor
-    checkpoint_slots: Tensor
-    checkpoint_steps: Tensor
-
-
-@triton.jit
-def _sequence_of(row: tl.tensor, row_starts: tl.tensor, sequences: tl.tensor) -> tl.tensor:
-    """For a padding row, it is `sequences`."""
-    earlier = 0
-    for first in range(0, sequences, _BLOCK_SEQUENCES):
-        others = first + tl.arange(0, _BLOCK_SEQUENCES)
-        ends = tl.load(row_starts + others + 1, others < sequences, 0)
-        earlier += tl.sum(((others < sequences) & (ends <= row)).to(tl.int32))
-    return earlier
-
-
-@triton.jit
-def _path_of(row: tl.tensor, masks: tl.tensor, words: tl.tensor, BLOCK_NODES: tl.constexpr) -> tl.tensor:
-    """For each node of the tree, its index if it is on the row's path, or else -1."""
-    nodes = tl.arange(0, BLOCK_NODES)
-    word = tl.load(masks + row * words + nodes // 32, (nodes // 32 < words) & (row >= 0), 0)
-    return tl.where((word >> nodes % 32) & 1 == 1, nodes, -1)
-
-
-@triton.jit
-def _node_before(node: tl.tensor, path: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(path < node, path, -1))
-
-
-@triton.jit
-def _rows_of(sequence: tl.tensor, batch: tl.tensor, words: tl.tensor, BLOCK_NODES: tl.constexpr) -> tl.tensor:
-    """A sequence's first row, the row of node 0, and the end of its rows.
-
-    Node n has the row `root + n`. If that is before the first row, an earlier pass has stored the node.
-    """
-    start, end = tl.load(batch.row_starts + sequence), tl.load(batch.row_starts + sequence + 1)
-    last_node = tl.max(_path_of(tl.where(end > start, end - 1, -1), batch.masks, words, BLOCK_NODES))
-    return start, end - 1 - last_node, end
-
-
-@triton.jit
-def _load_either(
-    in_batch: tl.tensor, from_batch: tl.tensor, in_pool: tl.tensor, from_pool: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    batch_values = tl.load(from_batch, inside & in_batch, 0).to(tl.float32)
-    return tl.where(in_batch, batch_values, tl.load(from_pool, inside & in_pool, 0).to(tl.float32))
-
-
-@triton.jit
-def _committed_inputs(
-    step: tl.tensor,
-    sequence: tl.tensor,
-    batch: tl.tensor,
-    x: tl.tensor,
-    history: tl.tensor,
-    inside: tl.tensor,
-    SHAPE: tl.constexpr,
-) -> tl.tensor:
-    """The convolution's inputs at a committed step. `x` and `history` point at the channels that are wanted."""
-    accepted_count = tl.load(batch.accepted_counts + sequence)
-    in_batch = step >= accepted_count
-    row = tl.load(batch.row_starts + sequence).to(tl.int64) + step - accepted_count
-    node = tl.load(batch.accepted + sequence * SHAPE.max_nodes + step, (step >= 0) & (step < accepted_count), 0)
-    place = SHAPE.taps - 1 + tl.where(step < 0, step, node)
-    in_pool = (step < accepted_count) & ((step >= 0) | (tl.load(batch.is_new + sequence) == 0))
-    return _load_either(in_batch, x + row * SHAPE.inputs, in_pool, history + place * SHAPE.channels, inside)
-
-
-@triton.jit
-def _history_of(slot: tl.tensor, histories: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    return histories + slot.to(tl.int64) * (SHAPE.taps - 1 + SHAPE.max_nodes) * SHAPE.channels
 
 
 @triton.jit(do_not_specialize=["sequences", "words"])
@@ -145,7 +70,7 @@ def _prepare_rows(
 ) -> None:
     """Some heads of one row, where the heads of queries, keys and values are numbered in that order."""
     row = tl.program_id(0).to(tl.int64)
-    sequence = _sequence_of(row, batch.row_starts, sequences)
+    sequence = sequence_of(row, batch.row_starts, sequences)
     if sequence == sequences:
         return
 
@@ -157,9 +82,9 @@ def _prepare_rows(
     inside = (is_value & (dims < SHAPE.value_dim)) | ((value_heads < 0) & (dims < SHAPE.key_dim))
 
     # The taps go back along the row's path, and from its root through the committed steps.
-    start, root, _ = _rows_of(sequence, batch, words, BLOCK_NODES)
-    history = _history_of(tl.load(batch.slots + sequence), histories, SHAPE) + channels
-    path = _path_of(row, batch.masks, words, BLOCK_NODES)
+    start, root, _ = rows_of(sequence, batch, words, BLOCK_NODES)
+    history = history_of(tl.load(batch.slots + sequence), histories, SHAPE) + channels
+    path = path_of(row, batch.masks, words, BLOCK_NODES)
     node = tl.max(path)
     step = tl.load(batch.accepted_counts + sequence) + tl.minimum(tl.program_id(0) + 1, tl.maximum(root, start)) - start
     sums = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
@@ -167,11 +92,11 @@ def _prepare_rows(
         if node >= 0:
             from_batch = x + (root + node).to(tl.int64) * SHAPE.inputs + channels
             from_pool = history + (SHAPE.taps - 1 + node) * SHAPE.channels
-            values = _load_either(root + node >= start, from_batch, root + node < start, from_pool, inside)
-            node = _node_before(node, path)
+            values = load_either(root + node >= start, from_batch, root + node < start, from_pool, inside)
+            node = node_before(node, path)
         else:
             step -= 1
-            values = _committed_inputs(step, sequence, batch, x + channels, history, inside, SHAPE)
+            values = committed_inputs(step, sequence, batch, x + channels, history, inside, SHAPE)
         sums = tl.fma(values, tl.load(convolution + age * SHAPE.channels + channels, inside, 0), sums)
 
     activated = sums * tl.sigmoid(sums)
@@ -224,15 +149,15 @@ def _recur(
     checkpoint = states + tl.load(batch.checkpoint_slots + sequence).to(tl.int64) * STATE_SIZE
     checkpoint_step = tl.load(batch.checkpoint_steps + sequence)
     accepted_count = tl.load(batch.accepted_counts + sequence)
-    start, root, end = _rows_of(sequence, batch, words, BLOCK_NODES)
+    start, root, end = rows_of(sequence, batch, words, BLOCK_NODES)
     first_node_row = tl.maximum(root, start)
 
     state = tl.load(stored + cells, inside & (tl.load(batch.is_new + sequence) == 0), 0)
     node = -1  # the last one that `state` has seen
     for target in range(first_node_row - 1, end):
         is_commit = target < first_node_row
-        path = _path_of(tl.where(is_commit, -1, target), batch.masks, words, BLOCK_NODES)
-        if _node_before(target - root, path) != node:
+        path = path_of(tl.where(is_commit, -1, target), batch.masks, words, BLOCK_NODES)
+        if node_before(target - root, path) != node:
             tl.debug_barrier()  # another thread may have stored these cells
             state = tl.load(stored + cells, inside, 0)
             node = -1
@@ -315,19 +240,17 @@ def _remember(
     columns, places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK_TAPS)[:, None]
     is_channel, is_kept = columns < SHAPE.channels, columns < SHAPE.kept_width
     inside = is_channel & (places < RECENT)
-    start, root, end = _rows_of(sequence, batch, words, BLOCK_NODES)
+    start, root, end = rows_of(sequence, batch, words, BLOCK_NODES)
     first_node_row = tl.maximum(root, start)
-    history = _history_of(slot, histories, SHAPE) + columns
+    history = history_of(slot, histories, SHAPE) + columns
 
     checkpoint_step = tl.load(batch.checkpoint_steps + sequence)
     if checkpoint_step > 0:
-        then = _committed_inputs(
-            checkpoint_step - RECENT + places, sequence, batch, x + columns, history, inside, SHAPE
-        )
-        checkpoint = _history_of(tl.load(batch.checkpoint_slots + sequence), histories, SHAPE) + columns
+        then = committed_inputs(checkpoint_step - RECENT + places, sequence, batch, x + columns, history, inside, SHAPE)
+        checkpoint = history_of(tl.load(batch.checkpoint_slots + sequence), histories, SHAPE) + columns
         tl.store(checkpoint + places * SHAPE.channels, then, inside)
     steps = tl.load(batch.accepted_counts + sequence) + first_node_row - start
-    recent = _committed_inputs(steps - RECENT + places, sequence, batch, x + columns, history, inside, SHAPE)
+    recent = committed_inputs(steps - RECENT + places, sequence, batch, x + columns, history, inside, SHAPE)
     tl.debug_barrier()  # every thread has read the old history before any overwrites it
     tl.store(history + places * SHAPE.channels, recent, inside)
 
@@ -359,10 +282,11 @@ class TritonDeltaNet:
         )
         self._block_nodes = triton.next_power_of_2(spec.max_nodes)
         self._eps = float(spec.norm.eps)
+        # The convolution becomes [taps, channels], with the newest input's tap first.
         self._convolution, self._decay_rates, self._decay_bias, self._norm_weight = (
             tensor.to(device, torch.float32, copy=True).contiguous()
             for tensor in (spec.convolution.flip(1).T, spec.decay_rates, spec.decay_bias, spec.norm.weight)
-        )  # the convolution is now [taps, channels], with the newest input's tap first
+        )
         self._states = torch.empty((spec.slots, spec.value_heads, spec.key_dim, spec.value_dim), device=device)
         # The convolution's inputs: those of the latest committed tokens, the oldest first, and then those of the nodes.
         self._histories = torch.empty(
@@ -374,13 +298,13 @@ class TritonDeltaNet:
     def __call__(self, x: Tensor, layout: StateLayout) -> Tensor:
         if self._histories.dtype not in (x.dtype, torch.float32):
             raise ValueError(f"a layer that stores its inputs as {self._histories.dtype} was given {x.dtype}")
-        x, batch = x.contiguous(), _Batch(*(getattr(layout, name) for name in _Batch._fields))
+        x, batch = x.contiguous(), StateBatch(*(getattr(layout, name) for name in StateBatch._fields))
         prepared = self._prepare(x, batch)
         out = self._output(x, self._read_states(prepared, batch), batch)
         self._remember(x, prepared, batch)
         return out
 
-    def _prepare(self, x: Tensor, batch: _Batch) -> Tensor:
+    def _prepare(self, x: Tensor, batch: StateBatch) -> Tensor:
         shape = self._shape
         prepared = x.new_empty((len(x), shape.prepared_width), dtype=torch.float32)
         _prepare_rows[len(x), triton.cdiv(2 * shape.key_heads + shape.value_heads, _BLOCK_HEADS)](
@@ -400,7 +324,7 @@ class TritonDeltaNet:
         )
         return prepared
 
-    def _read_states(self, prepared: Tensor, batch: _Batch) -> Tensor:
+    def _read_states(self, prepared: Tensor, batch: StateBatch) -> Tensor:
         shape = self._shape
         reads = prepared.new_empty((len(prepared), shape.value_heads * shape.value_dim))
         _recur[len(batch.slots), shape.value_heads, triton.cdiv(shape.value_dim, _BLOCK_VALUES)](
@@ -419,7 +343,7 @@ class TritonDeltaNet:
         )
         return reads
 
-    def _output(self, x: Tensor, reads: Tensor, batch: _Batch) -> Tensor:
+    def _output(self, x: Tensor, reads: Tensor, batch: StateBatch) -> Tensor:
         out = torch.empty_like(reads, dtype=x.dtype)
         _norm_and_gate[len(x), triton.cdiv(self._shape.value_heads, _BLOCK_HEADS)](
             reads=reads,
@@ -435,7 +359,7 @@ class TritonDeltaNet:
         )
         return out
 
-    def _remember(self, x: Tensor, prepared: Tensor, batch: _Batch) -> None:
+    def _remember(self, x: Tensor, prepared: Tensor, batch: StateBatch) -> None:
         columns = max(self._shape.channels, self._shape.kept_width)
         _remember[len(batch.slots), triton.cdiv(columns, _BLOCK_CHANNELS)](
             x=x,
