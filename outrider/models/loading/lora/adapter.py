@@ -66,6 +66,8 @@ class Adapter:
         if plan.untargeted:
             module = min(plan.untargeted)
             warnings.append(f"all its tensors are merged, although its {ADAPTER_CONFIG} leaves out {module}")
+        if plan.unadapted:
+            warnings.append(f"it has no tensors for {plan.unadapted[0]}, although its {ADAPTER_CONFIG} targets that")
         return warnings
 
     def plan(self, weights: Weights) -> Plan:

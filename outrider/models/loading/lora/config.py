@@ -112,6 +112,15 @@ class LoraConfig:
             return name not in self.target_modules
         return self.target_modules not in ((), "all-linear") and not _selects(self.target_modules, name)
 
+    def targets_module(self, name: str) -> bool:
+        """Whether the config says that this module has a LoRA."""
+        is_selected = _selects(self.target_modules, name) and not self.leaves_out(name)
+        return is_selected and self.rank(name) > 0 and not self.saves_contents(name)
+
+    def saves_contents(self, name: str) -> bool:
+        """Whether `modules_to_save` has this module, or one that it is in, in every version of peft."""
+        return any(_selects(self.modules_to_save, name[: dot.start()]) for dot in re.finditer(r"\.|$", name))
+
     def saves_module(self, name: str) -> bool:
         return name.endswith(self.modules_to_save)
 

@@ -72,6 +72,10 @@ class CheckpointLayout:
     def find(self, name: str) -> Parameter | None:
         return self._parameters.get(canonical_name(name))
 
+    def names_outside_experts(self) -> list[str]:
+        """Canonical names. Which modules hold the experts depends on the version of `transformers`."""
+        return [name for name in self._parameters if ".experts." not in name]
+
     def skips(self, name: str) -> bool:
         return canonical_name(name) in self._skipped
 

@@ -36,6 +36,7 @@ _RESIZED = "the vocabulary was resized for training, which is not supported: ser
 class Plan(NamedTuple):
     edits: Mapping[str, list[tuple[Index, Edit]]]  # by stored tensor: its parts' edits, in order
     untargeted: list[str]  # modules that have LoRA tensors, although the config leaves them out
+    unadapted: list[str]  # modules that have none, although the config targets them
 
 
 class _Lora(NamedTuple):
@@ -61,15 +62,21 @@ def plan_edits(config: LoraConfig, tensors: Mapping[str, Tensor], layout: Checkp
     planner.replace_token_rows(token_rows)
     loras = [lora for lora in planner.group(factors) if not layout.skips(lora.parameter)]
     planner.add_products(loras)
+    planner.check_none_missing()
     # With ensure_weight_tying, peft saves the head's LoRA, but drops the head from target_modules.
     modules = [lora for lora in loras if lora.name != lora.parameter and canonical_name(lora.parameter) != HEAD]
-    return Plan(dict(planner.edits), [lora.name for lora in modules if config.leaves_out(lora.name)])
+    untargeted = [lora.name for lora in modules if config.leaves_out(lora.name)]
+    adapted = {canonical_name(lora.parameter) for lora in loras}
+    matrices = [name for name in layout.names_outside_experts() if name.endswith(".weight") and name not in adapted]
+    return Plan(dict(planner.edits), untargeted, list(filter(config.targets_module, map(_module_of, matrices))))
 
 
 class _Planner:
     def __init__(self, config: LoraConfig, layout: CheckpointLayout, tied: bool) -> None:
         self._config, self._layout, self._tied = config, layout, tied
         self.edits: defaultdict[str, list[tuple[Index, Edit]]] = defaultdict(list)
+        self._replaced: set[str] = set()  # canonical names, as below
+        self._with_token_rows: set[str] = set()
 
     def replace_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """Trained biases and saved embeddings overwrite the model's parameters. `modules_to_save` are copies."""
@@ -88,6 +95,7 @@ class _Planner:
             originals = _shared_between_tied(originals)
             if self._config.ensure_weight_tying:
                 copies = _shared_between_tied(copies)
+        self._replaced.update(originals | copies)
         for name, tensor in (originals | copies).items():
             for piece in self._find(name, name).pieces:
                 self.edits[piece.tensor].append((piece.destination, Replace(tensor[piece.source])))
@@ -97,6 +105,8 @@ class _Planner:
         for name, tensor in tensors.items():
             module = name.removesuffix(_TOKEN_ROWS)
             rows, shape = self._config.token_indices(module), self._find(f"{module}.weight", name).shape
+            if not rows and self._tied and canonical_name(f"{module}.weight") == HEAD:
+                rows = self._config.token_indices(_module_of(EMBEDDING))
             if not rows:
                 raise StartupError(f"it has {name}, but its trainable_token_indices name no tokens for that")
             if max(rows) >= shape[0]:
@@ -105,8 +115,17 @@ class _Planner:
             edits[canonical_name(f"{module}.weight")] = ReplaceRows(rows, tensor)
         if self._tied and EMBEDDING in edits:
             edits.setdefault(HEAD, edits[EMBEDDING])
+        self._with_token_rows.update(edits)
         for name, edit in edits.items():
             self._edit_matrix(self._find(name, name), edit)
+
+    def check_none_missing(self) -> None:
+        for name in self._layout.names_outside_experts():
+            module = _module_of(name)
+            if self._config.saves_contents(module) and name not in self._replaced:
+                raise StartupError(f"its modules_to_save cover {name}, but it has no tensor for that")
+            if self._config.token_indices(module) and name not in self._with_token_rows:
+                raise StartupError(f"its trainable_token_indices name {module}, but it has no tensor for that")
 
     def group(self, tensors: Mapping[str, Tensor]) -> list[_Lora]:
         """peft wraps a module once for each of its parameters that is targeted, and names none of them."""
@@ -230,6 +249,11 @@ class _Planner:
     @staticmethod
     def _vocabulary_axis(parameter: str, axis: int | None) -> int | None:
         return axis if canonical_name(parameter) in _TIED_TO else None
+
+
+def _module_of(parameter: str) -> str:
+    """From a canonical name, to that of its module in a text-only model."""
+    return (parameter if parameter == HEAD else f"model.{parameter}").rpartition(".")[0]
 
 
 def _shared_between_tied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -88,6 +88,11 @@ OPTIONS = {
     "saved twice over": ("tied", {"modules_to_save": ["lm_head"], "saving": {"save_embedding_layers": True}}),
     "tokens": ("plain", {"trainable_token_indices": {"embed_tokens": [7, 3], "lm_head": [5]}}),
     "tied tokens": ("tied", {"trainable_token_indices": [7, 3]}),
+    "tied tokens, saved whole": (
+        "tied",
+        {"trainable_token_indices": [7, 3], "saving": {"save_embedding_layers": True}},
+    ),
+    "a saved module that the model lacks": ("plain", {"modules_to_save": ["score"]}),
     "a pickle": ("plain", {"saving": {"safe_serialization": False}}),
 }
 
@@ -115,9 +120,10 @@ def test_a_saved_embedding_layer_overwrites_the_head_that_is_tied_to_it(base, tm
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_all_linear_adapter_on_each_family(base, tmp_path, family):
-    adapter = save_adapter(tmp_path, base(family))
+def test_an_all_linear_adapter_on_each_family(base, tmp_path, family, caplog):
+    adapter = save_adapter(tmp_path, base(family), modules_to_save=["norm"])
     assert_logits(base(family), adapter, peft_logits(base(family), adapter, TOKENS))
+    assert "has no tensors for" not in caplog.text
 
 
 @pytest.mark.parametrize(

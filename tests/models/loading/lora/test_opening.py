@@ -75,6 +75,9 @@ def assert_refused(named, action, *arguments, **flags):
         ({"rank_pattern": {"q_proj": 0}}, "the rank 0"),
         ({"target_parameters": "weight"}, "target_parameters is not valid"),
         ({"use_dora": True}, "no tensor .*lora_magnitude_vector"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save cover lm_head.weight, but it has no tensor"),
+        ({"modules_to_save": ["1.mlp"]}, "modules_to_save cover layers.1.mlp.gate_proj.weight"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices name model.embed_tokens, but it has no tensor"),
     ],
 )
 def test_a_setting_is_refused_by_name(target, adapter, settings, named):
@@ -172,6 +175,7 @@ def test_a_config_from_an_early_peft_with_a_byte_order_mark(target, adapter, ori
         ({"target_modules": ["q_proj"]}, "leaves out model.embed_tokens"),
         ({"exclude_modules": r".*\.1\..*"}, "leaves out model.layers.1.self_attn.q_proj"),
         ({"layers_to_transform": [1]}, "leaves out model.layers.0.self_attn.q_proj"),
+        ({"target_modules": ["q_proj", "embed_tokens", "1.mlp.up_proj"]}, "no tensors for model.layers.1.mlp.up_proj"),
     ],
 )
 def test_a_doubtful_setting_is_reported(target, adapter, settings, warning, caplog):
