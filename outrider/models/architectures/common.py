@@ -1,5 +1,6 @@
 """Reading the options that most architectures have, under the names that `transformers` gives them."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,8 @@ from outrider.models.blocks.loader import RmsNorm
 from outrider.models.blocks.mlp import Mlp
 from outrider.models.config import ModelConfig, mtp_layer_count
 from outrider.models.rotary import ROPE_TYPES, Rotary
+
+log = logging.getLogger(__name__)
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
@@ -70,7 +73,7 @@ def attention_biases(options: ModelOptions) -> dict[str, Any]:
 
 
 def gating(options: ModelOptions) -> Gating:
-    name = options.get("hidden_activation") if hasattr(options, "hidden_activation") else options.hidden_act
+    name = options.hidden_activation if options.defines("hidden_activation") else options.hidden_act
     if name not in _ACTIVATIONS:
         raise NotNativeError(f"the native definition does not implement the activation {name!r}")
     return _ACTIVATIONS[name]
@@ -84,6 +87,8 @@ def layer_types(options: ModelOptions, default: str = FULL, known: Sequence[str]
     kinds: list[str] = options.get("layer_types") or [default] * options.num_hidden_layers
     if unknown := set(kinds) - set(known):
         raise StartupError(f"the layer type {min(unknown)} is not implemented for a {options.model_type} model")
+    if set(kinds) != {default} and not options.defines("layer_types") and options.get("sliding_window"):
+        log.warning("layer_types is applied, although transformers ignores it in a %s model", options.model_type)
     if SLIDING not in kinds:
         options.ignore("sliding_window")
     return kinds[: options.num_hidden_layers]
@@ -100,6 +105,15 @@ def rotary(options: ModelOptions, rope: Mapping[str, Any], width: int, may_be_pa
     if rope["rope_type"] == "yarn" and not rope.get("factor"):
         rope["factor"] = options.max_position_embeddings / rope["original_max_position_embeddings"]
     return Rotary(rope, width)
+
+
+def rotary_of_type(options: ModelOptions, kind: str, width: int) -> Rotary:
+    """For an architecture that has rope settings for each type of layer."""
+    if not (rope := options.get("rope_parameters", {}).get(kind)):
+        raise StartupError(
+            f"a {options.model_type} model needs settings for {kind} in rope_parameters, and no rope_scaling"
+        )
+    return rotary(options, rope, width)
 
 
 def _max_positions(options: ModelOptions) -> int:

@@ -23,7 +23,7 @@ def _layer(options: ModelOptions, kind: str) -> list[Block]:
         options,
         kind,
         norm=_norm(options, "input_layernorm"),
-        rotary=common.rotary(options, options.rope_parameters[kind], options.head_dim),
+        rotary=common.rotary_of_type(options, kind, options.head_dim),
         score_scale=options.query_pre_attn_scalar**-0.5,
         **common.attention_biases(options),
         **common.qk_norms(options, offset=1),

@@ -113,7 +113,7 @@ def _attention(options: ModelOptions, kind: str, index: int, kv_layer: int | Non
         heads=options.num_attention_heads,
         kv_heads=options.of_layer(index, "num_key_value_heads"),
         head_dim=head_dim,
-        rotary=common.rotary(options, options.rope_parameters[kind], head_dim),
+        rotary=common.rotary_of_type(options, kind, head_dim),
         window=options.sliding_window if kind == common.SLIDING else None,
         v_norm=common.norm(options, None),
         score_scale=1.0,

@@ -30,6 +30,7 @@ def granite_moe(options: ModelOptions) -> ModelConfig:
 
 
 def _model(options: ModelOptions, feed_forward: Block) -> ModelConfig:
+    options.confirm("activation_function", options.hidden_act)
     attention = common.attention(
         options,
         score_scale=options.attention_multiplier,

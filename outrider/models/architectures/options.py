@@ -41,6 +41,10 @@ class ModelOptions:
         value = getattr(self, name, None)
         return default if value is None else value
 
+    def defines(self, name: str) -> bool:
+        """Whether the architecture has this option. A config also keeps any other key of its file."""
+        return any(field.name == name for field in dataclasses.fields(self._config))
+
     def of_layer(self, index: int, name: str) -> Any:
         """For an option that differs between layers."""
         self._read.add(name)

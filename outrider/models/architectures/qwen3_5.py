@@ -16,6 +16,7 @@ def qwen3_5(options: ModelOptions) -> ModelConfig:
 
 
 def qwen3_5_moe(options: ModelOptions) -> ModelConfig:
+    options.require("norm_topk_prob", True)
     norm = _norm(options, "post_attention_layernorm")
     shared = common.mlp(options, norm=norm, name="mlp.shared_expert", width=options.shared_expert_intermediate_size)
     routed = common.experts(options, options.num_experts, options.moe_intermediate_size, norm=norm)

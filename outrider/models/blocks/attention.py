@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from outrider.errors import StartupError
 from outrider.kernels.operations import AttentionSpec, GateSpec, Norm
 from outrider.kernels.program import HIDDEN, Instruction
 from outrider.kernels.weights import Split
@@ -31,6 +32,10 @@ class SelfAttention(Block):
     values_from_keys: bool = False  # there is no v_proj, and k_proj serves as both
     kv_layer: int | None = None  # an earlier layer whose keys and values it reads, having none of its own
     input_size: int | None = None  # if it is not the hidden size
+
+    def __post_init__(self) -> None:
+        if self.score_scale is not None and not self.score_scale > 0:
+            raise StartupError(f"the scale of attention scores must be positive, and is {self.score_scale}")
 
     def instructions(self, load: Loader, output: str, residual: str | None) -> Instructions:
         queries, gate = self._queries(load)

@@ -20,6 +20,7 @@ _APPLIED_TO_ANY_MODEL = (
     *("head_dim", "layer_types", "rope_theta", "rope_scaling", "tie_word_embeddings", "is_causal"),
     "num_nextn_predict_layers",
 )
+_THETAS = ("rope_theta", "rope_local_base_freq")
 _OFTEN_EDITED = ("rope_scaling", "rope_parameters", "rope_theta", "sliding_window", "max_position_embeddings")
 _NEUTRAL_GENERATION: Mapping[str, object] = {
     "do_sample": True,
@@ -55,6 +56,10 @@ def check_options(described: Mapping[str, Any], whole: Any) -> None:
         raise StartupError("its config.json sets use_bidirectional_attention, but only causal models are supported")
     if (file := described.get("transformers_weights")) not in (None, SINGLE_FILE, INDEX_FILE):
         raise StartupError(f"its config.json sets transformers_weights to {file}, which is not supported")
+    _check_rope(stated, config)
+
+
+def _check_rope(stated: Mapping[str, Any], config: Any) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     theta = (stated.get("rope_parameters") or {}).get("rope_theta")
     if theta and rope.get("rope_theta", theta) != theta:
@@ -62,6 +67,21 @@ def check_options(described: Mapping[str, Any], whole: Any) -> None:
             "its config.json has both rope_scaling and rope_parameters, and transformers would drop the latter's "
             "rope_theta: put all the settings in rope_parameters"
         )
+    if not (by_layer_type := _rope_by_layer_type(rope)):
+        return
+    for key in ("rope_scaling", "rope_parameters"):
+        for name, value in (stated.get(key) or {}).items():
+            applied = [settings.get("rope_type" if name == "type" else name) for settings in by_layer_type]
+            if value is not None and not isinstance(value, Mapping) and value not in applied:
+                raise StartupError(
+                    f"transformers would drop {name} = {value!r} from the {key} of its config.json: put the settings "
+                    "in rope_parameters, under the type of layer that they are for"
+                )
+
+
+def _rope_by_layer_type(rope: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """It is empty if all layers have the same settings."""
+    return [settings for settings in rope.values() if isinstance(settings, Mapping)]
 
 
 def unknown_options(described: Mapping[str, Any], whole: Any, confirmed: Collection[str]) -> list[str]:
@@ -78,9 +98,10 @@ def unknown_options(described: Mapping[str, Any], whole: Any, confirmed: Collect
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         known.add("sliding_window")
     unknown = _set_keys(stated, known | {"do_sample"})  # older versions wrote out all the generation defaults
-    theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
-    if theta and (stated.get("rope_theta") or theta) != theta:  # that of rope_parameters wins
-        unknown.append("rope_theta")
+    rope = getattr(config, "rope_parameters", None) or {}
+    thetas = [settings.get("rope_theta") for settings in _rope_by_layer_type(rope) or [rope]]
+    if any(thetas):  # those of rope_parameters win
+        unknown += [key for key in _THETAS if stated.get(key) and stated[key] not in thetas and key not in unknown]
     return unknown
 
 

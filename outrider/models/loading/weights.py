@@ -17,8 +17,9 @@ from outrider.errors import StartupError, first_line
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in)\.weight")
-_OUTPUT = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
+_NOT_MTP = r"(?!(.*\.)?mtp(_layers)?\.)"  # multi-token prediction layers may have both, under shorter names
+_EMBEDDING = re.compile(_NOT_MTP + r"(.*\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in)\.weight")
+_OUTPUT = re.compile(_NOT_MTP + r"(.*\.)?(lm_head|embed_out)\.weight")
 
 
 def read_index(folder: Path) -> dict[str, str]:

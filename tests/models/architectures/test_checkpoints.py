@@ -198,11 +198,62 @@ def test_a_key_for_other_engines_is_reported_only_if_it_disagrees(tmp_path, capl
     assert caplog.messages[-1].endswith(f"lacks: {min(contradicting)}")
 
 
-@pytest.mark.parametrize("change", [{"output_gate_type": "sigmoid"}, {"attn_output_gate": False}])
+@pytest.mark.parametrize(
+    "change", [{"output_gate_type": "sigmoid"}, {"attn_output_gate": False}, {"norm_topk_prob": False}]
+)
 def test_a_key_with_which_other_engines_compute_something_else_stops_the_start(tmp_path, change):
-    edit_config(save_family(tmp_path, "qwen3_5"), **change)
+    edit_config(save_family(tmp_path, "qwen3_5_moe"), **change)
     with pytest.raises(StartupError, match=f"{min(change)} = .* is not implemented"):
         Checkpoint.open(str(tmp_path))
+
+
+LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma3", {"rope_scaling": {"type": "linear", "factor": 8.0}}, "drop type = 'linear' from the rope_scaling"),
+        ("gemma3", {"rope_parameters": LINEAR_ROPE}, "drop rope_type = 'linear' from the rope_parameters"),
+        ("gemma4", {"rope_parameters": LINEAR_ROPE | {"rope_theta": 1e4}}, "sliding_attention in rope_parameters"),
+        ("gemma4", {"rope_scaling": LINEAR_ROPE}, "no rope_scaling"),
+        ("gemma4", {"rope_scaling": None}, "no rope_scaling"),
+        ("granite", {"attention_multiplier": 0.0}, "scale of attention scores must be positive"),
+    ],
+)
+def test_a_setting_that_cannot_be_applied_stops_the_start(tmp_path, family, changes, named):
+    edit_config(save_family(tmp_path, family), **changes)
+    with pytest.raises(StartupError, match=named):
+        Checkpoint.open(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gemma3", {"rope_theta": 123.0}),
+        ("gemma3", {"rope_local_base_freq": 123.0}),
+        ("gemma4", {"rope_theta": 123.0}),
+        ("mixtral", {"hidden_activation": "gelu_pytorch_tanh"}),
+    ],
+)
+def test_a_key_that_another_overrides_is_reported_and_changes_nothing(tmp_path, caplog, family, change):
+    expected = native_logits(original := save_family(tmp_path / "original", family))
+    edit_config(folder := shutil.copytree(original, tmp_path / "changed"), **change)
+    assert torch.equal(native_logits(folder), expected)
+    assert caplog.messages[-1].endswith(f"lacks: {min(change)}")
+
+
+@pytest.mark.parametrize(("kind", "is_reported"), [("sliding_attention", False), ("full_attention", True)])
+def test_layer_types_that_transformers_would_ignore_are_reported(tmp_path, caplog, kind, is_reported):
+    edit_config(save_family(tmp_path, "mixtral"), sliding_window=9, layer_types=["sliding_attention", kind])
+    Checkpoint.open(str(tmp_path))
+    assert ("layer_types is applied, although" in caplog.text) == is_reported
+
+
+def test_the_embedding_and_head_of_mtp_layers_are_not_taken_for_the_models(tmp_path):
+    extra = {name: torch.ones(VOCAB, 64) for name in ("mtp.embed_tokens.weight", "mtp.lm_head.weight")}
+    edit_tensors(save_family(tmp_path, "qwen3_5", tie_word_embeddings=True), lambda tensors: tensors | extra)
+    assert (Weights(tmp_path).embedding_name, Weights(tmp_path).output_name) == ("model.embed_tokens.weight", None)
 
 
 def test_a_rope_setting_counts_inside_text_config_and_is_reported_beside_it():
