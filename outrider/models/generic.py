@@ -17,6 +17,7 @@ from outrider.kernels.layout import Span
 from outrider.models.config import GenericConfig
 from outrider.models.interface import Abilities, Output
 from outrider.models.loading.generic import load_module
+from outrider.models.loading.hub import explained
 from outrider.models.loading.weights import Weights
 from outrider.pages import Private
 
@@ -60,7 +61,8 @@ class GenericModel:
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
                 layer.register_forward_hook(self._count_layer)
         self._crops, self._steps_singly = False, True
-        self._choose_shortcuts()
+        with explained(f"transformers cannot run the model in {weights.folder}"):
+            self._choose_shortcuts()
 
     def abilities(self) -> Abilities:
         warning = (

@@ -14,6 +14,7 @@ from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.startup.model_setup import ModelSetup
 from outrider.wire import worker_pb2 as wire
+from tests.support.families import save_family
 from tests.support.local import local_engine, random_tokens, spy_on_logits
 from tests.support.requests import random_request, result
 from tests.support.tiny import VOCAB, save_model
@@ -192,5 +193,12 @@ async def test_a_missing_tensor_is_not_made_up(tmp_path):
     kept = {name: tensor.clone() for name, tensor in load_file(file).items() if "h.1.mlp.c_fc.weight" not in name}
     save_file(kept, file, {"format": "pt"})
     with pytest.raises(StartupError, match=r"no tensor transformer\.h\.1\.mlp\.c_fc\.weight"):
+        async with local_engine(folder):
+            pass
+
+
+async def test_a_model_that_transformers_cannot_run_stops_the_start(tmp_path):
+    folder = save_family(tmp_path, "qwen3_5", layer_types=["linear_attention"] * 3)
+    with pytest.raises(StartupError, match="transformers cannot run the model in"):
         async with local_engine(folder):
             pass
