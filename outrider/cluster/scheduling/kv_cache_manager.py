@@ -12,7 +12,7 @@ from outrider.cluster.requests.sequence_group import Fork
 from outrider.cluster.scheduling.digests import PageDigests, cache_key
 from outrider.cluster.scheduling.page_pool import PagePool
 from outrider.cluster.scheduling.page_table import PageTable, cached_prefixes
-from outrider.cluster.scheduling.state_slot import StateSlot
+from outrider.cluster.scheduling.state_slot import StatePool, StateSlot
 from outrider.cluster.trees import follow
 from outrider.pages import PAGE_SIZE, page_start
 from outrider.wire import worker_pb2 as wire
@@ -71,10 +71,10 @@ class KVCacheManager:
         self.epoch = epoch
         self._kind, self._reach = info.cache, reach
         groups = read_groups(info)
-        self.pools = [PagePool(group.size) for group in groups]
+        self.pools = [(StatePool if group.kind == "recurrent" else PagePool)(group.size) for group in groups]
         self.pool = self.pools[0]
         self._paged = [(pool, g.window) for pool, g in zip(self.pools, groups, strict=True) if g.kind != "recurrent"]
-        self._states = self.pools[-1] if groups[-1].kind == "recurrent" else None
+        self._states = self.pools[-1] if isinstance(self.pools[-1], StatePool) else None
         self._has_windows = any(group.window for group in groups)
         self._held: dict[DecoderState, _Held] = {}
         self._digests: WeakKeyDictionary[DecoderState, PageDigests] = WeakKeyDictionary()  # waiting sequences' too

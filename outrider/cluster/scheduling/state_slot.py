@@ -4,7 +4,7 @@ The group's pool has both kinds of slot. Those in use belong to running sequence
 has the state after a prefix of full pages, is indexed by the digest of the last of them, and is only ever copied from.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from outrider.cluster.scheduling.digests import PageDigests
@@ -12,17 +12,31 @@ from outrider.cluster.scheduling.page_pool import PagePool
 from outrider.pages import PAGE_SIZE, page_start
 from outrider.wire.worker_pb2 import StateUpdate
 
+_SHARED = 2  # once so many requests have gone on from a checkpoint, it is no longer taken for a turn of one chat
+
+
+class StatePool(PagePool):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.continuations = [0] * size  # for each checkpoint, how many requests are known to have gone on from it
+
+    def supersede(self, digests: Iterable[bytes]) -> None:
+        """A chat has gone past these prefixes, so their checkpoints are evicted first, unless others share them."""
+        for slot in map(self._page_of.get, digests):
+            if slot is not None and slot in self._cached and self.continuations[slot] < _SHARED:
+                self._cached.move_to_end(slot, last=False)
+
 
 @dataclass
 class StateSlot:
-    pool: PagePool
+    pool: StatePool
     slot: int
     length: int  # how many tokens the state has seen, once the call in flight has ended
     _latest: bytes | None = None  # the digest of the checkpoint that its next one in the output replaces
     _writing: tuple[int, bytes] | None = None  # the slot and digest of a checkpoint in flight
 
     @classmethod
-    def start(cls, pool: PagePool, digests: PageDigests, length: int) -> tuple["StateSlot", int | None]:
+    def start(cls, pool: StatePool, digests: PageDigests, length: int) -> tuple["StateSlot", int | None]:
         """A slot for a sequence that goes on after `length` tokens, and the checkpoint to copy into it, if any.
 
         The pool must have a slot available. If that is the checkpoint's own, the sequence takes it over.
@@ -30,6 +44,7 @@ class StateSlot:
         checkpoint = pool.acquire(digests.of_prefix(length)) if length else None
         if checkpoint is not None:
             pool.release([checkpoint])  # it is now the most recently used
+            pool.continuations[checkpoint] += 1
         return cls(pool, pool.allocate(), length), checkpoint
 
     def fork(self, inherits: bool) -> "StateSlot":
@@ -62,9 +77,13 @@ class StateSlot:
             if self._latest:
                 self.pool.evict(self._latest)
             self._latest = digest
+        elif position == max(resume_points):
+            self.pool.supersede(digests.up_to(position))
         if self.pool.available:
-            self._writing = self.pool.allocate(), digest
-            update.checkpoint_slot, update.checkpoint_at = self._writing[0], position
+            update.checkpoint_slot, update.checkpoint_at = self.pool.allocate(), position
+            self._writing = update.checkpoint_slot, digest
+            # A resume point before the last is where this prompt parts from an earlier one.
+            self.pool.continuations[update.checkpoint_slot] = _SHARED if position < max(resume_points) else 0
         return update
 
     def acknowledge(self) -> None:

@@ -187,6 +187,15 @@ def test_a_long_system_prompt_hits_once_two_requests_have_shared_it(groups):
     assert found == [0, 0, 496, 496, 496, 496, 496]
 
 
+def test_the_checkpoints_of_earlier_turns_make_way_for_those_of_other_chats():
+    chats, answer = Chats([CacheGroup("full", 400), CacheGroup("recurrent", 2 * 6 + 2)]), [3] * 32
+    prompts = [[token] * 100 for token in range(10, 16)]
+    for turn in range(4):
+        found = [chats.serve(prompt, answer) for prompt in prompts]
+        assert found == [(len(prompts[0]) - 31) // 16 * 16 if turn else 0] * 6
+        prompts = [prompt + answer + [5] * 30 for prompt in prompts]
+
+
 def test_a_second_question_about_a_document_hits_although_the_windowed_pool_is_full():
     chats = Chats([CacheGroup("full", 400), CacheGroup("windowed", 128, Window(32, 0))])
     for token in range(10, 34):
