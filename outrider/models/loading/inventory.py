@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from outrider.errors import StartupError
 from outrider.models.config import GenericConfig, ModelConfig, model_prefix
-from outrider.models.loading.weights import Weights
+from outrider.models.loading.weights import MTP_TENSOR, Weights
 from outrider.models.outline import OutlineLoader
 
 _LORA = re.compile(r"\.lora_(embedding_)?[ab](\.|$)", re.IGNORECASE)
@@ -26,7 +26,7 @@ _OTHER_PARTS = {
         r"(^|\.)(visual|(vision|audio)_(tower|model|encoder|embedder)|embed_(vision|audio)"
         r"|(multi_modal|mm)_projector|image_newline)(\.|$)"
     ),
-    _MTP: re.compile(r"(^|\.)mtp(_layers)?\."),
+    _MTP: MTP_TENSOR,
     "heads for other tasks": re.compile(r"^(v_head|multiple_choice_head|medusa_heads?)\."),
 }
 """Parts of a checkpoint that play no part in predicting the next token of a text."""

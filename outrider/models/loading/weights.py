@@ -16,10 +16,10 @@ from outrider.errors import StartupError, first_line
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+MTP_TENSOR = re.compile(r"(^|\.)mtp(_layers)?\.")
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_NOT_MTP = r"(?!(.*\.)?mtp(_layers)?\.)"  # multi-token prediction layers may have both, under shorter names
-_EMBEDDING = re.compile(_NOT_MTP + r"(.*\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in)\.weight")
-_OUTPUT = re.compile(_NOT_MTP + r"(.*\.)?(lm_head|embed_out)\.weight")
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in)\.weight")
+_OUTPUT = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -99,12 +99,12 @@ class Weights:
 
     @property
     def embedding_name(self) -> str | None:
-        """The token embedding, in any architecture. Longer matches belong to encoders and extra heads."""
-        return min(filter(_EMBEDDING.fullmatch, self.names), key=len, default=None)
+        """The token embedding, in any architecture."""
+        return self._own_tensor(_EMBEDDING)
 
     @property
     def output_name(self) -> str | None:
-        return min(filter(_OUTPUT.fullmatch, self.names), key=len, default=None)
+        return self._own_tensor(_OUTPUT)
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
@@ -140,6 +140,11 @@ class Weights:
         self._read.add(name)
         self._on_progress(len(self._read) / len(self._headers))
         return self.tensor(name)[part]  # a view of the mapping, so the rest is never read
+
+    def _own_tensor(self, pattern: re.Pattern[str]) -> str | None:
+        """Longer matches belong to encoders and extra heads. Multi-token prediction layers may have shorter ones."""
+        names = (name for name in self.names if pattern.fullmatch(name) and not MTP_TENSOR.search(name))
+        return min(names, key=len, default=None)
 
     def _size(self, name: str) -> int:
         return math.prod(self._headers[name].shape)
