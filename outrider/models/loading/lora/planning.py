@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -58,11 +58,11 @@ def plan_edits(config: LoraConfig, tensors: Mapping[str, Tensor], layout: Checkp
     token_rows = {name: tensor for name, tensor in tensors.items() if name.endswith(_TOKEN_ROWS)}
     factors = {name: tensor for name, tensor in tensors.items() if _LORA_TENSOR.fullmatch(name)}
     whole = {name: tensor for name, tensor in tensors.items() if name not in token_rows and name not in factors}
-    planner.replace_tensors(whole)
-    planner.replace_token_rows(token_rows)
+    replaced = planner.replace_tensors(whole)
+    with_token_rows = planner.replace_token_rows(token_rows)
     loras = [lora for lora in planner.group(factors) if not layout.skips(lora.parameter)]
     planner.add_products(loras)
-    planner.check_none_missing()
+    planner.check_none_missing(replaced, with_token_rows)
     # With ensure_weight_tying, peft saves the head's LoRA, but drops the head from target_modules.
     modules = [lora for lora in loras if lora.name != lora.parameter and canonical_name(lora.parameter) != HEAD]
     untargeted = [lora.name for lora in modules if config.leaves_out(lora.name)]
@@ -75,11 +75,12 @@ class _Planner:
     def __init__(self, config: LoraConfig, layout: CheckpointLayout, tied: bool) -> None:
         self._config, self._layout, self._tied = config, layout, tied
         self.edits: defaultdict[str, list[tuple[Index, Edit]]] = defaultdict(list)
-        self._replaced: set[str] = set()  # canonical names, as below
-        self._with_token_rows: set[str] = set()
 
-    def replace_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        """Trained biases and saved embeddings overwrite the model's parameters. `modules_to_save` are copies."""
+    def replace_tensors(self, tensors: Mapping[str, Tensor]) -> Collection[str]:
+        """Trained biases and saved embeddings overwrite the model's parameters. `modules_to_save` are copies.
+
+        Returns the canonical names of the parameters that are replaced.
+        """
         originals: dict[str, Tensor] = {}
         copies: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
@@ -95,12 +96,14 @@ class _Planner:
             originals = _shared_between_tied(originals)
             if self._config.ensure_weight_tying:
                 copies = _shared_between_tied(copies)
-        self._replaced.update(originals | copies)
-        for name, tensor in (originals | copies).items():
+        replacements = originals | copies
+        for name, tensor in replacements.items():
             for piece in self._find(name, name).pieces:
                 self.edits[piece.tensor].append((piece.destination, Replace(tensor[piece.source])))
+        return replacements.keys()
 
-    def replace_token_rows(self, tensors: Mapping[str, Tensor]) -> None:
+    def replace_token_rows(self, tensors: Mapping[str, Tensor]) -> Collection[str]:
+        """Returns the canonical names of the parameters that get new rows."""
         edits: dict[str, ReplaceRows] = {}
         for name, tensor in tensors.items():
             module = name.removesuffix(_TOKEN_ROWS)
@@ -115,16 +118,16 @@ class _Planner:
             edits[canonical_name(f"{module}.weight")] = ReplaceRows(rows, tensor)
         if self._tied and EMBEDDING in edits:
             edits.setdefault(HEAD, edits[EMBEDDING])
-        self._with_token_rows.update(edits)
         for name, edit in edits.items():
             self._edit_matrix(self._find(name, name), edit)
+        return edits.keys()
 
-    def check_none_missing(self) -> None:
+    def check_none_missing(self, replaced: Collection[str], with_token_rows: Collection[str]) -> None:
         for name in self._layout.names_outside_experts():
             module = _module_of(name)
-            if self._config.saves_contents(module) and name not in self._replaced:
+            if self._config.saves_contents(module) and name not in replaced:
                 raise StartupError(f"its modules_to_save cover {name}, but it has no tensor for that")
-            if self._config.token_indices(module) and name not in self._with_token_rows:
+            if self._config.token_indices(module) and name not in with_token_rows:
                 raise StartupError(f"its trainable_token_indices name {module}, but it has no tensor for that")
 
     def group(self, tensors: Mapping[str, Tensor]) -> list[_Lora]:
