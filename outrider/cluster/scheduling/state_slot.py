@@ -69,7 +69,8 @@ class StateSlot:
         if before // PAGE_SIZE == self.length // PAGE_SIZE:
             return update
         positions = [point for point in resume_points if before < point <= self.length]
-        follows = not positions and may_follow and page_start(self.length) > max(resume_points)
+        last_point = max(resume_points)
+        follows = not positions and may_follow and page_start(self.length) > last_point
         position = page_start(self.length) if follows else min(positions, default=0)
         if not position or (digest := digests.of_prefix(position)) in self.pool:
             return update
@@ -77,13 +78,13 @@ class StateSlot:
             if self._latest:
                 self.pool.evict(self._latest)
             self._latest = digest
-        elif position == max(resume_points):
+        elif position == last_point:
             self.pool.supersede(digests.up_to(position))
         if self.pool.available:
             update.checkpoint_slot, update.checkpoint_at = self.pool.allocate(), position
             self._writing = update.checkpoint_slot, digest
             # A resume point before the last is where this prompt parts from an earlier one.
-            self.pool.continuations[update.checkpoint_slot] = _SHARED if position < max(resume_points) else 0
+            self.pool.continuations[update.checkpoint_slot] = _SHARED if position < last_point else 0
         return update
 
     def acknowledge(self) -> None:
