@@ -10,7 +10,7 @@ import torch
 
 from outrider.decoding.tree import DraftTree
 from outrider.kernels import trials
-from outrider.kernels.gpu import TritonKernels, attention, logits
+from outrider.kernels.gpu import TritonKernels, attention
 from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import RowLayout, Span
 from outrider.kernels.operations import GELU_TANH, SILU, AddNormSpec, AttentionSpec, GateSpec, Gating, LinearSpec, Norm
@@ -256,8 +256,7 @@ def test_the_logits_pipeline(vocab, reduced):
 
 
 @pytest.mark.parametrize("vocab", [1, 13, 700, pytest.param(151936, marks=needs_gpu)])
-def test_draws_have_the_noise_and_filters_of_the_cpu(vocab, monkeypatch):
-    monkeypatch.setattr(logits, "_BLOCK", 4096 if HAS_GPU else 256)
+def test_draws_have_the_noise_and_filters_of_the_cpu(vocab):
     filters = [(0, 1, 0), (1, 1, 0), (0.5, 0.8, 0), (2, 1, 7), (1.3, 0.6, 40), (1e-5, 1, 0), (1, 1e-9, 0), (1, 1, 1)]
     rng = random.Random(vocab)
     rules = [DrawRule(*f, rng.getrandbits(64), min_p) for f in filters for min_p in (0, 0.1)] + [DrawRule(1, min_p=1)]

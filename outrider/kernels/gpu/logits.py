@@ -1,7 +1,4 @@
-"""From logits to an accepted path without leaving the device: editing the logits, sampling, and acceptance.
-
-One program draws a whole row, so each sum has one order whatever the batch.
-"""
+"""From logits to an accepted path without leaving the device: editing the logits, sampling, and acceptance."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.kernels.gpu import draw as draw_kernels
 from outrider.kernels.interface import DrawRule, Draws, Guesses, RowEdit
 from outrider.kernels.transfer import upload
 
-_INFINITY_BITS = tl.constexpr(0x7F800000)
 _BLOCK = 4096
 
 
@@ -56,110 +53,6 @@ def _process(
     tl.store(scores + row * VOCAB + tokens, x, inside)
 
 
-@triton.jit
-def _scramble(x: tl.tensor) -> tl.tensor:
-    x = (x ^ x >> 16) * 0x21F0AAAD
-    x = (x ^ x >> 15) * 0x735A2D97
-    return x ^ x >> 15
-
-
-@triton.jit
-def _gumbel(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """The same noise as noise.py."""
-    word = _scramble(_scramble(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
-    uniform = tl.minimum(((word >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    rest = 1 - uniform  # log(rest) * uniform / (rest - 1) below is -log1p(-uniform), free of this rounding
-    return -tl.log(tl.where(rest == 1, uniform, tl.log(rest) * uniform / tl.where(rest == 1, 1, rest - 1)))
-
-
-@triton.jit
-def _mass(
-    row: tl.tensor, limit: tl.tensor, WEIGHED: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """The number, or the weight, of the scores that are within `limit` of the best."""
-    scores, best, temperature = row
-    sums = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        tokens = start + tl.arange(0, BLOCK)
-        gaps = (best - tl.load(scores + tokens, tokens < VOCAB, -math.inf)) / temperature
-        sums += tl.where(gaps.to(tl.int32, bitcast=True) <= limit, tl.exp(-gaps) if WEIGHED else 1.0, 0)
-    return tl.sum(sums)
-
-
-@triton.jit
-def _least_limit(
-    row: tl.tensor, high: tl.tensor, mass: tl.tensor, WEIGHED: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """The least limit within which the scores have `mass`.
-
-    A limit is the bits of a gap below the best score. Gaps are never negative, so their bits are ordered as they are,
-    and bisection needs no sort.
-    """
-    low = 0
-    while low < high:
-        middle = low + (high - low) // 2
-        is_enough = _mass(row, middle, WEIGHED, VOCAB, BLOCK) >= mass
-        low, high = tl.where(is_enough, low, middle + 1), tl.where(is_enough, middle, high)
-    return high
-
-
-@triton.jit(do_not_specialize=["stride", "count"])
-def _draw(
-    scores: tl.tensor,
-    filters: tl.tensor,
-    keys: tl.tensor,
-    drawn: tl.tensor,
-    confidences: tl.tensor,
-    stride: tl.tensor,
-    count: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A row of `filters` is the temperature, top-k, top-p, and the gap that min-p allows."""
-    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    scores += index * stride
-    filters += index * 4
-    temperature, key = tl.load(filters), tl.load(keys + index)
-
-    bests = tl.full([BLOCK], -math.inf, tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        x = tl.load(scores + start + lanes, start + lanes < VOCAB, -math.inf)
-        bests = tl.maximum(bests, tl.where(x == x, x, math.inf))
-    best = tl.max(bests)
-    if tl.abs(best) == math.inf:
-        for rank in range(count):
-            tl.store(drawn + index * count + rank, 0)
-            tl.store(confidences + index * count + rank, math.nan)
-        return
-
-    limit = tl.full([], _INFINITY_BITS, tl.int32)
-    if temperature > 0:
-        row, top_k, top_p = (scores, best, temperature), tl.load(filters + 1), tl.load(filters + 2)
-        if top_k > 0:
-            limit = _least_limit(row, limit, top_k, False, VOCAB, BLOCK)
-        if top_p < 1:
-            limit = _least_limit(row, limit, top_p * _mass(row, limit, True, VOCAB, BLOCK), True, VOCAB, BLOCK)
-        limit = tl.minimum(limit, tl.load(filters + 3).to(tl.int32, bitcast=True))
-
-    # Noise is cheaper to compute again than to store. Each rank takes the best that comes after the one before.
-    above, after, total = tl.full([], math.inf, tl.float32), -1, 0.0
-    for rank in range(count):
-        tops, winners, sums = tl.full([BLOCK], -math.inf, tl.float32), lanes * 0, tl.zeros([BLOCK], tl.float32)
-        for start in range(0, VOCAB, BLOCK):
-            tokens = start + lanes
-            x = tl.load(scores + tokens, tokens < VOCAB, -math.inf) - best
-            if temperature > 0:
-                gaps = tl.abs(x) / temperature
-                x = tl.where(gaps.to(tl.int32, bitcast=True) <= limit, _gumbel(tokens, key) - gaps, -math.inf)
-            sums += tl.exp(x)  # which cannot overflow: the noise is below 23
-            is_better = (x > tops) & ((x < above) | ((x == above) & (tokens > after)))
-            tops, winners = tl.where(is_better, x, tops), tl.where(is_better, tokens, winners)
-        above, total = tl.max(tops), tl.sum(sums)
-        after = tl.min(tl.where(tops == above, winners, VOCAB))
-        tl.store(drawn + index * count + rank, after)
-        tl.store(confidences + index * count + rank, tl.exp(above) / total)
-
-
 @triton.jit(do_not_specialize=["width", "length"])
 def _accept(
     draws: tl.tensor, trees: tl.tensor, paths: tl.tensor, width: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
@@ -196,25 +89,11 @@ def process(logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tenso
 
 
 def draw(scores: Tensor, rules: Sequence[DrawRule], count: int) -> Draws:
-    (rows, vocab), device = scores.shape, scores.device
-    draws = Draws(scores.new_empty((rows, count), dtype=torch.int32), scores.new_empty((rows, count)))
-    if rows:
-        filters = [(r.temperature, r.top_k, r.top_p, abs(math.log(r.min_p)) if r.min_p else math.inf) for r in rules]
-        keys = np.array([rule.noise_key for rule in rules], np.uint64).view(np.int64)
-        block = min(_BLOCK, triton.next_power_of_2(vocab))
-        _draw[(rows,)](
-            scores=scores,
-            filters=upload(filters, device, np.float32),
-            keys=upload(keys, device),
-            drawn=draws.tokens,
-            confidences=draws.confidences,
-            stride=scores.stride(0),
-            count=count,
-            VOCAB=vocab,
-            BLOCK=block,
-            num_warps=16,
-        )
-    return draws
+    settings = np.array([(rule.temperature, rule.top_k, rule.top_p, rule.min_p) for rule in rules]).reshape(-1, 4)
+    keys = np.array([rule.noise_key for rule in rules], np.uint64).view(np.int32).reshape(-1, 2)
+    device = scores.device
+    slots = torch.arange(len(rules), dtype=torch.int32, device=device)
+    return draw_kernels.draw(scores, upload(settings, device, np.float32), slots, upload(keys, device, np.int32), count)
 
 
 def accept(draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
