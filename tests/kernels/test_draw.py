@@ -31,6 +31,18 @@ def test_draws_match_the_reference(cpu, vocab):
     torch.testing.assert_close(ours.confidences, expected.confidences, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("spread", [0, 0.01, 3, 40])
+@pytest.mark.parametrize("step", [2**-20, 1], ids=["distinct", "tied"])
+def test_filters_find_their_cutoff_however_the_scores_are_spread(cpu, spread, step):
+    filters = [(1, 0.9, 0), (1, 1, 30), (1, 1, 9000), (0.7, 0.5, 3000), (1e-5, 1, 4)]
+    rules = [DrawRule(*f, noise_key(seed, 0, 0)) for seed, f in enumerate(filters)]
+    logits = (torch.randn(len(rules), 20_000) * spread / step).round() * step
+    ours, expected = cpu.draw(logits, rules, 8), ReferenceKernels(torch.device("cpu")).draw(logits, rules, 8)
+    possible = expected.confidences > 1e-20
+    assert torch.equal(ours.tokens[possible], expected.tokens[possible])
+    torch.testing.assert_close(ours.confidences, expected.confidences, atol=1e-20, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("top_p", "top_k", "kept"), [(1, 0, 6), (1, 3, 3), (0.7, 0, 3), (0.6, 0, 2), (0.75, 3, 2), (1, 4, 5)]
 )

@@ -17,6 +17,7 @@
 
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vfloat vmax(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+INLINE unsigned lane_bits(vint mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 INLINE vfloat load_half(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE vint load_int8_pairs(const void *p) { return (vint)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }

@@ -12,6 +12,10 @@ typedef uint16_t vhalf __attribute__((vector_size(2 * LANES), aligned(2), may_al
 
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return a * b + c; }
 INLINE vfloat vmax(vfloat a, vfloat b) { return choose(a > b, a, b); }
+INLINE unsigned lane_bits(vint mask) {
+    vint bits = mask & (vint){1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
+}
 
 /* Finite values only: the exponent is rebased by a multiplication, which covers subnormals too. */
 INLINE vfloat load_half(const void *p) {
