@@ -74,7 +74,10 @@ class Synthetic:
         rng, count = random.Random(seed), self.sizes.output_tokens
         last = rng.randrange(count, self.sizes.head_vocab - count)
         tokens = [*(rng.randrange(count, self._vocab - 256) for _ in range(self.sizes.prompt_tokens - 1)), last]
-        return self._tokenizer.decode(tokens), list(range(last + 1, last + 1 + count))
+        return self.text(tokens), list(range(last + 1, last + 1 + count))
+
+    def text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
 
     def accepted(self, output: list[int], draft_len: int) -> int:
         """How many of its tokens come from drafts of that length. The first token and the last never do."""

@@ -39,6 +39,7 @@ class SubprocessWorker:
     """A `LoadableWorker` of one rank."""
 
     endpoint: Endpoint
+    child_module = __name__  # which the subprocess runs
 
     def __init__(self, config: WorkerConfig, gpu: bool) -> None:
         self.role: str = config.role
@@ -86,7 +87,7 @@ class SubprocessWorker:
     def _spawn(self) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+            command = [sys.executable, "-m", self.child_module, str(theirs.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
 
     def _order(self, method: str, *arguments: object) -> Any:
@@ -101,7 +102,7 @@ class SubprocessWorker:
         return result
 
 
-class _Child:
+class Child:
     """Orders run on the main thread. During a profile so do the worker's calls, so that the profiler sees them."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -112,9 +113,12 @@ class _Child:
         self._unprofiled_call = threading.Lock()
 
     def run(self) -> None:
-        _wrap(TargetWorker, "verify", self._call)
-        _wrap(DraftWorker, "propose", self._call)
-        _wrap(torch.cuda.CUDAGraph, "replay", self._replay)
+        wrap(TargetWorker, "verify", self._call)
+        wrap(DraftWorker, "propose", self._call)
+        wrap(torch.cuda.CUDAGraph, "replay", self._replay)
+        self.serve_orders()
+
+    def serve_orders(self) -> None:
         threading.Thread(target=self._take_orders, daemon=True).start()
         while True:
             job, future = self._jobs.get()
@@ -178,10 +182,10 @@ class _Child:
         os._exit(1)
 
 
-def _wrap(owner: type, name: str, around: Callable[[Callable[[], object]], object]) -> None:
+def wrap(owner: type, name: str, around: Callable[[Callable[[], object]], object]) -> None:
     method = getattr(owner, name)
     setattr(owner, name, lambda *arguments: around(partial(method, *arguments)))
 
 
 if __name__ == "__main__":
-    _Child(Connection(int(sys.argv[1]))).run()
+    Child(Connection(int(sys.argv[1]))).run()
