@@ -34,9 +34,10 @@ async def _run(args: argparse.Namespace, folder: Path) -> None:
                 print(f"measuring {case}", file=sys.stderr)
                 totals = await harness.measure(case, args.seconds)
                 results.append(report.result(case, totals, scale, host_scale(repeats=20)))
+                if args.json:  # after each case, so that an interrupted run leaves its figures
+                    run = {"simulated": True, "scale": scale, "http": args.http, "cases": results}
+                    args.json.write_text(json.dumps(run))
     print(report.tables(results))
-    if args.json:
-        args.json.write_text(json.dumps({"simulated": True, "scale": scale, "http": args.http, "cases": results}))
 
 
 def _count(text: str) -> int:
