@@ -124,12 +124,13 @@ def attention_cases(bench: Bench) -> Iterator[Case]:
     shape = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
     entry_bytes = 4 * shape[1] * shape[2]
 
-    def work(requests: int, span: Span, shape: tuple[int, int, int], kernels: Kernels) -> Work:
+    def work(requests: int, span: Span, shape: tuple[int, int, int], kernels: Kernels, fp8: bool = False) -> Work:
         each = pages_for(span.start + span.rows)
         rotary = rotary_table(config.rope_parameters, shape[2], 16384).to(bench.device)
-        spec = AttentionSpec(*shape, requests * each, bench.dtype, rotary)
+        spec = AttentionSpec(*shape, requests * each, bench.dtype, rotary, fp8_cache=fp8)
         layer = kernels.attention(spec)
-        layer.keys.normal_(), layer.values.normal_()
+        for pool in (layer.keys, layer.values):
+            pool.copy_(bench.random(*pool.shape))
         layout = RowLayout.of(
             [span._replace(pages=range(i * each, (i + 1) * each)) for i in range(requests)], bench.device
         )
@@ -141,13 +142,13 @@ def attention_cases(bench: Bench) -> Iterator[Case]:
 
     for requests, context in [(1, 20)] if bench.toy else [(1, 1000), (1, 16000), (32, 1000)]:
         name, size = f"attention, {requests} trees after {context}", requests * context * entry_bytes
-        yield name, size, partial(work, requests, Span((), context, 0, TREE), shape)
+        trees = partial(work, requests, Span((), context, 0, TREE), shape)
+        yield name, size, trees
+        yield f"{name}, fp8", size / 2, partial(trees, fp8=True)
     rows = 8 if bench.toy else 2048
-    yield (
-        f"attention, prefill of {rows}",
-        rows * entry_bytes * (1 + shape[0] / shape[1]),
-        partial(work, 1, Span((), 0, rows), shape),
-    )
+    prefill, group = partial(work, 1, Span((), 0, rows), shape), shape[0] / shape[1]
+    yield f"attention, prefill of {rows}", rows * entry_bytes * (1 + group), prefill
+    yield f"attention, prefill of {rows}, fp8", rows * entry_bytes * (0.5 + group), partial(prefill, fp8=True)
     if not bench.toy:  # Gemma 4's full layers
         size = 1000 * 4 * 4 * 512
         yield "attention, heads of 512, after 1000", size, partial(work, 1, Span((), 1000, 0, TREE), (32, 4, 512))

@@ -17,6 +17,7 @@ HEARTBEAT_VARIABLE = "OUTRIDER_PULSE"  # names the file that a detached server t
 GRPC_PORT = 50051
 
 Quantization = Literal["none", "int8"]
+KVCacheDtype = Literal["auto", "fp8", "fp8_e4m3"]
 Device = Literal["auto", "cpu", "cuda"]
 DraftDevice = Literal["auto", "cpu", "cuda", "shared"]
 Role = Literal["target", "draft"]
@@ -62,6 +63,7 @@ class OneOf:
 BOUNDS: Mapping[str, Count | Amount | OneOf] = {
     "quantization": OneOf(get_args(Quantization)),
     "draft_quantization": OneOf(get_args(Quantization)),
+    "kv_cache_dtype": OneOf(get_args(KVCacheDtype)),
     "device": OneOf(get_args(Device)),
     "draft_device": OneOf(get_args(DraftDevice)),
     "max_num_seqs": Count(),
@@ -130,6 +132,7 @@ class EngineConfig:
     medusa_choices: str | Sequence[Sequence[int]] | None = None
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: KVCacheDtype = "auto"
     max_num_seqs: int = 64
     max_waiting: int = 1024
     prefill_chunk: int | None = None
@@ -172,6 +175,8 @@ class EngineConfig:
                 raise StartupError(f"--{name.replace('_', '-')} {error}") from None
         if self.lora == "":  # as from a shell variable that is not set, which must not serve the base model instead
             raise StartupError("--lora is empty: give an adapter's folder or hub name")
+        if self.device == "cpu":
+            self.check_fits_cpu()
         if self.lookahead and self.draft != "lookahead":
             raise StartupError("--lookahead needs --draft lookahead")
         if self.draft_replicas > 1 and not self.replica_counts["draft"]:
@@ -186,8 +191,18 @@ class EngineConfig:
                 f"--attention-window must be at least {least}: more than the sinks and the longest draft"
             )
 
+    def check_fits_cpu(self) -> None:
+        """Raises if a flag needs the target to be on a GPU."""
+        if self.has_fp8_cache:
+            raise StartupError(f"--kv-cache-dtype {self.kv_cache_dtype} needs a GPU, and the target runs on the CPU")
+
     def resources(self, role: Role) -> Mapping[str, float]:
         return parse_placement(self.placement or {}).get(role, {})
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        """Whether the target has one. A drafter's keys and values always have 16 bits."""
+        return self.kv_cache_dtype != "auto"
 
     @property
     def has_room_ahead(self) -> bool:

@@ -38,6 +38,7 @@ class CacheGroup(NamedTuple):
     window: Window | None = None  # of a windowed group, whose older pages can be freed
     unit_bytes: int = 0  # of one page or state, over all its layers, on each rank
     max_nodes: int = 0  # of a tree on a recurrent group, counting its root
+    is_fp8: bool = False  # its keys and values have 8 bits, and not 16
 
 
 class Private:

@@ -123,6 +123,10 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         batching(
             "--kv-cache-tokens", type=POSITIVE, help="The size of each target's KV pool.  [default: from free memory]"
         ),
+        batching(
+            "--kv-cache-dtype",
+            help="The target's keys and values: 'auto' is 16 bits, and 'fp8' or 'fp8_e4m3' is 8, on a GPU only.",
+        ),
         batching("--gpu-memory-utilization", help="The share of a GPU that may be in use once the KV pool is made."),
         hardware("--device", help="Where the target runs."),
         hardware(

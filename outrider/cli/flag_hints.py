@@ -20,6 +20,7 @@ _EQUIVALENTS = {
     "-q": "--quantization",
     "--ctx-size -c": "--max-model-len for a request, and --kv-cache-tokens for the pool that all share",
     "--kv-cache-memory-bytes --num-gpu-blocks-override": "--kv-cache-tokens",
+    "--cache-type-k --cache-type-v -ctk -ctv": "--kv-cache-dtype fp8, which needs a GPU",
     "--parallel -np": "--max-num-seqs",
     "--max-num-queued-reqs": "--max-waiting",
     "--shutdown-timeout": "--drain-timeout",
@@ -57,7 +58,7 @@ _NEEDLESS = {
 _LACKING = {
     "--max-loras --max-cpu-loras": "switching between adapters; --lora merges one into the model",
     "--lora-scaled": "scale for --lora; change lora_alpha in the adapter's adapter_config.json",
-    "--kv-cache-dtype --cache-type-k --cache-type-v -ctk -ctv": "quantised KV cache",
+    "--calculate-kv-scales": "scales for its FP8 KV cache",
     "--pipeline-parallel-size -pp": "pipeline parallelism",
     "--enable-expert-parallel -ep": "expert parallelism",
     "--cpu-offload-gb --swap-space --cpu-moe --n-cpu-moe": "offloading",

@@ -81,7 +81,8 @@ class CheckedKernels(ReferenceKernels):
 
     def mover(self, layers: Sequence[Attention]) -> Mover:
         shapes = tuple(sorted({(layer.keys.shape[1], layer.keys.shape[2]) for layer in layers}))
-        return self._try("move", shapes, partial(trials.try_mover, self._fast, shapes)).mover(layers)
+        is_fp8 = layers[0].keys.dtype == torch.float8_e4m3fn
+        return self._try("move", (shapes, is_fp8), partial(trials.try_mover, self._fast, shapes, is_fp8)).mover(layers)
 
     def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
         return self._for("logits").process(logits, edits, vocab, columns)

@@ -87,6 +87,7 @@ class AttentionSpec:
     rotary_distance: int | None = None  # pair i is dimensions i and i + this, if it is not head_dim / 2
     sink_logits: Tensor | None = None  # [heads]: one more score in each softmax, not scaled, which has no value
     kv_layer: int | None = None  # an earlier layer whose keys and values it reads, having none of its own
+    fp8_cache: bool = False  # keys and values are stored in float8 e4m3: clamped to 448, and not scaled
 
     @property
     def score_scale(self) -> float:
@@ -103,7 +104,7 @@ class AttentionSpec:
 
 
 class Attention(Protocol):
-    """One layer's attention, with that layer's paged KV cache in 16 bits."""
+    """One layer's attention, with that layer's paged KV cache in 16 bits or in 8."""
 
     keys: Tensor
     values: Tensor

@@ -127,7 +127,15 @@ def try_attention(kernels: Kernels, spec: AttentionSpec, context: int) -> None:
         layout = RowLayout.of(spans, device)
         for each, layer, reference in zip(specs, ours, references, strict=True):
             qkv = random_tensor((len(layout.slots), each.inputs), device, dtype) / 2
-            compare(layer(qkv.clone(), layout), reference(qkv, layout))
+            actual, expected = layer(qkv.clone(), layout), reference(qkv, layout)
+            if each.fp8_cache:
+                # The two may round an element to neighbouring values, an eighth apart. So the caches need only be that
+                # close, and the result has to be right for ours.
+                for pool, wanted in ((layer.keys, reference.keys), (layer.values, reference.values)):
+                    compare(pool[layout.slots].flatten(1), wanted[layout.slots].flatten(1), tolerance=0.125)
+                reader = ReferenceKernels(device).attention(replace(each, kv_layer=0), layer)
+                expected = reader(qkv[:, : each.heads * each.head_dim], layout)
+            compare(actual, expected)
 
 
 def try_experts(kernels: Kernels, spec: ExpertsSpec, row_counts: Sequence[int]) -> None:
@@ -175,17 +183,18 @@ def try_delta_net(kernels: Kernels, spec: DeltaNetSpec, context: int) -> None:
         compare(ours(x, layout), reference(x, layout))
 
 
-def try_mover(kernels: Kernels, shapes: Sequence[tuple[int, int]]) -> None:
+def try_mover(kernels: Kernels, shapes: Sequence[tuple[int, int]], fp8_cache: bool = False) -> None:
     """`shapes` has the KV heads and the head size of each layer. Some slots are both sources and destinations."""
     sources, destinations = torch.tensor([[17, 18, 3, 31], [16, 17, 31, 3]], device=kernels.device)
+    specs = [AttentionSpec(heads, heads, size, 2, torch.bfloat16, fp8_cache=fp8_cache) for heads, size in shapes]
     results = []
     for back_end in (kernels, ReferenceKernels(kernels.device)):
-        layers = [back_end.attention(AttentionSpec(heads, heads, size, 2, torch.bfloat16)) for heads, size in shapes]
+        layers = [back_end.attention(spec) for spec in specs]
         pools = [pool for layer in layers for pool in (layer.keys, layer.values)]
         for index, pool in enumerate(pools):
             pool.copy_(random_tensor(tuple(pool.shape), kernels.device) + index)
         back_end.mover(layers)(sources.clone(), destinations.clone())
-        results.append(torch.cat([pool.flatten(1) for pool in pools], dim=1))
+        results.append(torch.cat([pool.float().flatten(1) for pool in pools], dim=1))
     compare(results[0], results[1], tolerance=0)
 
 

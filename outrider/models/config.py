@@ -78,10 +78,12 @@ class ModelConfig:
         )
         return load.linear([head.outputs(load.part.width)], Split.OUTPUTS, norm=self.final_norm, scale=self.logit_scale)
 
-    def cache_groups(self, window: Window | None = None, ranks: int = 1, max_nodes: int = 1) -> list[CacheGroup]:
+    def cache_groups(
+        self, window: Window | None = None, ranks: int = 1, max_nodes: int = 1, is_fp8: bool = False
+    ) -> list[CacheGroup]:
         """Without their sizes. `window` is `--attention-window`, and `max_nodes` counts a tree's root."""
         layers = self.read_layers(OutlineLoader.of(self.hidden_size, ranks=ranks))
-        return cache_groups([spec for layer in layers for spec, _, _ in layer], window, max_nodes)
+        return cache_groups([spec for layer in layers for spec, _, _ in layer], window, max_nodes, is_fp8)
 
 
 def model_prefix(tensors: Tensors) -> str:

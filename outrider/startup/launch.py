@@ -79,6 +79,8 @@ async def _start_workers(setup: "ModelSetup", report: "Report") -> dict[Role, li
     # On a cluster the GPUs are other hosts', and each worker checks its own.
     obstacle = (lambda: None) if config.ray_address else cuda_obstacle
     reserved = await slots.reserve(config, setup.draft is not None, obstacle, report)
+    if not reserved["target"][0][0].gpu_share:
+        config.check_fits_cpu()
     access = Access(secrets.token_hex(32), config.worker_tls)
     return {
         role: [actors.WorkerActors(role, WorkerProcess, setup.worker(role), ranks, access) for ranks in replicas]

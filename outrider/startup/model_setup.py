@@ -136,6 +136,8 @@ class ModelSetup:
         )
         if config.allow_control_tokens:
             identity += ("allow_control_tokens",)
+        if config.has_fp8_cache:
+            identity += ("fp8_cache",)
         return ServedModel(
             name=config.served_model_name or config.model,
             tokenizer=target.tokenizer,
@@ -195,6 +197,7 @@ def _check_features(config: EngineConfig, target: Checkpoint, draft: DraftWeight
             "--attention-window": config.window,
             "--tensor-parallel-size": model is target and config.tensor_parallel_size > 1,
             "--deterministic": model is target and config.deterministic,
+            f"--kv-cache-dtype {config.kv_cache_dtype}": model is target and config.has_fp8_cache,
             "--draft lookahead": config.lanes,
             "--medusa-choices": config.choices,
             "--draft-width above 1": (config.draft_width or 1) > 1,

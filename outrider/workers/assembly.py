@@ -75,7 +75,8 @@ class WorkerConfig:
     def cache_groups(self) -> Sequence[CacheGroup]:
         """Those of a native language model, without their sizes. Any other worker has just one pool of pages."""
         if isinstance(self.source, LanguageModel) and isinstance(self.source.config, ModelConfig):
-            return self.source.config.cache_groups(self.window, self.ranks, self.max_nodes)
+            is_fp8 = self.flags.has_fp8_cache and self.role == "target"
+            return self.source.config.cache_groups(self.window, self.ranks, self.max_nodes, is_fp8)
         return ()
 
     @property

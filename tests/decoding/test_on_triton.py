@@ -39,11 +39,15 @@ def one_kernel_at_a_time(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("method", "layers", "max_tokens"),
-    [("model", 1, 4), *(pytest.param(method, 2, 8, marks=slow_without_gpu) for method in ("model", "eagle3"))],
+    ("method", "layers", "max_tokens", "kv_cache_dtype"),
+    [
+        ("model", 1, 4, "auto"),
+        *(pytest.param(method, 2, 8, "auto", marks=slow_without_gpu) for method in ("model", "eagle3")),
+        pytest.param("model", 2, 8, "fp8", marks=slow_without_gpu),
+    ],
 )
 async def test_speculating_and_guided_it_gives_the_references_tokens(
-    tmp_path, method, layers, max_tokens, monkeypatch, caplog
+    tmp_path, method, layers, max_tokens, kv_cache_dtype, monkeypatch, caplog
 ):
     shape = {"num_key_value_heads": 1, "num_hidden_layers": layers}
     target = save_model(tmp_path / "target", **shape)
@@ -59,7 +63,13 @@ async def test_speculating_and_guided_it_gives_the_references_tokens(
     results = []
     for kernels in (lambda _: ReferenceKernels(DEVICE), triton):
         async with local_engine(
-            target, draft, kernels=kernels, max_num_seqs=2, draft_width=2, max_draft_nodes=4
+            target,
+            draft,
+            kernels=kernels,
+            max_num_seqs=2,
+            draft_width=2,
+            max_draft_nodes=4,
+            kv_cache_dtype=kv_cache_dtype,
         ) as local:
             fields = {"max_tokens": max_tokens, "speculation": {"draft_len": 2}}
             results.append(await asyncio.gather(*(local.complete(random_tokens(5), **fields, **r) for r in REQUESTS)))

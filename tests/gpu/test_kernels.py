@@ -12,12 +12,13 @@ from outrider.decoding.tree import DraftTree
 from outrider.kernels import trials
 from outrider.kernels.gpu import TritonKernels, attention
 from outrider.kernels.interface import DrawRule, Guesses, RowEdit
-from outrider.kernels.layout import RowLayout, Span
+from outrider.kernels.layout import Span
 from outrider.kernels.operations import GELU_TANH, SILU, AddNormSpec, AttentionSpec, GateSpec, Gating, LinearSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.weights import Weight
 from outrider.models.rotary import rotary_table
 from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu, slow_without_gpu
+from tests.support.gpu_attention import attend, attention_spec, on_device, poisoned, random_masks, random_qkv
 from tests.support.tiny import weight_format
 
 CPU = torch.device("cpu")
@@ -87,35 +88,6 @@ def test_norms_and_gates_match_the_reference_and_are_row_invariant(dtype, width)
             together = ours(*(tensor.to(DEVICE) for tensor in inputs))
             assert_near(together, reference(*(tensor.float() for tensor in inputs)))
         assert torch.equal(ours(*(tensor[2:].to(DEVICE) for tensor in inputs)), together[2:])
-
-
-def attention_spec(heads, kv_heads, head_dim, window=None, sinks=0, pages=64):
-    rotary = rotary_table({"rope_type": "default", "rope_theta": 1e4}, head_dim, 512) if heads != 2 else None
-    norms = [Norm(torch.randn(head_dim), 1e-6) if heads == 6 else None for _ in range(2)]
-    return AttentionSpec(heads, kv_heads, head_dim, pages, torch.float32, rotary, window, sinks, *norms)
-
-
-def on_device(spec):
-    return replace(spec, rotary=None if spec.rotary is None else spec.rotary.to(DEVICE))
-
-
-def poisoned(kernels, spec):
-    built = kernels.attention(on_device(spec))
-    built.keys.fill_(torch.nan)
-    built.values.fill_(torch.nan)
-    return built
-
-
-def random_masks(rng, nodes):
-    return DraftTree((0,) * nodes, tuple(rng.randint(i // 3, i) for i in range(nodes))).masks
-
-
-def random_qkv(spec, rows, dtype=torch.float32):
-    return torch.randn(rows, spec.inputs).to(dtype)
-
-
-def attend(layer, qkv, *spans):
-    return layer(qkv.to(layer.keys.device, copy=True), RowLayout.of(spans, layer.keys.device))
 
 
 ATTENTIONS = [(1, 1, 64), (6, 2, 20, 23), (2, 1, 16, 40, 4), (4, 1, 128, 60, 18)]

@@ -123,7 +123,8 @@ class Pass:
 def dense(run, hidden, inner, heads, vocab, norms=()):
     run.linear((heads + 16) * 128, hidden, norm=norm(hidden))
     run.attention(heads, 8, 128, norms=norms, window=4096, sinks=4)
-    run.move(run.attention(heads, 8, 128, norms=norms))
+    for fp8_cache in (False, True):
+        run.move(run.attention(heads, 8, 128, norms=norms, fp8_cache=fp8_cache))
     run.linear(hidden, heads * 128)
     run.mlp(hidden, inner)
     run.linear(vocab, hidden, norm=norm(hidden))
@@ -144,13 +145,15 @@ def qwen3_moe(run):
 
 def gpt_oss(run):
     run.linear(80 * 64, 2880, bias=empty(80 * 64), norm=norm(2880))
-    run.attention(64, 8, 64, window=128, sink_logits=empty(64))
+    for fp8_cache in (False, True):
+        run.attention(64, 8, 64, window=128, sink_logits=empty(64), fp8_cache=fp8_cache)
     run.experts(32, 4, 2880, 2880, Gating(1.702, limit=7, offset=1), biased=True)
 
 
 def qwen3_5_moe(run):
     run.delta_net(32, max_nodes=33)
-    run.move(run.attention(16, 2, 256, pairs=32, norms="qk", rotary_distance=32))
+    for fp8_cache in (False, True):
+        run.move(run.attention(16, 2, 256, pairs=32, norms="qk", rotary_distance=32, fp8_cache=fp8_cache))
     run.gate(16 * 256, 16 * 256)
     run.experts(256, 8, 2048, 512)
     run.linear(2048, 512)
@@ -166,10 +169,12 @@ def qwen3_5(run):
 
 
 def gemma4(run):
-    windowed = run.attention(32, 16, 256, norms="qkv", scale=1.0, window=1024)
-    full = run.attention(32, 4, 512, pairs=64, norms="qkv", scale=1.0)
-    run.attention(32, 4, 512, pairs=64, norms="q", scale=1.0, kv_layer=0, shared=full)
-    run.move(windowed, full)
+    for fp8_cache in (False, True):
+        attention = partial(run.attention, scale=1.0, fp8_cache=fp8_cache)
+        windowed = attention(32, 16, 256, norms="qkv", window=1024)
+        full = attention(32, 4, 512, pairs=64, norms="qkv")
+        attention(32, 4, 512, pairs=64, norms="q", kv_layer=0, shared=full)
+        run.move(windowed, full)
     run.mlp(5376, 21504, GELU_TANH)
     run.add_norm(5376)
     run.gate(256, 256, GELU_TANH)

@@ -37,6 +37,8 @@ class PageLimits(NamedTuple):
 
 
 def _check_spec(spec: AttentionSpec) -> None:
+    if spec.fp8_cache:
+        raise ValueError("the CPU back end keeps keys and values in float16, and has no FP8 cache")
     if spec.heads % spec.kv_heads:
         raise ValueError(f"{spec.heads} heads cannot share {spec.kv_heads} KV heads")
     if not spec.score_scale > 0:

@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.kernels.gpu.attention_inputs import rotate_and_store
+from outrider.kernels.gpu.float8 import for_reading, for_writing, load_from_cache
 from outrider.kernels.layout import RowLayout
 from outrider.kernels.operations import Attention, AttentionSpec
 from outrider.kernels.reference.attention import ReferenceAttention
@@ -93,13 +94,13 @@ def _sweep(
             slots = tl.load(table + entries // _PAGE, present, 0).to(tl.int64) * _PAGE + entries % _PAGE
             offsets = slots[:, None] * SHAPE.kv_heads * DIM + dims[None, :]
             inside = present[:, None] & (dims < DIM)[None, :]
-            k = tl.load(keys + offsets, inside, 0).to(q.dtype)
+            k = load_from_cache(keys + offsets, inside, q.dtype)
             visible = (places[None, :] >= starts[:, None]) & (places[None, :] < ends[:, None])
             scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * SHAPE.log2_scale, -math.inf)
             higher = tl.maximum(peak, tl.max(scores, 1))
             level = tl.where(higher == -math.inf, 0, higher)
             weights, fade = tl.exp2(scores - level[:, None]), tl.exp2(peak - level)
-            v = tl.load(values + offsets, inside, 0).to(q.dtype)
+            v = load_from_cache(values + offsets, inside, q.dtype)
             sums = tl.dot(weights.to(q.dtype), v, sums * fade[:, None], input_precision="ieee")
             peak, total = higher, total * fade + tl.sum(weights, 1)
     return peak, total, sums
@@ -214,6 +215,8 @@ class TritonAttention(ReferenceAttention):
     ) -> None:
         super().__init__(spec, device, dtype, shared)
         self._deterministic = deterministic
+        self._written = for_writing(self.keys), for_writing(self.values)
+        self._read = for_reading(self.keys), for_reading(self.values)
         norms = [self._q_norm, self._k_norm, self._v_norm]
         self._q_weight, self._k_weight, self._v_weight = (norm.weight.float() if norm else None for norm in norms)
         self._eps = next((float(norm.eps) for norm in norms if norm), 0.0)
@@ -238,7 +241,7 @@ class TritonAttention(ReferenceAttention):
         queries = qkv.new_empty((rows, spec.heads * spec.head_dim))
         sink_queries = torch.empty_like(queries) if spec.sinks else None
         ancestors, branch_starts = layout.slots.new_empty(rows * 32 * max(words, 1)), torch.empty_like(layout.slots)
-        owns_cache = spec.kv_layer is None
+        keys, values = self._written if spec.kv_layer is None else (None, None)
         rotate_and_store[rows, spec.kv_heads](
             qkv=qkv.contiguous(),
             q_norm=self._q_weight,
@@ -251,8 +254,8 @@ class TritonAttention(ReferenceAttention):
             masks=layout.masks,
             queries=queries,
             sink_queries=sink_queries,
-            keys=self.keys if owns_cache else None,
-            values=self.values if owns_cache else None,
+            keys=keys,
+            values=values,
             ancestors=ancestors,
             branch_starts=branch_starts,
             words=words,
@@ -277,8 +280,8 @@ class TritonAttention(ReferenceAttention):
             queries=queries,
             sink_queries=sink_queries,
             sink_logits=self._sink_logits,
-            keys=self.keys,
-            values=self.values,
+            keys=self._read[0],
+            values=self._read[1],
             positions=layout.positions,
             contexts=layout.contexts,
             ancestors=ancestors,

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from outrider.kernels.gpu.float8 import store_in_cache
+
 
 @triton.jit
 def _load_heads(
@@ -99,8 +101,8 @@ def rotate_and_store(
         key, stored = qkv + (SHAPE.heads + kv_head) * DIM, (slot * SHAPE.kv_heads + kv_head) * DIM + dims
         k = _load_heads(key, k_norm, rotary, position, eps, SHAPE, BLOCK_DIM)
         v = _load_heads(key + SHAPE.kv_heads * DIM, v_norm, None, position, eps, SHAPE, BLOCK_DIM)
-        tl.store(keys + stored, tl.clamp(k, -LARGEST, LARGEST), (dims < DIM) & (slot >= 0))
-        tl.store(values + stored, tl.clamp(v, -LARGEST, LARGEST), (dims < DIM) & (slot >= 0))
+        store_in_cache(keys + stored, k, (dims < DIM) & (slot >= 0), LARGEST)
+        store_in_cache(values + stored, v, (dims < DIM) & (slot >= 0), LARGEST)
     if kv_head == 0:
         context = tl.load(contexts + row)
         _list_ancestors(masks + row * words, words, context, ancestors + row * 32 * words, branch_starts + row)

@@ -18,7 +18,7 @@ def _copy_slot(
     """One slot of one pool, to or from `buffer`. A row of `pools` has a pool's address and the width of its slots."""
     move, pool, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     address, width = tl.load(pools + 2 * pool), tl.load(pools + 2 * pool + 1)
-    in_pool = address.to(tl.pointer_type(tl.int16)) + tl.load(slots + move) * width + lanes
+    in_pool = address.to(buffer.dtype) + tl.load(slots + move) * width + lanes
     in_buffer = buffer + (move * tl.num_programs(1) + pool) * BLOCK + lanes
     if TO_BUFFER:
         tl.store(in_buffer, tl.load(in_pool, lanes < width), lanes < width)
@@ -31,9 +31,10 @@ class TritonMover:
         self._pools = [pool for layer in layers for pool in (layer.keys, layer.values)]
         self._table = upload([(pool.data_ptr(), pool.stride(0)) for pool in self._pools], self._pools[0].device)
         self._block = triton.next_power_of_2(max(pool.stride(0) for pool in self._pools))
+        self._bits = torch.int8 if self._pools[0].itemsize == 1 else torch.int16
 
     def __call__(self, sources: Tensor, destinations: Tensor) -> None:
         grid = (len(sources), len(self._pools))
-        buffer = sources.new_empty((*grid, self._block), dtype=torch.int16)
+        buffer = sources.new_empty((*grid, self._block), dtype=self._bits)
         _copy_slot[grid](self._table, sources, buffer, TO_BUFFER=True, BLOCK=self._block)
         _copy_slot[grid](self._table, destinations, buffer, TO_BUFFER=False, BLOCK=self._block)

@@ -31,6 +31,8 @@ class ReferenceAttention:
         )
         self._sink_logits = None if spec.sink_logits is None else spec.sink_logits.to(device, torch.float32, copy=True)
         stored = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
+        if spec.fp8_cache:
+            stored = torch.float8_e4m3fn
         shape = (spec.pages * PAGE_SIZE, spec.kv_heads, spec.head_dim)
         self.keys = shared.keys if shared else torch.empty(shape, dtype=stored, device=device)
         self.values = shared.values if shared else torch.empty(shape, dtype=stored, device=device)
