@@ -140,7 +140,7 @@ def attention_cases(bench: Bench) -> Iterator[Case]:
         layers = [kernels.attention(AttentionSpec(*shape, 1, bench.dtype)) for _ in range(config.num_hidden_layers)]
         return partial(kernels.mover(layers), *(torch.tensor(slots, device=bench.device) for slots in ([4, 6], [1, 2])))
 
-    for requests, context in [(1, 20)] if bench.toy else [(1, 1000), (1, 16000), (32, 1000)]:
+    for requests, context in [(1, 20)] if bench.toy else [(1, 1000), (1, 16000), (32, 1000), (256, 1000)]:
         name, size = f"attention, {requests} trees after {context}", requests * context * entry_bytes
         trees = partial(work, requests, Span((), context, 0, TREE), shape)
         yield name, size, trees
@@ -184,12 +184,12 @@ def main() -> None:
     bandwidth = 2 * source.nbytes / bench.device_time(source.clone)
     print(f"a copy moves {bandwidth / 1e9:.0f} GB/s, which sets the roofline; times in microseconds")
     back_ends = [TritonKernels(bench.device), TritonKernels(bench.device, True), ReferenceKernels(bench.device)]
-    print(f"{'':40}{'triton':>10}{'determ.':>10}{'torch':>10}{'roofline':>10}")
+    print(f"{'':44}{'triton':>10}{'determ.':>10}{'torch':>10}{'roofline':>10}")
     for cases in CASES:
         for name, size, prepare in cases(bench):
             with bench.case(name):
                 seconds = [*(bench.device_time(prepare(kernels)) for kernels in back_ends), size / bandwidth]
-                print(f"{name:40}", *(f"{1e6 * value:10.1f}" for value in seconds), sep="")
+                print(f"{name:44}", *(f"{1e6 * value:10.1f}" for value in seconds), sep="")
     bench.finish()
 
 

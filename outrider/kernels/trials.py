@@ -97,7 +97,7 @@ def try_gate(kernels: Kernels, spec: GateSpec) -> None:
 
 
 def try_attention(kernels: Kernels, spec: AttentionSpec, context: int) -> None:
-    """A prefill, then a tree of two mask words beside a plain step, in a pool full of NaN."""
+    """A long prefill beside a short one, then a tree of two mask words beside a plain step, in a pool full of NaN."""
     device, dtype = kernels.device, kernels.activation_dtype(spec.dtype)
     masks = _random_tree(40, depth=min(4, (spec.window or 5) - spec.sinks - 1))
     pages = pages_for(context + len(masks))
@@ -123,7 +123,8 @@ def try_attention(kernels: Kernels, spec: AttentionSpec, context: int) -> None:
             layers.append(back_end.attention(each, layers[0] if layers else None))
     for pool in (ours[0].keys, ours[0].values):
         pool.fill_(torch.nan)
-    for spans in ([Span(table, 0, context)], [Span([0], 0, 0, [1]), Span(table, context, 0, masks)]):
+    prefills = [Span(table, 0, context), Span([0], 0, 2)]
+    for spans in (prefills, [Span([0], 0, 0, [1]), Span(table, context, 0, masks)]):
         layout = RowLayout.of(spans, device)
         for each, layer, reference in zip(specs, ours, references, strict=True):
             qkv = random_tensor((len(layout.slots), each.inputs), device, dtype) / 2

@@ -99,7 +99,8 @@ if HAS_GPU:
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_on_ragged_trees_with_nan_in_unused_slots(shape, dtype, monkeypatch):
     """Contexts end around pages and blocks. Drafts are empty, chains, and trees of one and two mask words."""
-    monkeypatch.setattr(attention, "_FEW_ROWS", 80)  # so that the prefill gets wide tiles
+    monkeypatch.setattr(attention, "_FEW_ROWS", 80)
+    monkeypatch.setattr(attention, "_DECODE_ROWS", 15)  # so that the two longer prefills get wide tiles
     rng, spec = random.Random(0), attention_spec(*shape)
     ours, reference = poisoned(AtPrecision(dtype), spec), REFERENCE.attention(spec)
     pages = rng.sample(range(64), 64)

@@ -18,9 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from outrider.kernels.gpu import TritonKernels
+from outrider.kernels.gpu import TritonKernels, attention
 from outrider.kernels.interface import DrawRule, Guesses, RowEdit
-from outrider.kernels.layout import RowLayout, Span, StateLayout
+from outrider.kernels.layout import RowLayout, Span, StateLayout, StateUse
 from outrider.kernels.operations import (
     GELU_TANH,
     SILU,
@@ -58,9 +58,9 @@ def norm(width):
 class Pass:
     """Each method builds an operation at a real shape, in each weight format, and calls it once."""
 
-    def __init__(self, rows, deterministic):
-        self.rows, self.kernels = rows, TritonKernels(META, deterministic)
-        self.spans = [Span(range(512), 100, rows - 3, [1, 3, 5])]
+    def __init__(self, requests, rows_each, deterministic):
+        self.rows, self.kernels = requests * rows_each, TritonKernels(META, deterministic)
+        self.spans = [Span(range(512), 100, rows_each - 3, [1, 3, 5], state=StateUse(slot)) for slot in range(requests)]
 
     def linear(self, outputs, inputs, **options):
         for format in WeightFormat:
@@ -100,8 +100,8 @@ class Pass:
 
     def delta_net(self, value_heads, max_nodes):
         convolution, rates = empty((2 * 16 + value_heads) * 128, 4), empty(value_heads)
-        spec = DeltaNetSpec(16, value_heads, 128, 128, convolution, rates, rates, norm(128), 64, max_nodes)
-        layout = StateLayout.of(self.spans, META, CacheGroup("recurrent", 64, max_nodes=max_nodes))
+        spec = DeltaNetSpec(16, value_heads, 128, 128, convolution, rates, rates, norm(128), 256, max_nodes)
+        layout = StateLayout.of(self.spans, META, CacheGroup("recurrent", 256, max_nodes=max_nodes))
         self.kernels.delta_net(spec)(empty(self.rows, spec.inputs), layout)
 
     def gate(self, width, gate_width, gating=None):
@@ -170,10 +170,10 @@ def qwen3_5(run):
 
 def gemma4(run):
     for fp8_cache in (False, True):
-        attention = partial(run.attention, scale=1.0, fp8_cache=fp8_cache)
-        windowed = attention(32, 16, 256, norms="qkv", window=1024)
-        full = attention(32, 4, 512, pairs=64, norms="qkv")
-        attention(32, 4, 512, pairs=64, norms="q", kv_layer=0, shared=full)
+        attend = partial(run.attention, scale=1.0, fp8_cache=fp8_cache)
+        windowed = attend(32, 16, 256, norms="qkv", window=1024)
+        full = attend(32, 4, 512, pairs=64, norms="qkv")
+        attend(32, 4, 512, pairs=64, norms="q", kv_layer=0, shared=full)
         run.move(windowed, full)
     run.mlp(5376, 21504, GELU_TANH)
     run.add_norm(5376)
@@ -210,15 +210,18 @@ def main(capability, *models):
         compiled = run(kernel, *arguments, warmup=True, **options)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
+            # A large pass launches attention's wide tile too, but only a prefill gets past its first lines.
+            is_prefill = rows_each > 200 or options.get("BLOCK_QUERIES") == attention._WIDE.queries
+            phase = "prefill" if is_prefill else "decode"
             print(
                 json.dumps({"kernel": kernel.__name__, "model": model, "phase": phase} | resources(compiled)),
                 flush=True,
             )
 
     JITFunction.run = compile_only
-    for phase, rows in [("decode", 5), ("decode", 200), ("prefill", 2048)]:  # noqa: B007
+    for requests, rows_each in [(1, 5), (1, 200), (256, 8), (1, 2048)]:
         for model, deterministic in itertools.product(models or MODELS, (False, True)):
-            MODELS[model](Pass(rows, deterministic))
+            MODELS[model](Pass(requests, rows_each, deterministic))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ that a row does not see changes none of its bits.
 
 A long context is split among several programs, which take its blocks in turn. With the tile shape and the number of
 those parts fixed, attention is row-invariant.
+
+A pass of many rows may hold a prefill, hundreds of decoding requests, or both, and its shapes do not say which. So it
+is launched once for each tile shape, and a program returns at once if its sequence belongs to the other launch.
 """
 
 import math
@@ -29,7 +32,9 @@ _FAR = tl.constexpr(2**30)  # beyond any position
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_PARTS = 16
 _INVARIANT_PARTS = 8
-_FEW_ROWS = 512
+_FEW_ROWS = 512  # a pass with more has programs enough without splitting the context
+_DECODE_ROWS = 64  # in such a pass, a sequence with more gets the wide tile
+_SCRATCH_BYTES = 128 << 20  # for the results of the parts
 
 
 class _Tile(NamedTuple):
@@ -40,9 +45,31 @@ class _Tile(NamedTuple):
 
 
 _NARROW = _Tile(16, 64, num_warps=4)
-_WIDE = _Tile(128, 64, num_warps=8)  # for prefill, which has programs enough without splitting the context
+_WIDE = _Tile(128, 64, num_warps=8)  # for prefill
 _LARGE_HEADS = _Tile(16, 32, num_warps=4)
 _HUGE_HEADS = _Tile(16, 16, num_warps=8)
+
+
+class _Launch(NamedTuple):
+    """A tile shape, and the sequences that get it, by their number of rows."""
+
+    tile: _Tile
+    fewest_rows: int = 1
+    most_rows: int = _FAR.value
+
+
+class _Rows(NamedTuple):
+    """The arguments of `_attend` that have an entry for each row."""
+
+    queries: Tensor
+    sink_queries: Tensor | None
+    positions: Tensor
+    contexts: Tensor
+    ancestors: Tensor
+    branch_starts: Tensor
+
+    def part(self, rows: slice) -> "_Rows":
+        return self._replace(**{name: each[rows] for name, each in self._asdict().items() if each is not None})
 
 
 class _Shape(NamedTuple):
@@ -118,7 +145,7 @@ def _sequence_of(tile: tl.tensor, row_starts: tl.tensor, sequences: tl.tensor, T
     return low
 
 
-@triton.jit(do_not_specialize=["sequences", "words", "table_stride", "parts"])
+@triton.jit(do_not_specialize=["sequences", "words", "table_stride", "parts", "fewest_rows", "most_rows"])
 def _attend(
     queries: tl.tensor,
     sink_queries: tl.tensor,
@@ -137,6 +164,8 @@ def _attend(
     words: tl.tensor,
     table_stride: tl.tensor,
     parts: tl.tensor,
+    fewest_rows: tl.tensor,
+    most_rows: tl.tensor,
     SHAPE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -148,10 +177,10 @@ def _attend(
     TILE_ROWS: tl.constexpr = BLOCK_QUERIES // GROUP
     kv_head, part = tl.program_id(1), tl.program_id(2)
     sequence = _sequence_of(tl.program_id(0), row_starts, sequences, TILE_ROWS)
-    start = tl.load(row_starts + sequence)
+    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
     first_row = start + (tl.program_id(0) - start // TILE_ROWS - sequence) * TILE_ROWS
-    row_count = tl.minimum(tl.load(row_starts + sequence + 1) - first_row, TILE_ROWS)
-    if row_count <= 0:
+    row_count = tl.minimum(end - first_row, TILE_ROWS)
+    if (row_count <= 0) | (end - start < fewest_rows) | (end - start > most_rows):
         return
 
     lanes, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)
@@ -240,7 +269,7 @@ class TritonAttention(ReferenceAttention):
         spec, (rows, words) = self._spec, layout.masks.shape
         queries = qkv.new_empty((rows, spec.heads * spec.head_dim))
         sink_queries = torch.empty_like(queries) if spec.sinks else None
-        ancestors, branch_starts = layout.slots.new_empty(rows * 32 * max(words, 1)), torch.empty_like(layout.slots)
+        ancestors, branch_starts = layout.slots.new_empty((rows, 32 * max(words, 1))), torch.empty_like(layout.slots)
         keys, values = self._written if spec.kv_layer is None else (None, None)
         rotate_and_store[rows, spec.kv_heads](
             qkv=qkv.contiguous(),
@@ -267,55 +296,82 @@ class TritonAttention(ReferenceAttention):
             num_warps=max(1, min(8, self._block_group * self._block_dim // 1024)),
         )
 
-        tile = self._tile_for(rows, qkv.itemsize)
-        block_queries, sequences = max(tile.queries, self._block_group), len(layout.page_tables)
-        tiles = rows // (block_queries // (spec.heads // spec.kv_heads)) + sequences
-        out = torch.empty_like(queries)
-        parts, partial, levels = 1, out, None
-        if tile is not _WIDE:
-            parts = self._parts_for(tiles * spec.kv_heads)
-            levels = qkv.new_empty((rows, spec.heads, parts), dtype=torch.float32)
-            partial = levels.new_empty((*levels.shape, spec.head_dim))
-        _attend[tiles, spec.kv_heads, parts](
-            queries=queries,
-            sink_queries=sink_queries,
+        given = _Rows(queries, sink_queries, layout.positions, layout.contexts, ancestors, branch_starts)
+        launches = self._launches_for(rows, qkv.itemsize)
+        if rows <= _FEW_ROWS or self._deterministic:
+            return self._attend_in_parts(launches[0], given, layout)
+        out = torch.zeros_like(queries)  # no program writes a padding row
+        for launch in launches:
+            self._launch(launch, given, layout, layout.row_starts, out)
+        return out
+
+    def _attend_in_parts(self, launch: _Launch, given: _Rows, layout: RowLayout) -> Tensor:
+        """If the parts of all rows would not fit in the scratch memory, it takes the rows in slices."""
+        spec, rows, out = self._spec, len(given.queries), torch.empty_like(given.queries)
+        parts = self._parts_for(self._tile_count(launch.tile, rows, layout) * spec.kv_heads)
+        # Triton would compile again for a slice that does not start at a multiple of 16 bytes.
+        step = max(1, _SCRATCH_BYTES // (4 * spec.heads * parts * spec.head_dim) // 16) * 16
+        levels = out.new_empty((min(rows, step), spec.heads, parts), dtype=torch.float32)
+        partial = levels.new_empty((*levels.shape, spec.head_dim))
+        for first in range(0, rows, step):
+            some, row_starts, slots, joined = given, layout.row_starts, layout.slots, out
+            if rows > step:
+                some = given.part(slice(first, first + step))
+                row_starts = (row_starts - first).clamp_(0, step)
+                slots, joined = slots[first : first + step], out[first : first + step]
+            self._launch(launch, some, layout, row_starts, partial, levels)
+            _join_parts[len(slots), spec.heads](
+                partial, levels, slots, joined, parts, spec.head_dim, _MOST_PARTS, self._block_dim
+            )
+        return out
+
+    def _launch(
+        self,
+        launch: _Launch,
+        rows: _Rows,
+        layout: RowLayout,
+        row_starts: Tensor,
+        out: Tensor,
+        levels: Tensor | None = None,
+    ) -> None:
+        tile, parts = launch.tile, 1 if levels is None else levels.shape[2]
+        tiles = self._tile_count(tile, len(rows.queries), layout)
+        _attend[tiles, self._spec.kv_heads, parts](
+            **rows._asdict(),
             sink_logits=self._sink_logits,
             keys=self._read[0],
             values=self._read[1],
-            positions=layout.positions,
-            contexts=layout.contexts,
-            ancestors=ancestors,
-            branch_starts=branch_starts,
-            row_starts=layout.row_starts,
+            row_starts=row_starts,
             page_tables=layout.page_tables,
-            out=partial,
+            out=out,
             levels=levels,
-            sequences=sequences,
-            words=words,
+            sequences=len(layout.page_tables),
+            words=layout.masks.shape[1],
             table_stride=layout.page_tables.stride(0),
             parts=parts,
+            fewest_rows=launch.fewest_rows,
+            most_rows=launch.most_rows,
             SHAPE=self._shape,
-            BLOCK_QUERIES=block_queries,
+            BLOCK_QUERIES=max(tile.queries, self._block_group),
             BLOCK_KEYS=tile.keys,
             BLOCK_DIM=self._block_dim,
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
             maxnreg=255,  # without this, ptxas spills in order to use fewer registers
         )
-        if levels is not None:
-            _join_parts[rows, spec.heads](
-                partial, levels, layout.slots, out, parts, spec.head_dim, _MOST_PARTS, self._block_dim
-            )
-        return out
 
-    def _tile_for(self, rows: int, itemsize: int) -> _Tile:
+    def _launches_for(self, rows: int, itemsize: int) -> list[_Launch]:
         """The larger a head is, the fewer keys and queries fit in shared memory."""
         head_bytes = self._block_dim * itemsize
-        if head_bytes > 512:
-            return _HUGE_HEADS
         if head_bytes > 256:
-            return _LARGE_HEADS
-        return _WIDE if rows > _FEW_ROWS and not self._deterministic else _NARROW
+            return [_Launch(_HUGE_HEADS if head_bytes > 512 else _LARGE_HEADS)]
+        if rows <= _FEW_ROWS or self._deterministic:
+            return [_Launch(_NARROW)]
+        return [_Launch(_NARROW, most_rows=_DECODE_ROWS), _Launch(_WIDE, fewest_rows=_DECODE_ROWS + 1)]
+
+    def _tile_count(self, tile: _Tile, rows: int, layout: RowLayout) -> int:
+        tile_rows = max(tile.queries, self._block_group) // (self._spec.heads // self._spec.kv_heads)
+        return rows // tile_rows + len(layout.page_tables)
 
     def _parts_for(self, programs: int) -> int:
         if self._deterministic:
