@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -21,6 +21,14 @@ KVCacheDtype = Literal["auto", "fp8", "fp8_e4m3"]
 Device = Literal["auto", "cpu", "cuda"]
 DraftDevice = Literal["auto", "cpu", "cuda", "shared"]
 Role = Literal["target", "draft"]
+
+
+class DeviceDefault(int):
+    """A default that depends on the device. Its type tells it from the same number when a user gives that."""
+
+
+USUAL_MAX_NUM_SEQS = DeviceDefault(64)  # on a CPU, and on a GPU that lacks the memory for more
+GPU_MAX_NUM_SEQS = DeviceDefault(256)
 
 
 @dataclass(frozen=True)
@@ -133,7 +141,7 @@ class EngineConfig:
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     kv_cache_dtype: KVCacheDtype = "auto"
-    max_num_seqs: int = 64
+    max_num_seqs: int = USUAL_MAX_NUM_SEQS
     max_waiting: int = 1024
     prefill_chunk: int | None = None
     device: Device = "auto"
@@ -176,7 +184,7 @@ class EngineConfig:
         if self.lora == "":  # as from a shell variable that is not set, which must not serve the base model instead
             raise StartupError("--lora is empty: give an adapter's folder or hub name")
         if self.device == "cpu":
-            self.check_fits_cpu()
+            self._check_fits_cpu()
         if self.lookahead and self.draft != "lookahead":
             raise StartupError("--lookahead needs --draft lookahead")
         if self.draft_replicas > 1 and not self.replica_counts["draft"]:
@@ -191,13 +199,24 @@ class EngineConfig:
                 f"--attention-window must be at least {least}: more than the sinks and the longest draft"
             )
 
-    def check_fits_cpu(self) -> None:
-        """Raises if a flag needs the target to be on a GPU."""
+    def placed(self, target_on_gpu: bool) -> "EngineConfig":
+        """With the defaults for the target's device. Raises if a flag needs another device."""
+        if not target_on_gpu:
+            self._check_fits_cpu()
+        elif self.has_default_batch:
+            return replace(self, max_num_seqs=GPU_MAX_NUM_SEQS)
+        return self
+
+    def _check_fits_cpu(self) -> None:
         if self.has_fp8_cache:
             raise StartupError(f"--kv-cache-dtype {self.kv_cache_dtype} needs a GPU, and the target runs on the CPU")
 
     def resources(self, role: Role) -> Mapping[str, float]:
         return parse_placement(self.placement or {}).get(role, {})
+
+    @property
+    def has_default_batch(self) -> bool:
+        return isinstance(self.max_num_seqs, DeviceDefault)
 
     @property
     def has_fp8_cache(self) -> bool:

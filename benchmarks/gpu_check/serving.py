@@ -108,7 +108,7 @@ class EngineStep:
         roles = [role for role, count in config.replica_counts.items() if count]
         pools = {role: [SubprocessWorker(setup.worker(role), self._on_gpu)] for role in roles}
         self._workers = [worker for [worker] in pools.values()]
-        hosts = await load_workers(setup, pools)
+        setup, hosts = await load_workers(setup, pools)
         self._note("starting the workers" + (" with --enforce-eager" if config.enforce_eager else ""), started)
         return setup, hosts
 

@@ -10,6 +10,7 @@ import click
 
 from outrider.cli.common import Option
 from outrider.cli.flag_hints import flag_hint
+from outrider.config import DeviceDefault
 
 _FIRST_SECTION = "Options"
 
@@ -18,6 +19,10 @@ class _SectionOption(click.Option):
     def __init__(self, *arguments: Any, section: str, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.section = section
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        """Click would turn a device's default into a plain number, as if the user had given it."""
+        return value if isinstance(value, DeviceDefault) else super().type_cast_value(ctx, value)
 
 
 def section(title: str) -> Option:

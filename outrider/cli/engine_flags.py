@@ -117,7 +117,11 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
             is_flag=True,
             help="Read the spelling of a control token in a message as that token. Only for callers that you trust.",
         ),
-        batching("--max-num-seqs", help="The most sequences that run on a target at once."),
+        batching(
+            "--max-num-seqs",
+            show_default=False,
+            help="The most sequences that run on a target at once.  [default: 64, or 256 on a GPU]",
+        ),
         batching("--max-waiting", type=click.IntRange(min=0), help="The most requests that may wait in the queue."),
         batching("--prefill-chunk", type=POSITIVE, help="Prompt tokens in a round.  [default: 66, or 2048 on a GPU]"),
         batching(

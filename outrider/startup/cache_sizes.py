@@ -5,12 +5,13 @@ state in them however long it is, so they are sized by the number of sequences.
 """
 
 import bisect
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from outrider.config import EngineConfig, Role
+from outrider.config import USUAL_MAX_NUM_SEQS, EngineConfig, Role
 from outrider.errors import StartupError
 from outrider.pages import PAGE_SIZE, CacheGroup, pages_for
 from outrider.startup.model_setup import ModelSetup
@@ -24,6 +25,7 @@ GPU_PREFILL_CHUNK = 2048
 _CPU_KV_TOKENS = 32768  # a CPU is too slow to keep a larger pool busy
 _CACHED_PREFIXES = 16  # windows or states for the prefix cache, besides those of a full batch
 _GPU_STATES_PER_SEQUENCE = 3  # its own, and the checkpoints of its prompt and of its output
+_LARGE_BATCH_LOGIT_ROWS = 2048  # 256 sequences with their drafts
 
 
 class _Need(NamedTuple):
@@ -41,6 +43,37 @@ class _Need(NamedTuple):
 
 def prefill_chunk(config: EngineConfig, on_gpu: bool) -> int:
     return config.prefill_chunk or (GPU_PREFILL_CHUNK if on_gpu else CPU_PREFILL_CHUNK)
+
+
+def fit_batch(
+    setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]]
+) -> tuple[ModelSetup, dict[Role, list[int]]]:
+    """Returns the setup with the `max_num_seqs` to serve, and the sizes of its cache groups.
+
+    A large batch takes more memory for logits, windows and states, but never at the cost of the start or of context.
+    Where it would, a default goes back to the usual one, and a size that was given gets the usual memory for logits.
+    """
+    config = setup.config
+    if config.max_num_seqs <= USUAL_MAX_NUM_SEQS:
+        return setup, size_groups(setup, footprints)
+    usual = (
+        replace(setup, config=replace(config, max_num_seqs=USUAL_MAX_NUM_SEQS)) if config.has_default_batch else setup
+    )
+    usual_sizes = size_groups(usual, footprints)
+    with contextlib.suppress(StartupError):
+        with_more_logits = {
+            role: [replace(each, logit_rows=_LARGE_BATCH_LOGIT_ROWS) for each in ranks]
+            for role, ranks in footprints.items()
+        }
+        sizes = size_groups(setup, with_more_logits)
+        context_pages = min(usual_sizes["target"][0], pages_for(_Demand(setup, footprints).longest))
+        is_recurrent = any(group.kind == "recurrent" for group in setup.worker("target").cache_groups)
+        batch = _running_states(sizes["target"][-1]) if is_recurrent else config.max_num_seqs
+        if sizes["target"][0] >= context_pages and batch > USUAL_MAX_NUM_SEQS:
+            return setup, sizes
+    if config.has_default_batch:
+        log.info("--max-num-seqs is %d, because memory is short for %d", USUAL_MAX_NUM_SEQS, config.max_num_seqs)
+    return usual, usual_sizes
 
 
 def size_groups(setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]]) -> dict[Role, list[int]]:
@@ -75,7 +108,7 @@ class _Demand:
     def __init__(self, setup: ModelSetup, footprints: Mapping[Role, Sequence[Footprint]]) -> None:
         config, on_gpu = setup.config, footprints["target"][0].gpu_bytes > 0
         workers = {role: setup.worker(role) for role in footprints}  # each works out its cache groups once
-        longest = max(
+        self.longest = longest = max(
             _most_entries(config, workers[role].cache_groups, workers["target"].max_len, on_gpu)
             for role in footprints
             if role == "target" or any(footprint.kv_bytes_per_token for footprint in footprints[role])
@@ -150,8 +183,8 @@ def largest_batch(config: EngineConfig, groups: Sequence[CacheGroup]) -> int:
     if groups[-1].kind != "recurrent":
         return config.max_num_seqs
     states = groups[-1].size
-    fitting = states - min(_CACHED_PREFIXES, states // 4)
-    if fitting < config.max_num_seqs:
+    fitting = _running_states(states)
+    if fitting < (USUAL_MAX_NUM_SEQS if config.has_default_batch else config.max_num_seqs):
         log.warning(
             "there is memory for %d recurrent states, so --max-num-seqs is lowered to %d; "
             "a lower --kv-cache-tokens or --max-draft-nodes leaves room for more",
@@ -159,3 +192,7 @@ def largest_batch(config: EngineConfig, groups: Sequence[CacheGroup]) -> int:
             fitting,
         )
     return min(fitting, config.max_num_seqs)
+
+
+def _running_states(states: int) -> int:
+    return states - min(_CACHED_PREFIXES, states // 4)

@@ -10,6 +10,7 @@ import secrets
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from outrider.cluster.placement.joined_ray import joined_ray
@@ -57,8 +58,8 @@ async def _start(config: EngineConfig, running: contextlib.AsyncExitStack, repor
     await running.enter_async_context(joined_ray(config.ray_address) if config.ray_address else private_ray())
     from outrider.cluster.placement.watch import watch_ray
 
-    pools = await _start_workers(setup, report)
-    hosts = await load_workers(setup, pools, report)
+    setup, pools = await _start_workers(setup, report)
+    setup, hosts = await load_workers(setup, pools, report)
 
     report("connecting to the workers")
     deadlines = Deadlines(ping=config.worker_timeout, stall=3 * config.worker_timeout)
@@ -69,7 +70,10 @@ async def _start(config: EngineConfig, running: contextlib.AsyncExitStack, repor
     return engine
 
 
-async def _start_workers(setup: "ModelSetup", report: "Report") -> dict[Role, list["WorkerActors"]]:
+async def _start_workers(
+    setup: "ModelSetup", report: "Report"
+) -> tuple["ModelSetup", dict[Role, list["WorkerActors"]]]:
+    """Returns the setup with the defaults for the target's device, and the workers."""
     from outrider.cluster.placement import actors, slots
     from outrider.workers.runtime.cuda import cuda_obstacle
     from outrider.workers.runtime.process import WorkerProcess
@@ -79,10 +83,9 @@ async def _start_workers(setup: "ModelSetup", report: "Report") -> dict[Role, li
     # On a cluster the GPUs are other hosts', and each worker checks its own.
     obstacle = (lambda: None) if config.ray_address else cuda_obstacle
     reserved = await slots.reserve(config, setup.draft is not None, obstacle, report)
-    if not reserved["target"][0][0].gpu_share:
-        config.check_fits_cpu()
+    setup = replace(setup, config=config.placed(target_on_gpu=reserved["target"][0][0].gpu_share > 0))
     access = Access(secrets.token_hex(32), config.worker_tls)
-    return {
+    return setup, {
         role: [actors.WorkerActors(role, WorkerProcess, setup.worker(role), ranks, access) for ranks in replicas]
         for role, replicas in reserved.items()
     }

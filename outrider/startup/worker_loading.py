@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from outrider.cluster.worker_client import WorkerHost
 from outrider.config import EngineConfig, Role
-from outrider.startup.cache_sizes import size_groups
+from outrider.startup.cache_sizes import fit_batch
 from outrider.startup.model_setup import ModelSetup
 from outrider.startup.wiring import Hosts
 from outrider.wire.transport import Endpoint
@@ -54,8 +54,8 @@ class ColocatedDrafter:
 
 async def load_workers(
     setup: ModelSetup, pools: Mapping[Role, Sequence[LoadableWorker]], report: Report = lambda _: None
-) -> Hosts:
-    """Returns the hosts to pass to `coordinate`. If `pools` has no drafters, each target gets a colocated one."""
+) -> tuple[ModelSetup, Hosts]:
+    """Returns what to pass to `coordinate`. If `pools` has no drafters, each target gets a colocated one."""
     workers = [worker for pool in pools.values() for worker in pool]
     report("starting the worker processes" + (", which download their models" if setup.config.ray_address else ""))
     await _together(worker.fetch() for worker in workers)
@@ -63,13 +63,13 @@ async def load_workers(
     footprints = dict(zip(workers, await _together(worker.footprints() for worker in workers), strict=True))
     on_gpu = any(rank.gpu_bytes for ranks in footprints.values() for rank in ranks)
     by_role = {role: [rank for worker in pool for rank in footprints[worker]] for role, pool in pools.items()}
-    sizes = size_groups(setup, by_role)
+    setup, sizes = fit_batch(setup, by_role)
     await _load(setup.config, {worker: sizes[role] for role in pools for worker in pools[role]}, on_gpu, report)
     if pools.get("draft"):
-        return pools
+        return setup, pools
     drafters = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]
     await _together(drafter.replace() for drafter in drafters)
-    return {"target": pools["target"], "draft": drafters}
+    return setup, {"target": pools["target"], "draft": drafters}
 
 
 async def _load(config: EngineConfig, sizes: Mapping[LoadableWorker, CacheSizes], on_gpu: bool, report: Report) -> None:

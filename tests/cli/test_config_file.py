@@ -36,6 +36,16 @@ def test_every_setting_of_the_engine_is_a_flag_with_the_same_default():
     assert EngineConfig(**{f.name: found[f.name] for f in dataclasses.fields(EngineConfig)}) == EngineConfig(model="m")
 
 
+def test_a_gpu_raises_max_num_seqs_unless_it_was_given(tmp_path):
+    (tmp_path / "c.yaml").write_text("max_num_seqs: 64")
+    (tmp_path / "empty.yaml").write_text("max_num_seqs:")
+    lines = [[], ["--config", tmp_path / "empty.yaml"], ["--max-num-seqs", 64], ["--config", tmp_path / "c.yaml"]]
+    configs = [EngineConfig(model="m", max_num_seqs=settings("m", *line)["max_num_seqs"]) for line in lines]
+    configs += [EngineConfig(model="m"), EngineConfig(model="m", max_num_seqs=64)]
+    assert [config.placed(target_on_gpu=True).max_num_seqs for config in configs] == [256, 256, 64, 64, 256, 64]
+    assert {config.placed(target_on_gpu=False).max_num_seqs for config in configs} == {64}
+
+
 def test_the_command_line_and_the_environment_override_the_file(monkeypatch):
     monkeypatch.setenv("OUTRIDER_API_KEY", "other")
     found = settings("mine", "--port", 1, "--no-draft-ahead", "--config", VERSION_1)

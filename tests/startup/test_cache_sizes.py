@@ -1,5 +1,6 @@
 """Sizing every cache group from the memory that is free."""
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.pages import PAGE_SIZE, CacheGroup, Window
-from outrider.startup.cache_sizes import largest_batch, longest_context, size_groups
+from outrider.startup.cache_sizes import fit_batch, largest_batch, longest_context, size_groups
 from outrider.workers.runtime.memory import Footprint
 
 MIB, GIB = 2**20, 2**30
@@ -88,3 +89,50 @@ def test_memory_for_no_state_at_all_stops_the_start():
 def test_some_states_are_kept_for_the_prefix_cache(states, batch, caplog):
     assert largest_batch(EngineConfig(model="any"), [FULL, CacheGroup("recurrent", states)]) == batch
     assert ("--max-num-seqs is lowered" in caplog.text) == (batch < 64)
+
+
+@dataclass(frozen=True)
+class OneTarget:
+    config: EngineConfig
+    groups: list[CacheGroup]
+
+    def worker(self, role):
+        return SimpleNamespace(max_len=131072, cache_groups=self.groups)
+
+
+def fitted(groups, spare_gib, on_gpu=True, **flags):
+    """The batch and the sizes, where the usual headroom leaves `spare_gib`. Logits take 1.25 GiB for 1,024 rows."""
+    config = EngineConfig(model="any", gpu_memory_utilization=1, **flags).placed(on_gpu)
+    footprint = Footprint("GPU", int((spare_gib + 2.25) * GIB), 0, MIB // PAGE_SIZE, 999 * GIB * on_gpu, 2**17)
+    setup, found = fit_batch(OneTarget(config, groups), {"target": [footprint]})
+    sized = [group._replace(size=size) for group, size in zip(groups, found["target"], strict=True)]
+    return largest_batch(setup.config, sized), found["target"]
+
+
+def test_a_gpu_runs_256_sequences_by_default_and_keeps_memory_for_their_logits():
+    assert fitted([FULL], 18) == (256, [18 * 1024 - 1280])
+    assert fitted([FULL], 18, max_num_seqs=64) == (64, [18 * 1024])
+    assert fitted([FULL], 18, on_gpu=False)[0] == 64
+
+
+@pytest.mark.parametrize(("groups", "spare_gib"), [([FULL], 1), ([FULL], 9), (HYBRID, 18), (SLIDING, 4)])
+def test_where_memory_is_short_the_default_is_64(groups, spare_gib):
+    assert fitted(groups, spare_gib) == fitted(groups, spare_gib, max_num_seqs=64)
+
+
+def test_a_pool_that_was_asked_for_is_not_refused_for_the_sake_of_a_large_batch():
+    assert fitted([FULL], 18, kv_cache_tokens=18 * 1024 * PAGE_SIZE) == (64, [18 * 1024])
+    assert fitted([FULL], 18, kv_cache_tokens=18 * 1024 * PAGE_SIZE, max_num_seqs=256) == (256, [18 * 1024])
+
+
+@pytest.mark.parametrize(("flags", "warns"), [({}, False), ({"max_num_seqs": 256}, True)])
+def test_states_limit_a_large_batch_with_a_warning_only_if_it_was_asked_for(flags, warns, caplog):
+    batch, (_, states) = fitted(HYBRID, 50, **flags)
+    assert 64 < batch == states - 16 < 256
+    assert ("--max-num-seqs is lowered" in caplog.text) == warns
+
+
+def test_windows_follow_the_larger_batch():
+    batch, (_, windowed) = fitted(SLIDING, 200)
+    assert batch == 256
+    assert windowed * PAGE_SIZE > 256 * 1024

@@ -51,6 +51,8 @@ def test_the_fingerprint_goes_by_the_type_and_not_by_its_name(target):
 def test_it_is_refused_on_a_cpu(target):
     with pytest.raises(StartupError, match="--kv-cache-dtype fp8 needs a GPU"):
         EngineConfig(model=target, kv_cache_dtype="fp8", device="cpu")
+    with pytest.raises(StartupError, match="--kv-cache-dtype fp8 needs a GPU"):
+        EngineConfig(model=target, kv_cache_dtype="fp8").placed(target_on_gpu=False)
     with pytest.raises(ValueError, match="has no FP8 cache"):
         load_model(setup_of(target, "fp8").worker("target"), CpuKernels(1), 1)
 

@@ -8,16 +8,19 @@ import re
 import shutil
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
+from outrider.cluster import placement
 from outrider.cluster.placement.devices import can_use_gpus
 from outrider.cluster.placement.janitor import MARKER
 from outrider.cluster.placement.private_ray import private_ray
 from outrider.config import EngineConfig
 from outrider.errors import StartupError
+from outrider.startup.launch import _start_workers
 from outrider.startup.model_setup import ModelSetup
 from outrider.startup.start_log import StartLog
 from outrider.startup.worker_loading import load_workers
@@ -60,6 +63,19 @@ async def test_a_gpu_says_when_it_compiles_and_captures(target, eager):
     await load_workers(setup, {"target": [WorkerOnGpu()]}, phases.append)
     assert phases[-2] == "loading the weights and compiling GPU kernels (50%)"
     assert phases[-1].startswith("capturing CUDA graphs") != eager
+
+
+@pytest.mark.parametrize(("gpu_share", "batch"), [(0, 64), (0.5, 256)])
+async def test_the_workers_get_the_default_batch_of_the_targets_device(target, gpu_share, batch, monkeypatch):
+    async def reserve(*_):
+        return {"target": [[SimpleNamespace(gpu_share=gpu_share)]], "draft": [[SimpleNamespace(gpu_share=1)]]}
+
+    # The real modules import Ray, which only a private Ray's start may do.
+    actors = SimpleNamespace(WorkerActors=lambda role, process, config, *_: config)
+    monkeypatch.setattr(placement, "actors", actors, raising=False)
+    monkeypatch.setattr(placement, "slots", SimpleNamespace(reserve=reserve), raising=False)
+    setup, pools = await _start_workers(ModelSetup.open(EngineConfig(model=target, draft=target)), print)
+    assert {setup.config.max_num_seqs, *(config.graphs.requests for [config] in pools.values())} == {batch}
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def batch(
         rows = RowReader(input_file, server.models(), defaults, raw, lora)
         with ResultsFile(output_file, overwrite) as results:
             job = Job(rows, results)
-            if not run_until_signal(job.run(server, concurrency or server.concurrency)):
+            if not run_until_signal(job.run(server, concurrency)):
                 raise OutriderError("stopped; run the same command again to resume")
     except (OutriderError, OSError) as error:
         raise click.ClickException(str(error)) from error

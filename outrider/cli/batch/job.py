@@ -23,14 +23,14 @@ class Job:
         self._is_up_to_date = True  # the existing output has no failures, and its line numbers are right
         self._check_files()
 
-    async def run(self, server: LocalEngine | RunningServer, concurrency: int) -> None:
+    async def run(self, server: LocalEngine | RunningServer, concurrency: int | None) -> None:
         if self.progress.kept == self.progress.rows and self._is_up_to_date:
             self.progress.summarize()
             return
         async with server.connect() as http:
             with self._results.rewriting() as earlier, self.progress.showing():
                 try:
-                    await self._answer_all(http, earlier, concurrency)
+                    await self._answer_all(http, earlier, concurrency or server.concurrency)
                 finally:
                     await self._write_what_is_finished()
 

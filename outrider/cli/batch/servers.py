@@ -24,15 +24,12 @@ _BUSY, _UNAUTHORIZED = 429, 401
 _UNAVAILABLE = (502, 503)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalEngine:
     """An engine in this process, whose HTTP routes are called directly, without a port."""
 
     config: EngineConfig
-
-    @property
-    def concurrency(self) -> int:
-        return self.config.max_num_seqs * self.config.data_parallel_size
+    concurrency: int = 1  # `connect` raises it to what the engine runs at once, which depends on its hardware
 
     def models(self) -> list[str]:
         return [self.config.served_model_name or self.config.model]
@@ -46,6 +43,7 @@ class LocalEngine:
             from outrider.api.guard import Guard
             from outrider.api.http.app import create_app
 
+            self.concurrency = engine.coordinator.concurrency(sequences=1)
             gc.freeze()  # makes full collections, which free finished requests, quick and frequent
             transport = httpx.ASGITransport(create_app(EngineSlot(engine), Guard()), raise_app_exceptions=False)
             async with httpx.AsyncClient(transport=transport, base_url="http://localhost/v1/", trust_env=False) as http:

@@ -10,7 +10,7 @@ from outrider.pages import PAGE_SIZE, pages_for
 _CPU_HEADROOM = 512 << 20  # for activations, and for a matrix that is being loaded
 _CPU_SHARE = 0.5  # of the memory that the weights leave
 _GPU_HEADROOM = 1 << 30  # for each worker's activations and graphs, besides its logits
-_GPU_LOGIT_BYTES = 1024 * 10  # for each token of the vocabulary: so many rows of logits, scores and log probabilities
+_GPU_LOGIT_BYTES = 10  # for each row and each token of the vocabulary: logits, scores and log probabilities
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Footprint:
     gpu_bytes: int = 0  # all the memory of the device, if it is a GPU
     vocab_size: int = 0
     bounded_bytes: int = 0  # of its other cache groups, in which a sequence takes a window or a state at any length
+    logit_rows: int = 1024  # for which a GPU keeps memory free
 
 
 class _Device(NamedTuple):
@@ -75,7 +76,7 @@ def _devices(footprints: Sequence[Footprint], gpu_utilization: float) -> Iterato
         sharing = [footprint for footprint in footprints if footprint.device == name]
         free, total, headroom = min(each.free_bytes for each in sharing), sharing[0].gpu_bytes, _CPU_HEADROOM
         if total:
-            headroom = sum(_GPU_HEADROOM + _GPU_LOGIT_BYTES * each.vocab_size for each in sharing)
+            headroom = sum(_GPU_HEADROOM + _GPU_LOGIT_BYTES * each.logit_rows * each.vocab_size for each in sharing)
             free = max(0, free - round(total * (1 - gpu_utilization)))
         yield _Device(
             name=name,
