@@ -7,10 +7,6 @@ used during it, which a busy machine does not inflate. Linux only.
 import argparse
 import contextlib
 import re
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -21,12 +17,10 @@ from typing import NamedTuple
 import grpc
 import httpx
 import psutil
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.heavy_cases import CONTEXT, GRPC, MIB, Case, beyond_the_limits, within_the_limits
+from benchmarks.tiny_server import cpu_seconds, running_server, tiny_model
 from outrider.wire.transport import CHANNEL_OPTIONS
-
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Server(NamedTuple):
@@ -38,32 +32,11 @@ class Server(NamedTuple):
 
 @contextlib.contextmanager
 def tiny_server(flags: Sequence[str]) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-        tokenizer.save_pretrained(folder)
-        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-        config = LlamaConfig.from_dict(shape | {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT})
-        LlamaForCausalLM(config).save_pretrained(folder)
-        log = Path(folder) / "log"
-        command = [sys.executable, "-m", "outrider", "serve", folder, "--port", "0", "--grpc-port", "0"]
-        command += ["--kv-cache-tokens", str(4 * CONTEXT), "--threads", "1", *flags]
-        with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
-            try:
-                while not (ready := re.search(r"Serving \S+ at (\S+) and gRPC (\S+)\n", log.read_text())):
-                    if process.poll() is not None:
-                        raise SystemExit(log.read_text())
-                    time.sleep(0.2)
-                http = httpx.Client(base_url=ready[1], timeout=None, trust_env=False)
-                target = psutil.Process(http.get("/status").json()["workers"][0]["pid"])
-                yield Server(
-                    http, grpc.insecure_channel(ready[2], CHANNEL_OPTIONS), psutil.Process(process.pid), target
-                )
-            finally:
-                process.send_signal(signal.SIGINT)
-
-
-def cpu_seconds(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:2])
+    flags = ["--kv-cache-tokens", str(4 * CONTEXT), "--threads", "1", *flags]
+    with tiny_model(CONTEXT) as model, running_server(model, flags) as server:
+        http = httpx.Client(base_url=server.url, timeout=None, trust_env=False)
+        target = psutil.Process(http.get("/status").json()["workers"][0]["pid"])
+        yield Server(http, grpc.insecure_channel(server.grpc_address, CHANNEL_OPTIONS), server.process, target)
 
 
 class LiveStream(threading.Thread):
