@@ -32,7 +32,7 @@ class BackgroundExecutor:
         self._medium = ThreadPoolExecutor(2, "medium-requests")
         self._large = ThreadPoolExecutor(1, "large-requests")
         self._held_bytes = 0
-        self._turn_lock = asyncio.Lock()
+        self._turns = _Turns()
 
     async def run(self, size: int, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
         """Runs `function` in a thread, where it queues only behind requests of a similar size."""
@@ -62,21 +62,30 @@ class BackgroundExecutor:
             self._held_bytes -= held
 
     def pacer(self) -> "Pacer":
-        return Pacer(self._turn_lock)
+        return Pacer(self._turns)
+
+
+class _Turns:
+    """What all pacers share. One callback in an iteration of the event loop tells every job that it has yielded."""
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()  # held by the long job whose turn is next
+        self.busy_since: dict[Pacer, float] = {}  # emptied in the loop's next iteration
 
 
 class Pacer:
     """Makes one long job on the event loop yield at intervals. Long jobs take turns, and sleep before each slice."""
 
-    def __init__(self, turn_lock: asyncio.Lock) -> None:
-        self._turn_lock = turn_lock
-        self._busy_since: float | None = None  # reset to None as soon as the loop runs anything else
+    def __init__(self, turns: _Turns) -> None:
+        self._turns = turns
 
     async def step(self) -> None:
         """Call this between small pieces of the job. It waits only if the job has held the loop for a whole slice."""
-        if self._busy_since is not None and time.monotonic() - self._busy_since > _SLICE:
-            async with self._turn_lock:
+        busy_since = self._turns.busy_since
+        if self in busy_since and time.monotonic() - busy_since[self] > _SLICE:
+            async with self._turns.lock:
                 await asyncio.sleep(_REST)
-        if self._busy_since is None:
-            self._busy_since = time.monotonic()
-            asyncio.get_running_loop().call_soon(setattr, self, "_busy_since", None)
+        if self not in busy_since:
+            if not busy_since:
+                asyncio.get_running_loop().call_soon(busy_since.clear)
+            busy_since[self] = time.monotonic()

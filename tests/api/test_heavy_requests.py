@@ -333,6 +333,20 @@ async def test_a_job_pauses_only_when_it_has_kept_the_loop_for_a_slice(monkeypat
         assert (mark in turns) == waited
 
 
+async def test_jobs_that_share_an_iteration_of_the_loop_are_timed_apart(monkeypatch):
+    executor, turns, now = background.BackgroundExecutor(), [], [0.0]
+    monkeypatch.setattr(background, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    long_job, short_job = executor.pacer(), executor.pacer()
+    await long_job.step()
+    now[0] += 1
+    asyncio.get_running_loop().call_soon(turns.append, "other work")
+    await short_job.step()
+    await short_job.step()
+    assert not turns
+    await long_job.step()
+    assert turns
+
+
 async def test_a_long_output_is_read_in_bounded_updates(front, monkeypatch):
     monkeypatch.setattr("outrider.cluster.requests.sequence_group._DELTA_TOKENS", 8)
     generation = await front.local.start("a", max_tokens=20, ignore_eos=True, logprobs=0)
