@@ -36,11 +36,27 @@ class Update(NamedTuple):
     Log probabilities and origins can be large, so they stay in compact form until a front end writes them in slices.
     """
 
-    response: wire.GenerateResponse  # without the fields below
-    logprobs: Sequence[Reading] = ()  # for the tokens that make up the response's text
+    choice: int
+    text: str = ""
+    calls: Sequence[wire.ToolCallDelta] = ()  # these follow the text
+    reasoning: str = ""  # this precedes the text
+    token_ids: Sequence[int] = ()
+    summary: wire.Summary | None = None  # only in the choice's last update
+    logprobs: Sequence[Reading] = ()  # for the tokens that make up its text
     token_logprobs: Sequence[Reading] = ()  # for all its `token_ids`, including a chat's reasoning and calls
     prompt_logprobs: Sequence[Reading] | None = None  # from the second token on
     origins: Sequence[tuple[str, TextDelta]] = ()
+
+    def response(self) -> wire.GenerateResponse:
+        """Returns the update as a message of the public gRPC API, without its `Generation.details`."""
+        return wire.GenerateResponse(
+            index=self.choice,
+            text=self.text,
+            tool_calls=self.calls,
+            reasoning=self.reasoning,
+            token_ids=self.token_ids,
+            summary=self.summary,
+        )
 
 
 class Generation:
@@ -77,49 +93,59 @@ class Generation:
     async def updates(self) -> AsyncIterator[Update]:
         """Yields the updates. Each choice's last update has a summary, unless the request was cancelled."""
         group, request, started = self._group, self._group.request, set[int]()
+        wants_logprobs = request.settings.HasField("logprobs")
         async for index, token_ids, (reasoning, text), origins, logprobs, last in group.deltas():
             state = group.choices[index]
             if state.finish_reason is FinishReason.CANCELLED:
                 return
             parts = self._parsers[index].feed(text, last)
-            responses = [wire.GenerateResponse(index=index, text=part.content, tool_calls=part.calls) for part in parts]
-            responses[0].reasoning = reasoning
-            responses[0].token_ids.extend(token_ids)
-            if last:
-                responses[-1].summary.CopyFrom(self._summary(index, state))
-                if request.settings.external_draft.tokens:
-                    await _score_prediction(state, responses[-1].summary.usage, self.pacer)
-            scores_prompt = request.prompt_logprobs is not None and index not in started
-            started.add(index)
-            readings = logprobs if request.settings.HasField("logprobs") else []
-            text_logprobs = [readings]
-            if request.split_reasoning:  # only chats split their output
-                self._content_tokens[index].add(readings)
-                text_logprobs = [self._content_tokens[index].take(part, state.text) for part in parts]
-            yield Update(
-                responses[0], text_logprobs[0], readings, group.prompt_logprobs if scores_prompt else None, origins
-            )
-            for response, part_logprobs in zip(responses[1:], text_logprobs[1:], strict=True):
-                yield Update(response, part_logprobs)
+            summary = await self._summary(index, state) if last else None
+            token_logprobs = logprobs if wants_logprobs else ()
+            prompt_logprobs = None
+            if request.prompt_logprobs is not None and index not in started:
+                prompt_logprobs = group.prompt_logprobs
+                started.add(index)
+            for part in parts:
+                text_logprobs = token_logprobs
+                if wants_logprobs and request.split_reasoning:  # only chats split their output
+                    self._content_tokens[index].add(token_logprobs)
+                    text_logprobs = self._content_tokens[index].take(part, state.text)
+                yield Update(
+                    index,
+                    part.content,
+                    part.calls,
+                    reasoning,
+                    token_ids,
+                    summary if part is parts[-1] else None,
+                    text_logprobs,
+                    token_logprobs,
+                    prompt_logprobs,
+                    origins,
+                )
+                # These go with the first part only.
+                reasoning, token_ids, token_logprobs, prompt_logprobs, origins = "", [], (), None, []
             await self.pacer.step()
 
     async def __aiter__(self) -> AsyncIterator[wire.GenerateResponse]:
         """Yields the updates as complete messages of the public gRPC API."""
         async for update in self.updates():
+            response = update.response()
             for piece in self.details(update):
-                update.response.MergeFrom(piece)
+                response.MergeFrom(piece)
                 await self.pacer.step()
-            yield update.response
+            yield response
 
     def details(self, update: Update) -> Iterator[wire.GenerateResponse]:
         """Yields the update's origins and log probabilities, as small messages to merge into its response."""
         for origin, part in update.origins:
             piece = wire.TokenOrigin(origin=origin, text=part.content, reasoning=part.reasoning)
             yield wire.GenerateResponse(token_origins=[piece])
-        for entry in self.logprobs(update.token_logprobs):
-            yield wire.GenerateResponse(logprobs=[_message(entry)])
-        for entry in self.prompt_logprobs(update.prompt_logprobs):
-            yield wire.GenerateResponse(prompt_logprobs=[_message(entry)])
+        if update.token_logprobs:
+            for entry in self.logprobs(update.token_logprobs):
+                yield wire.GenerateResponse(logprobs=[_message(entry)])
+        if update.prompt_logprobs is not None:
+            for entry in self.prompt_logprobs(update.prompt_logprobs):
+                yield wire.GenerateResponse(prompt_logprobs=[_message(entry)])
 
     def logprobs(self, readings: Sequence[Reading], alternatives: bool = True) -> Iterator[Logprob]:
         pieces = self._model.vocabulary.pieces
@@ -134,7 +160,7 @@ class Generation:
             yield Logprob(first, self._model.vocabulary.pieces[first], None)
             yield from self.logprobs(readings, alternatives)
 
-    def _summary(self, index: int, state: DecoderState) -> wire.Summary:
+    async def _summary(self, index: int, state: DecoderState) -> wire.Summary:
         group = self._group
         assert state.finish_reason
         reason = wire.FinishReason.Value(f"FINISH_REASON_{state.finish_reason.name}")
@@ -145,7 +171,7 @@ class Generation:
         ended = reason in (wire.FINISH_REASON_END_OF_SEQUENCE, wire.FINISH_REASON_STOP)
         if ended and self._parsers[index].has_calls:
             reason = wire.FINISH_REASON_TOOL_CALLS
-        return wire.Summary(
+        summary = wire.Summary(
             finish_reason=reason,
             **stop,
             cumulative_logprob=sum(max(r.logprob, _LOWEST_LOGPROB) for r in state.logprobs) if scored else None,
@@ -160,6 +186,9 @@ class Generation:
             system_fingerprint=self._model.fingerprint,
             warnings=self.warnings,
         )
+        if group.request.settings.external_draft.tokens:
+            await _score_prediction(state, summary.usage, self.pacer)
+        return summary
 
 
 def _message(entry: Logprob) -> wire.TokenLogprob:

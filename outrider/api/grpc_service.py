@@ -60,7 +60,7 @@ class InferenceService:
             # Metadata is sent only now, because a client cannot retry a call once it has received any.
             await context.send_initial_metadata([("x-request-id", call_id)])
             async for update in generation.updates():
-                message = bytearray(update.response.SerializeToString())
+                message = bytearray(update.response().SerializeToString())
                 for piece in generation.details(update):
                     message += piece.SerializeToString()  # concatenating serialised messages merges them
                     await generation.pacer.step()

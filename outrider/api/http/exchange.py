@@ -1,8 +1,7 @@
 """Starts a request's generations, and sends the response either whole or as server-sent events."""
 
 import asyncio
-import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -12,16 +11,13 @@ from fastapi.responses import StreamingResponse
 from outrider.api.background import Pacer
 from outrider.api.engine import Engine
 from outrider.api.generation import Generation
-from outrider.api.http.json_writer import json_pieces
+from outrider.api.http.event_stream import Event, EventStream
+from outrider.api.http.json_writer import CHUNK_CHARACTERS, json_pieces, paced_chunks
 from outrider.api.http.openai.bodies import Body
-from outrider.api.http.protocol import HttpProtocol
 from outrider.api.http.receiving import parsed_body
 from outrider.api.schema.base import Json
 from outrider.api.schema.prompts import Chat, RawPrompt
-from outrider.errors import InvalidRequestError, RequestError
-
-_CHUNK_CHARACTERS = 256 << 10  # a longer reply is sent in chunks, as the client takes them
-_PING_SECONDS = 10
+from outrider.errors import InvalidRequestError
 
 
 class Writer(Protocol):
@@ -29,7 +25,7 @@ class Writer(Protocol):
 
     async def body(self, generations: Sequence[Generation]) -> Json: ...
 
-    def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]: ...
+    def events(self, generations: Sequence[Generation]) -> AsyncIterator[Event]: ...
 
 
 class ParsedRequest(NamedTuple):
@@ -74,15 +70,14 @@ def renamed_error_fields(client_names: Mapping[str, str]) -> Iterator[None]:
 async def respond(http: Request, generations: Sequence[Generation], writer: Writer, stream: bool) -> Response:
     pacer = generations[0].pacer
     if stream:
-        events = _server_sent(http, writer.events(generations), pacer)
-        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        return EventStream(writer.events(generations), http.state, pacer)
     return await json_response(await writer.body(generations), pacer)
 
 
 async def json_response(body: Json, pacer: Pacer) -> Response:
-    chunks = _chunks(json_pieces(body), pacer)
+    chunks = paced_chunks(json_pieces(body), pacer)
     first = await anext(chunks)
-    if len(first) < _CHUNK_CHARACTERS:
+    if len(first) < CHUNK_CHARACTERS:
         await chunks.aclose()
         return Response(first, media_type="application/json")
 
@@ -92,18 +87,6 @@ async def json_response(body: Json, pacer: Pacer) -> Response:
             yield chunk
 
     return StreamingResponse(all_chunks(), media_type="application/json")
-
-
-async def _chunks(pieces: Iterable[str], pacer: Pacer) -> AsyncGenerator[str, None]:
-    """Joins pieces into chunks. Only the last chunk is shorter than `_CHUNK_CHARACTERS`."""
-    chunk, length = [], 0
-    for piece in pieces:
-        chunk.append(piece)
-        if (length := length + len(piece)) >= _CHUNK_CHARACTERS:
-            yield "".join(chunk)
-            chunk, length = [], 0
-        await pacer.step()
-    yield "".join(chunk)
 
 
 def cancel_on_disconnect(http: Request, generations: Sequence[Generation]) -> None:
@@ -121,35 +104,3 @@ def cancel_on_disconnect(http: Request, generations: Sequence[Generation]) -> No
             await generation.pacer.step()
 
     http.state.watcher = asyncio.create_task(watch())
-
-
-async def _server_sent(http: Request, events: AsyncIterator[Json], pacer: Pacer) -> AsyncIterator[str]:
-    protocol: HttpProtocol = http.state.protocol
-
-    def framed(event: Json) -> Iterator[str]:
-        return itertools.chain([protocol.event_head(event)], json_pieces(event), ["\n\n"])
-
-    try:
-        async for event in _with_pings(events, protocol.ping) if protocol.ping else events:
-            async for chunk in _chunks(framed(event), pacer):
-                yield chunk
-    except RequestError as error:
-        http.state.outcome, http.state.error = f"200, then {type(error).__name__}", error  # for the log
-        if last := protocol.error_event(error):
-            yield "".join(framed(last))
-    if protocol.end_of_stream:
-        yield protocol.end_of_stream
-
-
-async def _with_pings(events: AsyncIterator[Json], ping: Json) -> AsyncIterator[Json]:
-    """Adds pings, so that a client does not mistake a long queue or prefill for a dead connection."""
-    while True:
-        next_event = asyncio.ensure_future(anext(events, None))
-        try:
-            while not (await asyncio.wait([next_event], timeout=_PING_SECONDS))[0]:
-                yield ping
-        finally:
-            next_event.cancel()
-        if (event := next_event.result()) is None:
-            return
-        yield event

@@ -3,9 +3,12 @@
 import itertools
 import json
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass
 
+from outrider.api.background import Pacer
+
+CHUNK_CHARACTERS = 256 << 10  # a longer reply is sent in chunks, as the client takes them
 _PLACEHOLDER = uuid.uuid4().hex  # no client ever sees it, so no text can contain it
 
 
@@ -34,6 +37,18 @@ class Encoded:
 def json_pieces(value: object) -> Iterator[str]:
     """Yields pieces that add up to what `json.dumps` would return."""
     return _expanded(*_skeleton(value))
+
+
+async def paced_chunks(pieces: Iterable[str], pacer: Pacer) -> AsyncGenerator[str, None]:
+    """Joins pieces into chunks. Only the last chunk is shorter than `CHUNK_CHARACTERS`."""
+    chunk, length = [], 0
+    for piece in pieces:
+        chunk.append(piece)
+        if (length := length + len(piece)) >= CHUNK_CHARACTERS:
+            yield "".join(chunk)
+            chunk, length = [], 0
+        await pacer.step()
+    yield "".join(chunk)
 
 
 def _skeleton(value: object) -> tuple[str, list[LazyList | Encoded]]:

@@ -86,7 +86,7 @@ async def test_a_chats_log_probabilities_are_those_of_its_content(target, writte
                 await generation.finished()
             updates = [update async for update in generation.updates()]
             spelled = [b"".join(entry.token for entry in generation.logprobs(u.logprobs)).decode() for u in updates]
-            assert spelled == [update.response.text for update in updates]
+            assert spelled == [update.text for update in updates]
             assert "".join(spelled) == content
         completion = await local.complete(CHAT, logprobs=True, **fields)
     assert [entry.token_id for entry in completion.logprobs] == completion.token_ids

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from outrider.api.generation import Generation
-from outrider.api.http import exchange
+from outrider.api.http import event_stream
 from outrider.api.http.anthropic.request import MessagesBody
 from tests.support.local import intercept, until
 from tests.support.prompts import real
@@ -226,7 +226,7 @@ async def test_events_are_named_and_in_order(api):
 
 
 async def test_a_silent_stream_is_pinged_and_a_client_that_leaves_ends_it(api, monkeypatch):
-    monkeypatch.setattr(exchange, "_PING_SECONDS", 0.01)
+    monkeypatch.setattr(event_stream, "_PING_SECONDS", 0.01)
     loop, host, pinged = asyncio.get_running_loop(), api.local.hosts["target"], asyncio.Event()
     cancelled, cancel = [], Generation.cancel
     monkeypatch.setattr(Generation, "cancel", lambda generation: cancelled.append(cancel(generation)))

@@ -4,9 +4,11 @@ import json
 import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from outrider.api.generation import Generation
+from outrider.api.generation import Generation, Update
 from outrider.api.http.anthropic.blocks import signature
+from outrider.api.http.anthropic.protocol import AnthropicProtocol
 from outrider.api.http.anthropic.request import MessagesBody
+from outrider.api.http.event_stream import Event, EventTemplate
 from outrider.api.http.json_writer import Encoded
 from outrider.api.http.openai.replies import statistics_fields, timeout_field, warnings_field
 from outrider.api.schema.base import Json
@@ -28,6 +30,7 @@ class MessagesReply:
         self._omits_thinking = body.thinking.display == "omitted"
         self._blocks: list[Json] = []
         self._pieces: list[str] = []  # the text of the last block so far
+        self._delta: EventTemplate | None = None  # the event that adds to the last block, unless its text is omitted
         self._stop: Json = {}
         self._statistics: Json = {}
         self._message: Json = {
@@ -47,7 +50,7 @@ class MessagesReply:
         message = self._message | {"content": self._blocks} | self._stop | self._statistics
         return message | warnings_field(self._warnings, generations)
 
-    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
+    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Event]:
         usage = {"usage": {"input_tokens": len(generations[0].prompt), "output_tokens": 0}}
         yield {"type": "message_start", "message": self._message | usage | warnings_field(self._warnings, generations)}
         async for event in self._content_events(generations[0]):
@@ -55,43 +58,46 @@ class MessagesReply:
         yield {"type": "message_delta", "delta": self._stop} | self._statistics
         yield {"type": "message_stop"}
 
-    async def _content_events(self, generation: Generation) -> AsyncIterator[Json]:
+    async def _content_events(self, generation: Generation) -> AsyncIterator[Event]:
         async for update in generation.updates():
-            for event in self._events_of_chunk(Chunk.of(update.response)):
+            for event in self._events_of_update(update):
                 yield event
         if not self._stop:
             raise UnavailableError("the request was cancelled")
 
-    def _events_of_chunk(self, chunk: Chunk) -> Iterator[Json]:
-        for kind, text in (("thinking", chunk.reasoning), ("text", chunk.text)):
-            if text and (not self._blocks or self._blocks[-1]["type"] != kind):
-                yield from self._open({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
-            yield from self._add(text)
-        for call in chunk.tool_calls:
+    def _events_of_update(self, update: Update) -> Iterator[Event]:
+        for kind, text in (("thinking", update.reasoning), ("text", update.text)):
+            if text:
+                if not self._blocks or self._blocks[-1]["type"] != kind:
+                    yield from self._open({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
+                yield from self._add(text)
+        for call in update.calls:
             if call.id:
                 yield from self._open({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
-            yield from self._add(call.arguments)
-        if chunk.finish_reason:
+            if call.arguments:
+                yield from self._add(call.arguments)
+        if update.summary:
             yield from self._close()
-            totals = Totals.of([chunk], 1)
-            self._stop, self._statistics = _stop(chunk), {"usage": _usage(totals.usage)} | statistics_fields(totals)
-            self._statistics |= timeout_field(chunk)
+            last = Chunk.of(update.response())
+            totals = Totals.of([last], 1)
+            self._stop, self._statistics = _stop(last), {"usage": _usage(totals.usage)} | statistics_fields(totals)
+            self._statistics |= timeout_field(last)
 
-    def _open(self, block: Json) -> Iterator[Json]:
+    def _open(self, block: Json) -> Iterator[Event]:
         yield from self._close()
         self._blocks.append(block)
+        self._delta = None
+        if block["type"] != "thinking" or not self._omits_thinking:
+            delta_type, name = _DELTAS[block["type"]]
+            event = self._event("delta", delta={"type": delta_type, name: EventTemplate.TEXT})
+            self._delta = EventTemplate(AnthropicProtocol(), event)
         yield self._event("start", content_block=block)
 
-    def _add(self, piece: str) -> Iterator[Json]:
-        if not piece:
-            return
+    def _add(self, piece: str) -> list[Event]:
         self._pieces.append(piece)
-        kind = self._blocks[-1]["type"]
-        if kind != "thinking" or not self._omits_thinking:
-            delta_type, name = _DELTAS[kind]
-            yield self._event("delta", delta={"type": delta_type, name: piece})
+        return [self._delta.fill(piece)] if self._delta else []
 
-    def _close(self) -> Iterator[Json]:
+    def _close(self) -> Iterator[Event]:
         if not self._blocks:
             return
         block, text, self._pieces = self._blocks[-1], "".join(self._pieces), []

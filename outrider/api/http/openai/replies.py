@@ -7,12 +7,15 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
 from outrider.api.generation import Generation, Logprob, Update
+from outrider.api.http.event_stream import Event, EventTemplate
 from outrider.api.http.json_writer import LazyList
 from outrider.api.http.openai.bodies import Body, ChatBody, CompletionBody
+from outrider.api.http.openai.protocol import OpenAIProtocol
 from outrider.api.schema.base import Json
 from outrider.api.served_model import ServedModel
 from outrider.errors import UnavailableError
 from outrider.results import Chunk, ToolCall, Totals
+from outrider.wire.inference_pb2 import ToolCallDelta
 
 _BATCH = 256  # small items that are serialised in one step
 _LOGPROBS_BATCH = 4  # each may have a hundred alternatives
@@ -22,7 +25,7 @@ class ChoiceOutput:
     """Consecutive updates of one choice, joined. Prompt p's choice c has the index p * n + c."""
 
     def __init__(self, generation: Generation, updates: Sequence[Update], first_index: int) -> None:
-        chunk = Chunk.of(*(update.response for update in updates))
+        chunk = Chunk.of(*(update.response() for update in updates))
         self.chunk = replace(chunk, index=first_index + chunk.index)
         self.scores_prompt = updates[0].prompt_logprobs is not None
         self.prompt = generation.prompt
@@ -51,7 +54,9 @@ class Reply:
             "model": model.name,
             "system_fingerprint": model.fingerprint,
         }
+        self._lists_tokens = body.top_n is not None or body.return_token_ids or body.return_token_origins
         self._started: set[int] = set()
+        self._templates: dict[int, dict[str | int, EventTemplate]] = {}  # by running choice, then by kind of text
         self._ended: Chunk | None = None  # the combined statistics of all the choices that have ended
 
     async def body(self, generations: Sequence[Generation]) -> Json:
@@ -60,8 +65,8 @@ class Reply:
             await generation.finished()
             by_choice = defaultdict(list)
             async for update in generation.updates():
-                by_choice[update.response.index].append(update)
-            if not by_choice or not all(each[-1].response.HasField("summary") for each in by_choice.values()):
+                by_choice[update.choice].append(update)
+            if not by_choice or not all(each[-1].summary for each in by_choice.values()):
                 raise UnavailableError("the request was cancelled")
             for index in sorted(by_choice):
                 outputs.append(ChoiceOutput(generation, by_choice[index], prompt * self._body.n))
@@ -72,23 +77,52 @@ class Reply:
             self._common_fields | choices | self._totals(with_usage=True) | warnings_field(self._warnings, generations)
         )
 
-    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
+    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Event]:
         """The prompts run concurrently, but are streamed one after another.
 
         The first and last chunks carry warnings.
         """
         warnings, is_first = warnings_field(self._warnings, generations), True
         for prompt, generation in enumerate(generations):
+            first_index = prompt * self._body.n
             async for update in generation.updates():
-                output, totals = ChoiceOutput(generation, [update], prompt * self._body.n), {}
+                if filled := self._from_template(generation, update, first_index):
+                    yield filled
+                    continue
+                output, totals = ChoiceOutput(generation, [update], first_index), {}
                 if output.chunk.finish_reason:
+                    self._templates.pop(output.chunk.index, None)
                     self._add_to_totals(output.chunk)
                     totals = self._totals(with_usage=False)
-                event = self._common_fields | {"choices": [self._choice(output)]} | totals
+                elif not self._lists_tokens:
+                    self._templates.setdefault(output.chunk.index, {})
+                event = self._event(output) | totals
                 yield (event | warnings) if is_first or totals else event
                 is_first = False
         if self._ended and self._body.stream_options.include_usage:
             yield self._common_fields | {"choices": []} | self._totals(with_usage=True) | warnings
+
+    def _event(self, output: ChoiceOutput) -> Json:
+        return self._common_fields | {"choices": [self._choice(output)]}
+
+    def _from_template(self, generation: Generation, update: Update, first_index: int) -> str | None:
+        """Returns the event of an update that only continues a choice's text, its reasoning or one call's arguments."""
+        templates = self._templates.get(first_index + update.choice)
+        if templates is None or update.summary:
+            return None
+        kind: str | int  # a field of `Update`, or the index of a call
+        if not update.calls and not update.reasoning:
+            kind, text = "text", update.text
+        elif not update.calls and not update.text:
+            kind, text = "reasoning", update.reasoning
+        elif len(update.calls) == 1 and not (update.text or update.reasoning or update.calls[0].id):
+            kind, text = update.calls[0].index, update.calls[0].arguments
+        else:
+            return None
+        if kind not in templates:
+            output = ChoiceOutput(generation, [_placeholder_update(update.choice, kind)], first_index)
+            templates[kind] = EventTemplate(OpenAIProtocol(), self._event(output))
+        return templates[kind].fill(text)
 
     def _content(self, output: ChoiceOutput, first: bool) -> Json:
         raise NotImplementedError
@@ -201,6 +235,12 @@ def warnings_field(request_warnings: Sequence[str], generations: Sequence[Genera
     """All the prompts of a request share one grammar, so the first generation has all its warnings."""
     warnings = [*request_warnings, *generations[0].warnings]
     return {"warnings": warnings} if warnings else {}
+
+
+def _placeholder_update(choice: int, kind: str | int) -> Update:
+    if isinstance(kind, int):
+        return Update(choice, calls=[ToolCallDelta(index=kind, arguments=EventTemplate.TEXT)])
+    return Update(choice, EventTemplate.TEXT) if kind == "text" else Update(choice, reasoning=EventTemplate.TEXT)
 
 
 def _by_text(entry: Logprob) -> Json | None:

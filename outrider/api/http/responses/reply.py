@@ -8,15 +8,18 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
-from outrider.api.generation import Generation
+from outrider.api.generation import Generation, Update
 from outrider.api.http.errors import message_of
+from outrider.api.http.event_stream import Event, EventTemplate
 from outrider.api.http.json_writer import Encoded
 from outrider.api.http.openai.replies import statistics_fields, timeout_field, warnings_field
+from outrider.api.http.responses.protocol import ResponsesProtocol
 from outrider.api.http.responses.request import ResponsesBody, Translation
 from outrider.api.schema.base import Json
 from outrider.api.served_model import ServedModel
 from outrider.errors import RequestError
-from outrider.results import Chunk, ToolCall, Totals
+from outrider.results import Chunk, Totals
+from outrider.wire.inference_pb2 import ToolCallDelta
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _LONGEST_ESCAPE = len(r"\u0000")
@@ -55,6 +58,7 @@ class ResponsesReply:
         self._origins, self._warnings, self._keep = translation.tools.origins, translation.warnings, keep
         self._numbers = itertools.count()
         self._output: list[Json] = []
+        self._delta: EventTemplate  # the event that adds to the last item
         self._custom_arguments: list[str] = []  # a custom tool's JSON arguments, buffered until they are complete
         self._response: Json = {name: Encoded(getattr(body, name)) for name in _ECHOED} | {
             "id": _new_id("resp"),
@@ -77,7 +81,7 @@ class ResponsesReply:
             pass
         return self._response
 
-    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Json]:
+    async def events(self, generations: Sequence[Generation]) -> AsyncIterator[Event]:
         self._response |= warnings_field(self._warnings, generations)
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
@@ -90,54 +94,56 @@ class ResponsesReply:
             raise
         yield self._event(self._response["status"], response=self._response)
 
-    async def _output_events(self, generation: Generation) -> AsyncIterator[Json]:
+    async def _output_events(self, generation: Generation) -> AsyncIterator[Event]:
         async for update in generation.updates():
-            for event in self._events_of_chunk(Chunk.of(update.response)):
+            for event in self._events_of_update(update):
                 yield event
 
-    def _events_of_chunk(self, chunk: Chunk) -> Iterator[Json]:
-        for kind, text in (("reasoning", chunk.reasoning), ("message", chunk.text)):
-            if text or (kind == "message" and chunk.finish_reason and not self._output and not chunk.tool_calls):
-                yield from self._add_text(kind, text)
-        for call in chunk.tool_calls:
+    def _events_of_update(self, update: Update) -> Iterator[Event]:
+        for kind, text in (("reasoning", update.reasoning), ("message", update.text)):
+            if text or (update.summary and kind == "message" and not self._output and not update.calls):
+                if not self._output or self._output[-1]["type"] != kind:
+                    yield from self._open_text(kind)
+                self._output[-1]["content"][0]["text"] += text
+                yield self._delta.fill(text, next(self._numbers))
+        for call in update.calls:
             if call.id:
                 yield from self._open(self._call_item(call))
+                self._delta = self._delta_template("function_call_arguments")
             if self._output[-1]["type"] == "custom_tool_call":
                 self._custom_arguments.append(call.arguments)
             else:
                 self._output[-1]["arguments"] += call.arguments
-                yield self._item_event("function_call_arguments.delta", delta=call.arguments)
-        if chunk.finish_reason:
-            yield from self._finish(chunk)
+                yield self._delta.fill(call.arguments, next(self._numbers))
+        if update.summary:
+            yield from self._finish(Chunk.of(update.response()))
 
-    def _call_item(self, call: ToolCall) -> Json:
+    def _call_item(self, call: ToolCallDelta) -> Json:
         namespace, name, is_custom = self._origins[call.name]
         item = {"call_id": call.id, "name": name} | ({"namespace": namespace} if namespace else {})
         if is_custom:
             return {"type": "custom_tool_call", "id": _new_id("ctc"), **item, "input": ""}
         return {"type": "function_call", "id": _new_id("fc"), **item, "arguments": ""}
 
-    def _add_text(self, kind: str, text: str) -> Iterator[Json]:
-        if not self._output or self._output[-1]["type"] != kind:
-            item: Json = {"type": kind, "content": []}
-            part: Json = {"type": _PART_TYPES[kind], "text": ""}
-            if kind == "message":
-                item |= {"id": _new_id("msg"), "role": "assistant"}
-                part["annotations"] = []
-            else:
-                item |= {"id": _new_id("rs"), "summary": []}
-            yield from self._open(item)
-            self._output[-1]["content"].append(part)
-            yield self._item_event("content_part.added", content_index=0, part=part)
-        self._output[-1]["content"][0]["text"] += text
-        yield self._item_event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text, logprobs=[])
+    def _open_text(self, kind: str) -> Iterator[Event]:
+        item: Json = {"type": kind, "content": []}
+        part: Json = {"type": _PART_TYPES[kind], "text": ""}
+        if kind == "message":
+            item |= {"id": _new_id("msg"), "role": "assistant"}
+            part["annotations"] = []
+        else:
+            item |= {"id": _new_id("rs"), "summary": []}
+        yield from self._open(item)
+        self._output[-1]["content"].append(part)
+        self._delta = self._delta_template(part["type"], content_index=0, logprobs=[])
+        yield self._item_event("content_part.added", content_index=0, part=part)
 
-    def _open(self, item: Json) -> Iterator[Json]:
+    def _open(self, item: Json) -> Iterator[Event]:
         yield from self._close("completed")
         self._output.append(item | {"status": "in_progress"})
         yield self._item_event("output_item.added", item=self._output[-1])
 
-    def _close(self, status: str) -> Iterator[Json]:
+    def _close(self, status: str) -> Iterator[Event]:
         if self._output:
             item = self._output[-1]
             item["status"] = status
@@ -153,7 +159,7 @@ class ResponsesReply:
                 yield self._item_event("content_part.done", content_index=0, part=part)
             yield self._item_event("output_item.done", item=item)
 
-    def _finish(self, chunk: Chunk) -> Iterator[Json]:
+    def _finish(self, chunk: Chunk) -> Iterator[Event]:
         cut_short = chunk.finish_reason == "length"
         status = "incomplete" if cut_short else "completed"
         totals = Totals.of([chunk], 1)
@@ -174,8 +180,15 @@ class ResponsesReply:
         if self._keep:
             self._keep(self._response)
 
+    def _delta_template(self, kind: str, **fields: Any) -> EventTemplate:
+        event = {"type": f"response.{kind}.delta", "sequence_number": EventTemplate.NUMBER} | self._last_item()
+        return EventTemplate(ResponsesProtocol(), event | {"delta": EventTemplate.TEXT} | fields)
+
     def _item_event(self, kind: str, **fields: Any) -> Json:
-        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+        return self._event(kind, **self._last_item(), **fields)
+
+    def _last_item(self) -> Json:
+        return {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
