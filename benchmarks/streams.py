@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import json
 import statistics
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ def http_request(route: str, tokens: int) -> tuple[str, dict[str, Any]]:
         "responses": ("/v1/responses", {"input": PROMPT, "max_output_tokens": tokens}),
         "messages": ("/v1/messages", chat),
     }[route]
-    return path, fields | {"model": NAME, "temperature": 1, "stream": route != "whole"}
+    return path, fields | {"model": NAME, "temperature": 0, "stream": route != "whole"}
 
 
 async def read_http(server: RunningServer, route: str, tokens: int) -> int:
@@ -70,7 +71,7 @@ async def read_http(server: RunningServer, route: str, tokens: int) -> int:
 
 
 async def read_grpc(channel: grpc.aio.Channel, tokens: int) -> int:
-    request = GenerateRequest(prompt=PROMPT, max_tokens=tokens, temperature=1).SerializeToString()
+    request = GenerateRequest(prompt=PROMPT, max_tokens=tokens, temperature=0).SerializeToString()
     method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream("/outrider.v1.Inference/Generate")
     return len([message async for message in method(request)])
 
@@ -153,6 +154,7 @@ def main() -> None:
                     with contextlib.suppress(NoSuchRouteError):
                         cost = measure(server, route, args.streams, args.tokens)
                         costs[route, name].append(cost)
+                        print(f"{route}, {name}: {cost.per_token:.0f} µs a token", file=sys.stderr)
     report(costs)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +33,7 @@ def tiny_model(context: int) -> Iterator[str]:
         tokenizer.save_pretrained(folder)
         shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = LlamaConfig.from_dict(shape | {"vocab_size": len(tokenizer), "max_position_embeddings": context})
+        torch.manual_seed(0)
         LlamaForCausalLM(config).save_pretrained(folder)
         yield folder
 
