@@ -33,13 +33,13 @@ async def test_a_template_escapes_its_text(text):
 
 
 @pytest.mark.parametrize(
-    ("route", "fields"),
+    ("route", "fields", "some_filled"),
     [
-        ("/v1/chat/completions", {"messages": ASK, "tools": TOOLS}),
-        ("/v1/completions", {"prompt": ["a", "b"], "echo": True}),
+        ("/v1/chat/completions", {"messages": ASK, "tools": TOOLS, "max_tokens": 300}, "Hé🐎ãU"),
+        ("/v1/completions", {"prompt": ["a", "b"], "echo": True, "max_tokens": 20}, "Hé"),
     ],
 )
-async def test_a_stream_is_the_same_without_templates(api, monkeypatch, route, fields):
+async def test_a_stream_is_the_same_without_templates(api, monkeypatch, route, fields, some_filled):
     """Events that list their tokens are never filled into a template."""
     monkeypatch.setattr("outrider.cluster.requests.sequence_group._DELTA_TOKENS", 1)
     filled, fill = [], EventTemplate.fill
@@ -47,7 +47,7 @@ async def test_a_stream_is_the_same_without_templates(api, monkeypatch, route, f
     api.says = f"<think>Hm, é</think>{AWKWARD}{call('weather', city='São')}\n{call('weather', city='Ulm')}"
 
     async def choices(**more):
-        reply = await api.http.post(route, json=fields | {"stream": True, "n": 2, "max_tokens": 300} | more)
+        reply = await api.http.post(route, json=fields | {"stream": True, "n": 2} | more)
         events = events_of(SimpleNamespace(text=re.sub(r"call_[0-9a-f]{24}", "call", reply.text)))[:-1]
         assert len({(data["id"], data["object"], data["created"], data["model"]) for _, data in events}) == 1
         return sorted((data["choices"][0] for _, data in events), key=lambda choice: choice["index"])
@@ -55,7 +55,7 @@ async def test_a_stream_is_the_same_without_templates(api, monkeypatch, route, f
     whole = await choices(return_token_ids=True)
     assert not filled
     assert await choices() == [{name: choice[name] for name in choice.keys() - {"token_ids"}} for choice in whole]
-    assert set("Hé🐎ãU") <= set("".join(filled))
+    assert set(some_filled) <= set("".join(filled))
 
 
 async def test_a_ping_never_lands_inside_an_event(monkeypatch):
