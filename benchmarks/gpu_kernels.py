@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.gpu_common import Bench
 from outrider.kernels.gpu import TritonKernels
-from outrider.kernels.interface import DrawRule, Guesses, Kernels, RowEdit
+from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import RowLayout, Span, StateLayout, StateUse
 from outrider.kernels.operations import (
     SILU,
@@ -27,6 +27,8 @@ from outrider.kernels.operations import (
 )
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.reference.experts import best_experts
+from outrider.kernels.sampling import SampledRows, Sampling, SamplingTable
+from outrider.kernels.transfer import upload_packed
 from outrider.kernels.weights import Weight, WeightFormat
 from outrider.models.rotary import rotary_table
 from outrider.pages import CacheGroup, pages_for
@@ -158,20 +160,27 @@ def attention_cases(bench: Bench) -> Iterator[Case]:
 def logits_cases(bench: Bench) -> Iterator[Case]:
     vocab, rows = bench.config.vocab_size, len(TREE)
     logits = 3 * bench.random(rows, vocab)
-    scores, draws = logits.float(), torch.zeros(rows, dtype=torch.int32, device=bench.device)
-    edits = [RowEdit(counts=scores[:2].abs().round(), repetition=1.1, allowed=np.arange(vocab) % 2 == 0)] * rows
+    scores, table = logits.float(), SamplingTable(bench.device, vocab)
 
     def work(method: str, arguments: tuple[object, ...], kernels: Kernels) -> Work:
         return partial(getattr(kernels, method), *arguments)
 
-    yield "penalties and mask", 6 * logits.numel(), partial(work, "process", (logits, edits, vocab))
-    for name, rule in {
-        "greedy": DrawRule(),
-        "sampled": DrawRule(0.8),
-        "top-k and top-p": DrawRule(0.8, 0.9, 50),
+    penalised = Sampling(repetition=1.1, counts=scores[:2].abs().round())  # the table does not keep its counts alive
+    masks = dict.fromkeys(range(rows), np.arange(vocab) % 2 == 0)
+    arguments = logits, SampledRows.of(table, [penalised] * rows), vocab, None, masks
+    yield "penalties and mask", 6 * logits.numel(), partial(work, "process", arguments)
+    for name, sampling in {
+        "greedy": Sampling(),
+        "sampled": Sampling(0.8),
+        "top-k and top-p": Sampling(0.8, 50, 0.9),
     }.items():
-        yield f"draw, {name}", 4 * logits.numel(), partial(work, "draw", (scores, [rule] * rows))
-    yield "acceptance", 64, partial(work, "accept", (draws, [Guesses(0, [0, 0, 1, 1], [0, 1, 1, 0])], 2))
+        yield (
+            f"draw, {name}",
+            4 * logits.numel(),
+            partial(work, "draw", (scores, SampledRows.of(table, [sampling] * rows))),
+        )
+    tree = np.array([[0] * 5, [-1, 0, 0, 1, 1], [-1, 0, 1, 1, 0]])  # its draws, tokens and parents
+    yield "acceptance", 64, partial(work, "accept", (*upload_packed([*tree, np.array([0, 5])], bench.device), 3))
 
 
 CASES = (linear_cases, expert_cases, delta_net_cases, rowwise_cases, attention_cases, logits_cases)

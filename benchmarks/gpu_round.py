@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_common import Bench, RandomWeights
 from outrider.kernels.checked import CheckedKernels
 from outrider.kernels.gpu import TritonKernels
-from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import Span
+from outrider.kernels.sampling import SampledRows, SamplingTable
 from outrider.kernels.steps import StepLimits
 from outrider.kernels.weights import WeightFormat
 from outrider.models.architectures import native_config
@@ -45,13 +46,18 @@ def time_outrider(
     tables = [range(request * each, (request + 1) * each) for request in range(most)]
     for table in tables:
         model.forward([1] * context, [Span(table, 0, context)], [])
+    sampling = SamplingTable(bench.device, vocab)
 
     def verify(requests: int, length: int) -> object:
         rows, chain = requests * (length + 1), [2 ** (node + 1) - 1 for node in range(length + 1)]
-        logits = model.forward([1] * rows, [Span(t, context, 0, chain) for t in tables[:requests]], range(rows)).logits
-        draws = kernels.draw(kernels.process(logits, [RowEdit()] * rows, vocab), [DrawRule()] * rows).tokens[:, 0]
-        trees = [Guesses(root, [1] * length, range(length)) for root in range(0, rows, length + 1)]
-        return kernels.accept(draws, trees, length).tolist()
+        spans, numbers = [Span(table, context, 0, chain) for table in tables[:requests]], np.arange(rows) % (length + 1)
+        greedy = [np.zeros(rows), np.zeros((rows, 2)), np.zeros((rows, 0))]
+        trees = [np.ones(rows), numbers - 1, np.arange(0, rows + 1, length + 1)]
+        output = model.forward([1] * rows, spans, range(rows), extras=[*greedy, *trees])
+        slots, keys, paths, tokens, parents, bounds = output.extras
+        sampled = SampledRows(sampling, slots, keys, paths)
+        draws = kernels.draw(kernels.process(output.logits, sampled, vocab), sampled).tokens[:, 0]
+        return kernels.accept(draws, tokens, parents, bounds, length + 1).tolist()
 
     return (bench.wall_time(partial(verify, *shape)) for shape in rounds)
 

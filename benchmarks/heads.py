@@ -6,7 +6,10 @@ The workers run in this process, behind gRPC, so that the features can be tamper
 import argparse
 import asyncio
 import random
+from collections.abc import Sequence
 from pathlib import Path
+
+import torch
 
 from benchmarks.hosts import Host, access
 from outrider.acceptance import mean_accepted_length
@@ -19,11 +22,12 @@ from outrider.kernels.cpu import CpuKernels
 from outrider.results import SpeculationStats
 from outrider.startup.model_setup import ModelSetup
 from outrider.startup.wiring import coordinate
-from outrider.wire.worker_pb2 import ProposeReply, ProposeRequest
+from outrider.wire.worker_pb2 import ProposeRequest
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
 from outrider.workers.runtime.resources import usable_cores
 from outrider.workers.runtime.service import WorkerServer
+from outrider.workers.sequences import CachedSequence
 
 PAGES = 512
 
@@ -34,15 +38,17 @@ class Shuffling(DraftWorker):
     def __init__(self, worker: DraftWorker) -> None:
         vars(self).update(vars(worker))
         self._random = random.Random(0)
-        self._seen: list[bytes] = []
+        self._seen: list[torch.Tensor] = []
 
-    def propose(self, request: ProposeRequest) -> ProposeReply:
-        for states in (states for task in request.tasks for states in task.hidden_states):
-            size = len(states.data) // states.positions
-            rows = [states.data[start : start + size] for start in range(0, len(states.data), size)]
-            states.data = b"".join(self._random.choices(self._seen or rows, k=len(rows)))
-            self._seen += rows
-        return super().propose(request)
+    def _receive_states(self, request: ProposeRequest, sequences: Sequence[CachedSequence]) -> None:
+        earlier = [len(sequence.states) for sequence in sequences]
+        super()._receive_states(request, sequences)
+        for sequence, first in zip(sequences, earlier, strict=True):
+            for index, run in enumerate(sequence.states[first:], first):
+                rows = list(run.states)
+                shuffled = torch.stack(self._random.choices(self._seen or rows, k=len(rows)))
+                sequence.states[index] = run._replace(states=shuffled)
+                self._seen += rows
 
 
 async def measure(setup: ModelSetup, texts: list[str], max_tokens: int, shuffled: bool) -> list[float]:

@@ -164,6 +164,7 @@ class EngineConfig:
     placement_timeout: float = 600
     worker_timeout: float = 10
     worker_tls: bool = False
+    overlap: bool = True
 
     def __post_init__(self) -> None:
         for name, bounds in BOUNDS.items():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 LONGEST_DRAFT = 64
 WIDEST_DRAFT = 64
 MOST_DRAFT_NODES = 256
+ADAPTIVE_WIDTH = 4  # of a draft whose length is adaptive, unless a setting says otherwise
 
 Choices = tuple[tuple[int, ...], ...]
 

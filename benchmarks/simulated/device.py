@@ -103,6 +103,7 @@ class Device:
         self._counts: Counts = defaultdict(float)
         self._lag = 0.0  # how far the virtual clock is behind the real one
         self.queue_end = 0.0  # of this process's operations
+        self.queued_seconds = 0.0  # of all of those so far
 
     @property
     def is_emulating(self) -> bool:
@@ -144,6 +145,7 @@ class Device:
         finally:
             seconds, thread.operation_seconds = thread.operation_seconds * self._scale, None
             self.queue_end = self._timeline.add(queued, seconds, earliest_end=started - self._lag)
+            self.queued_seconds += seconds
             self.count("device", seconds)
             self.count("emulation", clock.cpu() - cpu)
             self._lag += clock.now() - started

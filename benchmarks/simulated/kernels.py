@@ -1,7 +1,7 @@
 """A back end that does the GPU back end's work on the host, and has the CPU kernels emulate the device's."""
 
-import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
@@ -15,10 +15,12 @@ from benchmarks.simulated.device import Device
 from benchmarks.simulated.timings import HEAD, PassTime
 from outrider.kernels import steps, transfer
 from outrider.kernels.cpu import CpuKernels
+from outrider.kernels.gpu import draw as gpu_draw
 from outrider.kernels.gpu import logits as gpu_logits
-from outrider.kernels.interface import DrawRule, Draws, Guesses, Mover, RowEdit, Step, StepSpec
-from outrider.kernels.layout import Layout, RowLayout, Span
+from outrider.kernels.interface import Draws, Masks, Mover, Step, StepSpec
+from outrider.kernels.layout import Layout, RowLayout
 from outrider.kernels.operations import Attention, LinearSpec
+from outrider.kernels.sampling import SampledRows, SamplingTable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,15 +29,17 @@ T = TypeVar("T")
 class SimulatedKernels(CpuKernels):
     """Only passes take device time, because their stated times include the output matrix and the draw."""
 
+    queues_work = True
+
     def __init__(self, simulated: Device, model: PassTime, limits: steps.StepLimits | None) -> None:
         """`model` is the time of this process's language model. There can be only one back end in a process."""
         super().__init__(threads=1)
         self.name = "simulated"
         self._simulated, self._model, self._limits = simulated, model, limits
         _count_transfers(simulated)
-        for name, value in list(vars(gpu_logits).items()):
-            if isinstance(value, KernelInterface):
-                setattr(gpu_logits, name, _CountedKernel(simulated))
+        for module in (gpu_logits, gpu_draw):
+            kernels = [name for name, value in vars(module).items() if isinstance(value, KernelInterface)]
+            vars(module).update(dict.fromkeys(kernels, _CountedKernel(simulated)))
 
     def linear(self, spec: LinearSpec) -> Any:
         return self._launched(super().linear(spec), "kernels", 2 if spec.norm else 1)
@@ -47,28 +51,38 @@ class SimulatedKernels(CpuKernels):
     def step(self, spec: StepSpec) -> Step:
         spec = replace(spec, compute=partial(self._pass, spec, self._model if spec.layers else HEAD))
         if not self._limits:
-            return spec.eagerly
+            return Step(spec, self.device)
         step = steps.StaticStep(spec, self._limits, self.device)
         for bucket in step.buckets.values():
             bucket.run = self._launched(bucket.compute, "replays")
         return step
 
-    # The GPU's wrappers build and upload their tables, and launch kernels that compute nothing.
+    def graph(self, compute: Callable[[], Tensor], fill: Callable[[int], None]) -> Callable[[], Tensor]:
+        return self._launched(compute, "replays") if self._limits else compute
 
-    def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
-        gpu_logits.process(logits, edits, vocab, columns)
-        with self._simulated.operation():
-            return super().process(logits, edits, vocab, columns)
+    def process(
+        self, logits: Tensor, rows: SampledRows, vocab: int, columns: Tensor | None = None, masks: Masks | None = None
+    ) -> Tensor:
+        with self._after(gpu_logits.process, logits, rows, vocab, columns, masks):
+            return super().process(logits, rows, vocab, columns, masks)
 
-    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
-        gpu_logits.draw(scores, rules, count)
-        with self._simulated.operation():
-            return super().draw(scores, rules, count)
+    def count(self, table: SamplingTable, slots: Tensor, tokens: Tensor) -> None:
+        with self._after(gpu_logits.count, table, slots, tokens):
+            super().count(table, slots, tokens)
 
-    def accept(self, draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
-        gpu_logits.accept(draws, trees, depth)
-        with self._simulated.operation():
-            return super().accept(draws, trees, depth)
+    def draw(self, scores: Tensor, rows: SampledRows, count: int = 1) -> Draws:
+        with self._after(gpu_draw.draw, scores, rows.table.entries, rows.slots, rows.keys, count, rows.filters):
+            return super().draw(scores, rows, count)
+
+    def accept(self, draws: Tensor, tokens: Tensor, parents: Tensor, bounds: Tensor, length: int) -> Tensor:
+        with self._after(gpu_logits.accept, draws, tokens, parents, bounds, length):
+            return super().accept(draws, tokens, parents, bounds, length)
+
+    def _after(self, wrapper: Callable[..., object], *arguments: object) -> AbstractContextManager[None]:
+        """Outside a graph, the GPU's own wrapper runs first, and launches kernels that compute nothing."""
+        if not self._simulated.is_emulating:
+            wrapper(*arguments)
+        return self._simulated.operation()
 
     def _launched(self, function: Callable[P, T], kind: str, launches: int = 1) -> Callable[P, T]:
         def launch(*arguments: P.args, **options: P.kwargs) -> T:
@@ -87,13 +101,13 @@ class SimulatedKernels(CpuKernels):
         with self._simulated.operation(0, "kernels", time.eager_launches):
             is_real = layout.slots.numpy() >= 0
             real = _without_padding(layout, is_real)
-            with self._simulated.operation(time.seconds(len(x), len(real.spans))):
+            with self._simulated.operation(time.seconds(len(x), len(real.page_tables))):
                 outputs = spec.compute(torch.from_numpy(x.numpy()[is_real]), [real], taps)
             return {tap: _with_padding(output, is_real) for tap, output in outputs.items()}
 
 
 def _without_padding(layout: RowLayout, is_real: Any) -> RowLayout:
-    """The C kernels take no row with the slot -1. Of the spans, they read only how many there are."""
+    """The C kernels take no row with the slot -1."""
     starts = np.concatenate([[0], is_real.cumsum()]).astype(np.int32)[layout.row_starts.numpy()]
     has_rows = starts[1:] > starts[:-1]
     arrays = {name: getattr(layout, name).numpy()[is_real] for name in ("positions", "slots", "contexts", "masks")}
@@ -101,7 +115,6 @@ def _without_padding(layout: RowLayout, is_real: Any) -> RowLayout:
     arrays["row_starts"] = np.concatenate([starts[:1], starts[1:][has_rows]])
     return RowLayout(
         **{name: torch.from_numpy(array) for name, array in arrays.items()},
-        spans=[Span((), 0, 0)] * len(arrays["page_tables"]),
         last_page=int(arrays["page_tables"].max(initial=0)),
         last_position=int(arrays["positions"].max(initial=0)),
     )
@@ -125,30 +138,23 @@ class _CountedKernel:
 
 def _count_transfers(simulated: Device) -> None:
     """Every upload is staged first. An empty tensor needs no copy."""
-    staged, download, layouts_of = transfer.staged, transfer.download, vars(steps)["layouts_of"]
-    is_for_host = False
 
-    def counted(kind: str, tensor: Tensor) -> Tensor:
-        if tensor.numel() and not is_for_host:
-            simulated.launch(kind)
-        return tensor
+    def counting(kind: str, transfer_function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def counted(*arguments: Any) -> Tensor:
+            if (tensor := transfer_function(*arguments)).numel():
+                simulated.launch(kind)
+            return tensor
 
-    def host_layouts(*arguments: Any) -> Any:
-        """A bucket lays out its rows on the host, which here has the same `torch.device` as the device."""
-        nonlocal is_for_host
-        is_for_host = True
-        try:
-            return layouts_of(*arguments)
-        finally:
-            is_for_host = False
+        return counted
 
-    vars(steps)["layouts_of"] = host_layouts
-    _replace_everywhere(staged, lambda *arguments: counted("uploads", staged(*arguments)))
-    _replace_everywhere(download, lambda tensor: counted("downloads", download(tensor)))
-    _replace_everywhere(transfer.wait, lambda device: simulated.wait())
+    def stopwatch(_: torch.device) -> Callable[[], Callable[[], float]]:
+        started = simulated.queued_seconds
+        simulated.launch("events", 2)
+        return lambda: (simulated.queued_seconds - started).__float__
 
-
-def _replace_everywhere(function: object, replacement: Callable[..., object]) -> None:
-    """Some modules have imported it by name."""
-    for module in [module for name, module in sys.modules.items() if name.startswith("outrider.")]:
-        vars(module).update({name: replacement for name, value in vars(module).items() if value is function})
+    vars(transfer).update(
+        _staged=counting("uploads", transfer._staged),
+        download=counting("downloads", transfer.download),
+        wait=lambda _: simulated.wait(),
+        stopwatch=stopwatch,
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.gpu_check.synthetic import ACCEPTANCE
 from benchmarks.simulated.device import NO_PHASE
 from benchmarks.simulated.harness import Case
-from benchmarks.simulated.timings import DRAFT_MODEL, HEAD, HOST_COSTS, REFERENCE_LOOP_SECONDS, TARGET
+from benchmarks.simulated.timings import DRAFT_MODEL, HEAD, HOST_COSTS, REFERENCE_PROBE_SECONDS, TARGET
 
 Row = dict[str, float]
 Result = dict[str, Any]
@@ -58,7 +58,7 @@ def assumptions(scale: float, http: bool) -> str:
             *(f"- {time}." for time in (TARGET, DRAFT_MODEL, HEAD)),
             f"- The host is charged these microseconds for each: {costs}.",
             f"- All of those are multiplied by {scale:.2f}, for this host's speed. The reference host, at 1, runs the "
-            f"calibration loop in {1e3 * REFERENCE_LOOP_SECONDS:g} ms.",
+            f"probe in {1e3 * REFERENCE_PROBE_SECONDS:g} ms.",
             f"- The clients stream {'over HTTP from another process' if http else 'from the engine, without HTTP'}.",
         ]
     )

@@ -1,8 +1,6 @@
 """Starting the server in this process, as `outrider serve` does, with workers on simulated devices."""
 
 import contextlib
-import gc
-import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +12,7 @@ from benchmarks.gpu_common import LLAMA_8B
 from benchmarks.simulated.clients import Clients, Fields, HttpClients, LocalClients
 from benchmarks.simulated.device import Timeline
 from benchmarks.simulated.workers import SimulatedWorker
-from outrider.api.background import SWITCH_INTERVAL
+from outrider.api.background import tune_interpreter
 from outrider.api.engine import Engine, EngineSlot
 from outrider.api.guard import Guard
 from outrider.api.http.server import serving_http
@@ -52,6 +50,7 @@ def engine_config(synthetic: Synthetic, drafter: str, batch: int, flags: Mapping
         "prefill_chunk": GPU_PREFILL_CHUNK,
         "draft_quantization": "none",
         "draft_ahead": False,
+        "draft_device": "shared",  # as on one GPU
         "threads": 1,
     }
     try:
@@ -71,11 +70,11 @@ async def serving(config: EngineConfig, scale: float, http: bool, folder: Path) 
     async with contextlib.AsyncExitStack() as running:
         setup, pools = ModelSetup.open(config), {}
         first, second = (running.enter_context(contextlib.closing(Timeline(folder / f"device-{n}"))) for n in (0, 1))
-        for role in [role for role, count in config.replica_counts.items() if count]:
+        for role in [role for role, count in setup.replica_counts.items() if count]:
             timeline = second if role == "draft" and config.draft_device == "cuda" else first
             pools[role] = [SimulatedWorker(setup.worker(role), timeline, scale)]
             running.callback(pools[role][0].kill)
-        hosts = await load_workers(setup, pools)
+        setup, hosts = await load_workers(setup, pools)
         engine = await running.enter_async_context(coordinate(setup, hosts, Deadlines(ping=60, stall=120)))
 
         clients: Clients = LocalClients(partial(_engine_stream, engine))
@@ -83,9 +82,7 @@ async def serving(config: EngineConfig, scale: float, http: bool, folder: Path) 
             front_end = serving_http(EngineSlot(engine), Guard(None, None, None), "127.0.0.1", 0)
             host, port, *_ = await running.enter_async_context(front_end)
             clients = await running.enter_async_context(HttpClients.of(host, port))
-        gc.freeze()
-        gc.collect()
-        sys.setswitchinterval(SWITCH_INTERVAL)
+        tune_interpreter()
         yield Server(engine, [worker for [worker] in pools.values()], first, clients)
 
 

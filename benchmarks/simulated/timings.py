@@ -1,17 +1,21 @@
 """The stated times, and their scaling to this host's speed. All are estimates: none was measured on a GPU.
 
-They are those of an H100 beside the reference host, the Zen 3 on which release 0.1.0's `benchmarks.coordinator`
-measured 1.6, 12 and 78 ms a round. A host that runs Python twice as slowly gets a device that is twice as slow.
+They are those of an H100 beside a reference host. On that host, release 0.1.0 decodes about 125 tokens a second without
+a drafter, which is what counting its transfers and launches suggests for a GPU server. A host that takes twice as long
+for a round's work gets a device that is twice as slow.
 """
 
 import statistics
 import time
 from typing import NamedTuple
 
-# The loop's time on a Zen 4, divided by how that benchmark's figures there compare with the three above.
-REFERENCE_LOOP_SECONDS = 0.0117
+import numpy as np
+import torch
 
-HOST_COSTS = {"replays": 20e-6, "kernels": 25e-6, "uploads": 15e-6, "downloads": 15e-6, "waits": 5e-6}
+REFERENCE_PROBE_SECONDS = 0.0002
+_PAUSE = 0.006  # seconds, like a verify pass
+
+HOST_COSTS = {"replays": 20e-6, "kernels": 25e-6, "uploads": 15e-6, "downloads": 15e-6, "waits": 5e-6, "events": 5e-6}
 """The seconds of host time for each. An eager torch operation is really called, on the CPU, and costs what it takes."""
 
 _KERNELS_PER_LAYER = 10  # two norms, four matrices, the gate, and three for attention
@@ -50,14 +54,20 @@ HEAD = PassTime("A head's step", floor=0.4, fixed=0.15, per_row=0.0013, per_sequ
 
 
 def host_scale(repeats: int) -> float:
-    """This host's time for the loop, over the reference's. It takes the mean, since a shared core's speed flickers."""
-    return statistics.fmean(loop_seconds() for _ in range(repeats)) / REFERENCE_LOOP_SECONDS
+    """This host's time for the probe, over the reference's. It takes the mean, since a shared core's speed flickers."""
+    _probe_seconds()  # the first calls load code
+    return statistics.fmean(_probe_seconds() for _ in range(repeats)) / REFERENCE_PROBE_SECONDS
 
 
-def loop_seconds() -> float:
-    """Changing this loop invalidates the reference's time."""
-    started, table = time.thread_time(), {}
-    for index in range(20_000):
-        row = [index, index + 1, index % 7]
-        table[index % 512] = (sum(row), len(row), f"{index}")
+def _probe_seconds() -> float:
+    """A burst of small array operations after a pause, as in a round. Changing it invalidates the reference's time.
+
+    A tight loop would not do: a virtual machine that loses its caches in the pause is ten times slower at this than
+    when it repeats it.
+    """
+    time.sleep(_PAUSE)
+    started, numbers = time.thread_time(), np.arange(8)
+    pages, _ = np.divmod(np.repeat(numbers[numbers] + numbers, 2), 16)
+    packed = torch.from_numpy(np.concatenate([np.maximum(pages, pages.max()), numbers]))
+    torch.cat([packed.index_select(0, packed[:4]), packed + packed]).view(-1).numpy().tolist()
     return time.thread_time() - started

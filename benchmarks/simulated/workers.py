@@ -18,9 +18,16 @@ from benchmarks.simulated.kernels import SimulatedKernels
 from benchmarks.simulated.timings import DRAFT_MODEL, HOST_COSTS, TARGET
 from outrider.workers.assembly import WorkerConfig
 from outrider.workers.draft import DraftWorker
+from outrider.workers.resident import NextDrafts, ResidentHead
 from outrider.workers.target import TargetWorker
 
-PHASES = [("verify", TargetWorker, "verify"), ("draft", DraftWorker, "propose")]
+PHASES = [
+    ("verify", TargetWorker, "verify"),
+    ("draft", DraftWorker, "propose"),
+    ("draft", ResidentHead, "trees"),
+    ("draft", NextDrafts, "queue"),
+    ("draft", NextDrafts, "collect"),
+]
 """The methods that count under each phase. They may call each other. A process's host time does not depend on them."""
 
 _ONLY_ALLOCATE = ("empty", "new_empty", "lift_fresh")

@@ -1,6 +1,8 @@
 """Runs the work that grows with a request's size so that it delays neither the round loops nor smaller requests."""
 
 import asyncio
+import gc
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +14,18 @@ from outrider.errors import OverloadedError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-SWITCH_INTERVAL = 0.0002
-"""For `sys.setswitchinterval`. While another thread is busy, the event loop waits this long after each system call."""
+_SWITCH_INTERVAL = 0.0002  # while another thread is busy, the event loop waits this long after each system call
 
 _SMALL_BYTES, _MEDIUM_BYTES = 32 << 10, 512 << 10
 _MAX_HELD_BYTES = 512 << 20
 _SLICE, _REST = 0.004, 0.001  # seconds
+
+
+def tune_interpreter() -> None:
+    """For a process that does nothing but serve, once it has started."""
+    gc.freeze()
+    gc.collect()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
 
 
 class BackgroundExecutor:

@@ -135,7 +135,8 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         hardware("--device", help="Where the target runs."),
         hardware(
             "--draft-device",
-            help="Where the drafter runs: 'cuda' is a GPU of its own, and 'shared' is the target's first GPU.",
+            help="Where the drafter runs: 'cuda' is a GPU of its own, and 'shared' is the target's first GPU. "
+            "A head that shares its target's device, which may be the CPU, runs in the target's process.",
         ),
         hardware("--tensor-parallel-size", most=64, help="Ranks that split the target."),
         hardware(
@@ -146,6 +147,7 @@ def engine_options(model_required: bool = True) -> Callable[[Command], Command]:
         hardware(
             "--deterministic", is_flag=True, help="Row-invariant GPU kernels: a seed then always gives the same text."
         ),
+        hardware("--overlap/--no-overlap", help="Plan each round while the target computes the last."),
         hardware("--enforce-eager", is_flag=True, help="Use no CUDA graphs."),
         cluster("--data-parallel-size", most=1024, help="Replicas of the target."),
         cluster("--draft-replicas", most=1024, help="Replicas of the drafter, which the targets share."),

@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import ssl
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from outrider.api.background import SWITCH_INTERVAL
+from outrider.api.background import tune_interpreter
 from outrider.cli.command import OutriderCommand, section
 from outrider.cli.common import SECONDS
 from outrider.cli.connection import api_key_option
@@ -98,9 +96,7 @@ async def _serve(config: EngineConfig, server: _ServerFlags, graceful_stop: Grac
         )
         # Finished requests are reference cycles, which only a full garbage collection frees. Freezing the objects
         # that are loaded by now makes full collections quick and frequent.
-        gc.freeze()
-        gc.collect()
-        sys.setswitchinterval(SWITCH_INTERVAL)
+        tune_interpreter()
         send_heartbeats()
         await graceful_stop.wait()
         log.warning("finishing the requests under way, for up to %g s", server.drain_timeout)

@@ -6,10 +6,11 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
+from outrider.cluster.call_stream import CallStream, PendingCall, UnsentError, WorkerError
 from outrider.config import Role
 from outrider.errors import first_line
 from outrider.wire import worker_pb2 as wire
@@ -28,14 +29,6 @@ _NO_ANSWER = {
     grpc.StatusCode.UNAVAILABLE: "it has died or cannot be reached",
     grpc.StatusCode.DEADLINE_EXCEEDED: "it did not answer in time",
 }
-
-
-class WorkerError(Exception):
-    """A call failed, and what the worker holds is now unknown."""
-
-
-class UnsentError(WorkerError):
-    """The worker had failed before the call, whose requests are therefore not to blame."""
 
 
 class WorkerHost(Protocol):
@@ -71,7 +64,7 @@ class WorkerClient:
         self.ready = False
         self.failure = "it is not connected"  # why it is not ready; this is public, so it quotes no request or address
         self._host = host
-        self._call_started: float | None = None
+        self._stream: CallStream[Any] | None = None  # of this epoch, from its first call on
         self._failures = 0  # of calls, in a row
         self._bad_answers = 0  # from a drafter; a good answer does not reset this count
         self._calls_since_bad_answer = 0
@@ -80,13 +73,17 @@ class WorkerClient:
         self._failed = asyncio.Event()
         self._grammar_loads = asyncio.Semaphore(_GRAMMAR_LOADS)
 
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._host.endpoint
+
     async def connect(self) -> None:
         """Begin a new epoch, in which the worker holds nothing."""
         self._channel = self._host.endpoint.channel(self._max_reply_bytes)
         self._secret = bearer(self._host.endpoint.secret)
         self._control = WorkerStub(self._channel)
         self._target, self._drafter = TargetWorkerStub(self._channel), DraftWorkerStub(self._channel)
-        self.epoch += 1
+        self.epoch, self._stream = self.epoch + 1, None
         self.info = await self._control.Reset(
             wire.ResetRequest(epoch=self.epoch), timeout=self._deadlines.ping, metadata=self._secret
         )
@@ -97,16 +94,16 @@ class WorkerClient:
         self.ready = False
         await self._channel.close()
 
-    async def verify(self, request: wire.VerifyRequest, ping_first: bool = False) -> wire.VerifyReply:
+    async def verify(self, request: wire.VerifyRequest, ping_first: bool = False) -> PendingCall[wire.VerifyReply]:
+        """Returns once the call has been sent."""
         if ping_first and self.ready:
             with contextlib.suppress(WorkerError):
                 await self._ping()
-        self._check_epoch(request.call)
-        return await self._tracked(self._target.Verify(request, timeout=self._deadlines.call, metadata=self._secret))
+        return await self._send(request, self._target.VerifyStream)
 
     async def propose(self, request: wire.ProposeRequest) -> wire.ProposeReply:
-        self._check_epoch(request.call)
-        return await self._tracked(self._drafter.Propose(request, timeout=self._deadlines.call, metadata=self._secret))
+        call: PendingCall[wire.ProposeReply] = await self._send(request, self._drafter.ProposeStream)
+        return await call.reply()
 
     async def load_grammar(self, grammar: wire.Grammar) -> None:
         """This only saves a later call time, so a failure is left for that call, or for a ping, to find."""
@@ -143,15 +140,18 @@ class WorkerClient:
                 await self._recover()
 
     async def _watch(self) -> None:
-        """Returns when the worker has failed: it does not answer pings, or a call has stalled."""
+        """Returns when the worker has failed: it does not answer pings, or a call has stalled or is overdue."""
         progress, moved = 0, time.monotonic()
         while self.ready:
             with contextlib.suppress(WorkerError):
                 reply = await self._ping()
                 if reply.progress != progress:
                     progress, moved = reply.progress, time.monotonic()
-                elif self._call_started and time.monotonic() - max(moved, self._call_started) > self._deadlines.stall:
-                    self.fail(f"a call has made no progress for {self._deadlines.stall:g} s")
+                if started := self._stream and self._stream.busy_since:
+                    if time.monotonic() - started > self._deadlines.call:
+                        self.fail(_NO_ANSWER[grpc.StatusCode.DEADLINE_EXCEEDED])
+                    elif time.monotonic() - max(moved, started) > self._deadlines.stall:
+                        self.fail(f"a call has made no progress for {self._deadlines.stall:g} s")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._deadlines.ping_interval):
                     await self._failed.wait()
@@ -184,27 +184,27 @@ class WorkerClient:
         for listener in self.listeners:
             listener()
 
-    def _check_epoch(self, call: wire.Call) -> None:
-        if not self.ready or call.epoch != self.epoch:
-            raise UnsentError(f"epoch {call.epoch} of {self.name} is over")
+    async def _send(
+        self, request: wire.VerifyRequest | wire.ProposeRequest, open_stream: Callable[..., Any]
+    ) -> PendingCall[Any]:
+        if not self.ready or request.call.epoch != self.epoch:
+            unsent: PendingCall[Any] = PendingCall()
+            unsent.settle(UnsentError(f"epoch {request.call.epoch} of {self.name} is over"))
+            return unsent
+        if not self._stream:
+            self._failures += 1  # until a call succeeds, since only a failure ends a stream
+            self._stream = CallStream(open_stream(metadata=self._secret), self._reply, self._count_reply)
+        return await self._stream.send(request)
 
-    async def _tracked(self, call: Awaitable[Reply]) -> Reply:
-        """Await a call that computes, keeping track of stalls and of failures in a row."""
-        self._call_started = time.monotonic()
-        try:
-            self._failures += 1
-            reply = await self._reply(call)
-            self._failures = 0
-            self._calls_since_bad_answer += 1
-            if self._calls_since_bad_answer >= _CALLS_UNTIL_TRUSTED:
-                self._bad_answers = 0
-            return reply
-        finally:
-            self._call_started = None
+    def _count_reply(self) -> None:
+        self._failures = 1  # the one that will end this stream
+        self._calls_since_bad_answer += 1
+        if self._calls_since_bad_answer >= _CALLS_UNTIL_TRUSTED:
+            self._bad_answers = 0
 
     async def _reply(self, call: Awaitable[Reply]) -> Reply:
         try:
-            if (reply := await call) is not None:
+            if (reply := await call) is not None and reply is not grpc.aio.EOF:
                 return reply
             self.reject(reason := "its reply could not be parsed")
         except grpc.aio.AioRpcError as error:

@@ -12,21 +12,22 @@ import torch
 from torch import Tensor
 
 from outrider.decoding.history import History
-from outrider.kernels.interface import DrawRule
 from outrider.kernels.noise import gumbel_noise
-from outrider.kernels.reference.logits import filtered_scores
+from outrider.kernels.reference.logits import DrawRule, filtered_scores
 from outrider.kernels.transfer import upload
 
 
-def classic_draw(scores: Tensor, rule: DrawRule, history: History, path: Sequence[int]) -> Tensor | None:
+def classic_draw(scores: Tensor, history: History, path: Sequence[int]) -> Tensor | None:
     """Returns the token, or None if the usual draw applies: when greedy, past the draft's end, or after a rejection."""
     draft, index = history.settings.external_draft, history.output_len(path)
-    if not rule.temperature or not 0 <= index < len(draft.distributions):
+    sampling = history.sampling
+    if not sampling.temperature or not 0 <= index < len(draft.distributions):
         return None
     if [*history.tokens[history.settings.prompt_len :], *path] != draft.tokens[:index]:
         return None
 
     token, given = draft.tokens[index], draft.distributions[index]
+    rule = DrawRule(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
     p = filtered_scores(scores, rule).double().softmax(0)
     dense = np.zeros(len(p))
     dense[list(given.tokens)] = list(given.probabilities)

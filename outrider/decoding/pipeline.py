@@ -1,25 +1,28 @@
 """The logits pipeline, which the target and the drafters share.
 
-The order is bias, penalties, bans and the guide's mask, then temperature, top-k, top-p, min-p and the draw. The host
-works out each row's edits and the kernels apply them, so only `guess` waits for the device. A result that the host
-needs is returned as a `Deferred`, a function to call after `transfer.wait`.
+The order is bias, penalties, bans and the guide's mask, then temperature, top-k, top-p, min-p and the draw. A request's
+settings stay on the device, so the host works row by row only on masks. Only `guess` waits for the device. A result
+that the host needs is returned as a `Deferred`, a function to call once the `Downloads` have arrived.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from outrider.decoding.classic import classic_draw
 from outrider.decoding.guide import Guide, Mask
 from outrider.decoding.history import History
 from outrider.grammars.source import GrammarError
-from outrider.kernels import transfer
-from outrider.kernels.interface import DrawRule, Draws, Kernels, RowEdit
+from outrider.kernels.interface import Draws, Kernels
+from outrider.kernels.sampling import SampledRows, SamplingTable
+from outrider.kernels.transfer import Downloads, upload_packed
 from outrider.text.vocabulary import Vocabulary
 from outrider.wire.worker_pb2 import Candidate, Reading, SequenceSettings
 
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Deferred = Callable[[], T]
+
+_ROW_ALIGNMENT = 16
 
 
 class RowContext(NamedTuple):
@@ -49,40 +54,15 @@ DEAD_END = Failure("the request's constraints leave no token to choose", "no_tok
 class DrawnToken(NamedTuple):
     token: int
     confidence: float
-    failure: Failure | None = None
-
-
-def _picks(draws: Draws, failures: Sequence[Failure | None]) -> Deferred[list[list[DrawnToken]]]:
-    tokens, confidences = map(transfer.download, draws)
-
-    def pick(token: int, confidence: float, failure: Failure | None) -> DrawnToken:
-        if failure or math.isnan(confidence):
-            return DrawnToken(token, 0.0, failure or NOT_FINITE)
-        return DrawnToken(token, confidence)
-
-    def collect() -> list[list[DrawnToken]]:
-        rows = zip(tokens.tolist(), confidences.tolist(), failures, strict=True)
-        return [
-            [pick(token, confidence, failure) for token, confidence in zip(row_tokens, row_confidences, strict=True)]
-            for row_tokens, row_confidences, failure in rows
-        ]
-
-    return collect
-
-
-def _rule(context: RowContext) -> DrawRule:
-    sampling = context.history.settings.sampling
-    return DrawRule(
-        sampling.temperature, sampling.top_p, sampling.top_k, context.history.noise_key(context.path), sampling.min_p
-    )
 
 
 class LogitsPipeline:
-    def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
+    def __init__(self, kernels: Kernels, vocabulary: Vocabulary, most_sequences: int = 0) -> None:
         """Logits beyond the vocabulary are padding of the model's matrices, and are ignored."""
         self.kernels = kernels
         self._vocabulary = vocabulary
         self.vocab_size = len(vocabulary)
+        self.table = SamplingTable(kernels.device, self.vocab_size, most_sequences)
 
     @cached_property
     def matchers(self) -> "Matchers":
@@ -99,18 +79,37 @@ class LogitsPipeline:
         guide = Guide(self._vocabulary, rules, matcher) if guided else None
         return History(settings, guide, len(self._vocabulary), self.kernels.device)
 
-    def draw(self, logits: Tensor, contexts: Sequence[RowContext]) -> tuple[Tensor, Deferred[list[DrawnToken]]]:
-        """Draws a token for each row. Returns them as a tensor on the device, and as a deferred list for the host."""
-        scores, failures = self._process(logits, contexts)
-        rules = [_rule(context) for context in contexts]
-        draws = self.kernels.draw(scores, rules)
-        for row, (history, path) in enumerate(contexts):
-            if history.settings.external_draft.distributions:
-                token = classic_draw(scores[row], rules[row], history, path)
-                if token is not None:
-                    draws.tokens[row] = token
-        picks = _picks(draws, failures)
-        return draws.tokens[:, 0], lambda: [pick for [pick] in picks()]
+    def uncounted(self, histories: Sequence[History]) -> list[NDArray[Any]]:
+        """Takes the output that the penalties have yet to count, as arrays of slots and tokens for `count`.
+
+        Call it with all the histories of a pass, so that none loses its slot to another.
+        """
+        slots = self.table.slots([history.sampling for history in histories])
+        if not (behind := {history: slot for history, slot in zip(histories, slots, strict=True) if history.uncounted}):
+            return []
+        slot_of = np.repeat(list(behind.values()), [len(history.uncounted) for history in behind])
+        tokens = np.array(list(itertools.chain.from_iterable(history.uncounted for history in behind)))
+        for history in behind:
+            history.uncounted = []
+        return [slot_of, tokens]
+
+    def count(self, uncounted: Sequence[Tensor]) -> None:
+        if uncounted:
+            self.kernels.count(self.table, *uncounted)
+
+    def draw(
+        self, logits: Tensor, rows: SampledRows, contexts: Mapping[int, RowContext]
+    ) -> tuple[Draws, dict[int, Failure]]:
+        """Each row's draw, and the rows that the host already knows to allow none.
+
+        `contexts` must have the rows of each history that `has_masks` or `is_classic`.
+        """
+        scores, failures = self._process(logits, rows, contexts)
+        draws = self.kernels.draw(scores, rows)
+        for row, (history, path) in contexts.items():
+            if history.is_classic and (token := classic_draw(scores[row], history, path)) is not None:
+                draws.tokens[row, 0] = token
+        return draws, failures
 
     def guess(
         self, logits: Tensor, contexts: Sequence[RowContext], count: int, columns: Tensor | None
@@ -119,60 +118,83 @@ class LogitsPipeline:
 
         Tokens without any probability are left out. `columns` is passed to `Kernels.process`.
         """
-        scores, failures = self._process(logits, contexts, columns)
-        picks = _picks(self.kernels.draw(scores, [*map(_rule, contexts)], count), failures)
-        transfer.wait(logits.device)
-        return [[pick for pick in row if pick.confidence] for row in picks()]
+        rows, downloads = self._upload(contexts), Downloads(logits.device)
+        scores, failures = self._process(logits, rows, dict(enumerate(contexts)), columns)
+        tokens, confidences = map(downloads.add, self.kernels.draw(scores, rows, count))
+        downloads.wait()
+        return [
+            [DrawnToken(*pick) for pick in zip(*picks, strict=True) if pick[1] > 0 and row not in failures]
+            for row, picks in enumerate(zip(tokens().tolist(), confidences().tolist(), strict=True))
+        ]
 
-    def beam_candidates(self, logits: Tensor, history: History, count: int) -> Deferred[list[Candidate] | Failure]:
+    def beam_candidates(
+        self, logits: Tensor, history: History, count: int, downloads: Downloads
+    ) -> Deferred[list[Candidate] | Failure]:
         """Returns the best tokens after one row, for beam search.
 
         As in `transformers`, edits apply to log probabilities.
         """
-        raw = self._logprobs(logits)
-        scores, [failure] = self._process(raw, [RowContext(history)])
+        raw, context = self._logprobs(logits), RowContext(history)
+        scores, failures = self._process(raw, self._upload([context]), {0: context})
         best = scores[0].topk(min(count, scores.shape[1]))
-        is_broken, *found = map(transfer.download, (raw.isnan().any(), *best, raw[0][best.indices]))
+        is_broken, *found = map(downloads.add, (raw.isnan().any(), *best, raw[0][best.indices]))
 
         def ranked() -> list[Candidate] | Failure:
-            if is_broken or (failure and failure is not DEAD_END):
-                return failure or NOT_FINITE
-            rows = zip(*(column.tolist() for column in found), strict=True)
+            if is_broken() or failures.get(0, DEAD_END) is not DEAD_END:
+                return failures.get(0, NOT_FINITE)
+            rows = zip(*(column().tolist() for column in found), strict=True)
             return [Candidate(token=token, score=score, logprob=p) for score, token, p in rows if score > -math.inf]
 
         return ranked
 
-    def token_logprobs(self, logits: Tensor, tokens: Tensor, top_ns: Sequence[int]) -> Deferred[list[Reading]]:
-        """Returns raw log probabilities for each row: of its token, and of its `top_ns` most likely tokens."""
+    def token_logprobs(
+        self, logits: Tensor, tokens: Tensor, top_n: int, downloads: Downloads
+    ) -> Callable[[int, int], Reading]:
+        """Raw log probabilities: of each row's token, and of its `top_n` most likely tokens.
+
+        Returns a function of a row, and of how many of those to report.
+        """
         logprobs = self._logprobs(logits)
         own = logprobs.gather(1, tokens[:, None].long())[:, 0]
-        best, best_tokens = logprobs.topk(min(max(top_ns), logprobs.shape[1]))
+        best, best_tokens = logprobs.topk(min(top_n, logprobs.shape[1]))
         own, best = (values.nan_to_num(nan=-math.inf, neginf=-math.inf) for values in (own, best))
-        found = [*map(transfer.download, (tokens, own, best, best_tokens))]
-        return lambda: [
-            Reading(token=token, logprob=logprob, top_tokens=indices[:top_n], top_logprobs=values[:top_n])
-            for token, logprob, values, indices, top_n in zip(
-                *(column.tolist() for column in found), top_ns, strict=True
-            )
-        ]
+        found = [*map(downloads.add, (tokens, own, best, best_tokens))]
+
+        def reading(row: int, top_n: int) -> Reading:
+            token, logprob, values, indices = (column()[row].tolist() for column in found)
+            return Reading(token=token, logprob=logprob, top_tokens=indices[:top_n], top_logprobs=values[:top_n])
+
+        return reading
 
     def _logprobs(self, logits: Tensor) -> Tensor:
-        """On a GPU the order of a row's sum depends on its alignment, so each row gets a buffer of its own."""
-        return torch.stack([row[: len(self._vocabulary)].to(torch.float32, copy=True).log_softmax(0) for row in logits])
+        """On a GPU the order of a row's sum depends on its alignment, so all rows are padded to the same."""
+        vocab = self.vocab_size
+        scores = logits[:, :vocab].float()
+        if not scores.is_cpu and vocab % _ROW_ALIGNMENT:
+            scores = functional.pad(scores, (0, -vocab % _ROW_ALIGNMENT), value=-math.inf)
+        return scores.contiguous().log_softmax(1)[:, :vocab]
+
+    def _upload(self, contexts: Sequence[RowContext]) -> SampledRows:
+        histories = [history for history, _ in contexts]
+        if uncounted := self.uncounted(histories):
+            self.count(upload_packed(uncounted, self.kernels.device))
+        keys = [history.noise_key(path) if history.sampling.temperature else 0 for history, path in contexts]
+        paths = [() if history.sampling.counts is None else path for history, path in contexts]
+        return SampledRows.of(self.table, [history.sampling for history in histories], keys, paths)
 
     def _process(
-        self, logits: Tensor, contexts: Sequence[RowContext], columns: Tensor | None = None
-    ) -> tuple[Tensor, list[Failure | None]]:
-        edits, failures = [], []
-        for history, path in contexts:
-            allowed, sampling = self._allowed(history, path), history.settings.sampling
-            mask, failure = (None, allowed) if isinstance(allowed, Failure) else (allowed, None)
-            if mask is not None and not mask.any():
-                failure = DEAD_END
-            failures.append(failure)
-            penalties = (sampling.repetition_penalty or 1.0, sampling.frequency_penalty, sampling.presence_penalty)
-            edits.append(RowEdit(history.bias, history.counts, path, *penalties, mask))
-        return self.kernels.process(logits, edits, len(self._vocabulary), columns), failures
+        self, logits: Tensor, rows: SampledRows, contexts: Mapping[int, RowContext], columns: Tensor | None = None
+    ) -> tuple[Tensor, dict[int, Failure]]:
+        masks, failures = {}, {}
+        for row, (history, path) in contexts.items():
+            allowed = self._allowed(history, path) if history.has_masks else None
+            if isinstance(allowed, Failure):
+                failures[row] = allowed
+            elif allowed is not None:
+                masks[row] = allowed
+                if not allowed.any():
+                    failures[row] = DEAD_END
+        return self.kernels.process(logits, rows, self.vocab_size, columns, masks), failures
 
     def _allowed(self, history: History, path: Sequence[int]) -> Mask | Failure | None:
         """Returns the mask of allowed tokens, or None if all are allowed."""

@@ -5,14 +5,14 @@ An operation that fails is replaced by the reference's. The checks also compile 
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, is_dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from outrider.errors import StartupError, first_line
-from outrider.kernels import trials
-from outrider.kernels.interface import DrawRule, Draws, Guesses, Kernels, Mover, RowEdit, Step, StepSpec
+from outrider.kernels import graphs, trials
+from outrider.kernels.interface import Draws, Kernels, Masks, Mover, Step, StepSpec
 from outrider.kernels.operations import (
     AddNorm,
     AddNormSpec,
@@ -28,21 +28,19 @@ from outrider.kernels.operations import (
     LinearSpec,
 )
 from outrider.kernels.reference import ReferenceKernels
-from outrider.kernels.steps import Bucket, CaptureContext, StaticStep, StepLimits
-
-# Before this, a capture that fails leaves torch's allocators believing that it is still under way, and a later
-# allocation can crash the process (https://github.com/pytorch/pytorch/pull/180395).
-_SURVIVES_FAILED_CAPTURE = "2.13"  # torch.__version__ compares as a version
+from outrider.kernels.sampling import SampledRows, SamplingTable
+from outrider.kernels.steps import Bucket, StaticStep, StepLimits
 
 # The reference's versions of these read spans or tensors on the host, which a graph would not do again.
 _NOT_CAPTURABLE = frozenset({"attention", "experts", "delta net"})
+_NOT_CAPTURABLE_IN_DRAFTS = _NOT_CAPTURABLE | {"logits", "draw"}
 
 
 class CheckedKernels(ReferenceKernels):
     def __init__(self, fast: Kernels, vocab: int, limits: StepLimits | None) -> None:
         """Without `limits`, steps are never static. Off a GPU they are static, but not captured."""
         super().__init__(fast.device)
-        self.name = fast.name
+        self.name, self.queues_work = fast.name, fast.queues_work
         self._fast, self._reference, self._limits = fast, ReferenceKernels(fast.device), limits
         self._tried: set[Hashable] = set()
         self._failed: list[str] = []
@@ -84,32 +82,66 @@ class CheckedKernels(ReferenceKernels):
         is_fp8 = layers[0].keys.dtype == torch.float8_e4m3fn
         return self._try("move", (shapes, is_fp8), partial(trials.try_mover, self._fast, shapes, is_fp8)).mover(layers)
 
-    def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
-        return self._for("logits").process(logits, edits, vocab, columns)
+    def process(
+        self, logits: Tensor, rows: SampledRows, vocab: int, columns: Tensor | None = None, masks: Masks | None = None
+    ) -> Tensor:
+        return self._for("logits").process(logits, rows, vocab, columns, masks)
 
-    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
-        return self._for("draw").draw(scores, rules, count)
+    def count(self, table: SamplingTable, slots: Tensor, tokens: Tensor) -> None:
+        self._for("logits").count(table, slots, tokens)
 
-    def accept(self, draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
-        return self._for("accept").accept(draws, trees, depth)
+    def draw(self, scores: Tensor, rows: SampledRows, count: int = 1) -> Draws:
+        return self._for("draw").draw(scores, rows, count)
+
+    def accept(self, draws: Tensor, tokens: Tensor, parents: Tensor, bounds: Tensor, length: int) -> Tensor:
+        return self._for("accept").accept(draws, tokens, parents, bounds, length)
 
     @torch.inference_mode()
     def step(self, spec: StepSpec) -> Step:
         if not self._limits or not spec.agree(_NOT_CAPTURABLE.isdisjoint(self._failed)):
-            return spec.eagerly
+            return Step(spec, self.device)
         step = StaticStep(spec, self._limits, self.device)
         if self.device.type == "cuda":
-            context = CaptureContext.on(self.device)
+            context = graphs.CaptureContext.on(self.device)
             self._graphs = all(self._capture(spec, bucket, context) for bucket in step.buckets.values())
             self._rename()
-        return spec.eagerly if "graphs" in self._failed else step
+        return Step(spec, self.device) if "graphs" in self._failed else step
 
-    def _capture(self, spec: StepSpec, bucket: Bucket, context: CaptureContext) -> bool:
+    def graph(self, compute: Callable[[], Tensor], fill: Callable[[int], None]) -> Callable[[], Tensor]:
+        if not self._limits or self.device.type != "cuda" or not _NOT_CAPTURABLE_IN_DRAFTS.isdisjoint(self._failed):
+            return compute
+        return self._capture_draft(compute, fill, self._draft_context)
+
+    @cached_property
+    def _draft_context(self) -> graphs.CaptureContext:
+        return graphs.CaptureContext.on(self.device)
+
+    def _capture_draft(
+        self, compute: Callable[[], Tensor], fill: Callable[[int], None], context: graphs.CaptureContext
+    ) -> Callable[[], Tensor]:
+        checked = [compute]
+
+        def trial() -> None:
+            fill(0)
+            compute()  # which compiles whatever is left to compile
+            replay = graphs.capture(compute, context)
+            fill(1)
+            if not torch.equal(replay().clone(), compute()):
+                raise trials.MismatchError("a replayed draft differs from a computed one")
+            checked.append(replay)
+
+        self._try("graphs", compute, trial)
+        self._graphs = "graphs" not in self._failed
+        self._rename()
+        return checked[-1]
+
+    def _capture(self, spec: StepSpec, bucket: Bucket, context: graphs.CaptureContext) -> bool:
+        def capture() -> None:
+            bucket.run = graphs.capture(bucket.compute, context)
+
+        bucket.clear()
         bucket.compute()  # which compiles whatever is left to compile
-        stages: list[Callable[[], None]] = [
-            partial(_capture_or_stop, bucket, context),
-            partial(trials.try_replay, bucket, spec),
-        ]
+        stages: list[Callable[[], None]] = [capture, partial(trials.try_replay, bucket, spec)]
         for stage, trial in enumerate(stages):
             self._try("graphs", (id(bucket), stage), trial)
             if not spec.agree("graphs" not in self._failed):  # ranks that went different ways would wait for ever
@@ -151,16 +183,3 @@ def _key(spec: object) -> Hashable:
     if is_dataclass(spec):
         return tuple(_key(getattr(spec, field.name)) for field in fields(spec))
     return spec
-
-
-def _capture_or_stop(bucket: Bucket, context: CaptureContext) -> None:
-    """A failure ends the start if this process could not safely go on without graphs."""
-    try:
-        bucket.capture(context)
-    except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) or torch.__version__ >= _SURVIVES_FAILED_CAPTURE:
-            raise
-        raise StartupError(
-            f"capturing a CUDA graph failed ({first_line(error)}), which torch {torch.__version__} cannot recover "
-            "from: start with --enforce-eager, or install torch 2.13 or later"
-        ) from error

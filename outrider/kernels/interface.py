@@ -3,16 +3,16 @@
 A back end builds operations from weights, so it is free to store weights and KV as suits it.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.kernels.layout import Layout, Span, layouts_of
+from outrider.kernels.layout import Layout, Span, upload_layouts
 from outrider.kernels.operations import (
     AddNorm,
     AddNormSpec,
@@ -28,6 +28,7 @@ from outrider.kernels.operations import (
     LinearSpec,
 )
 from outrider.kernels.program import Instruction, Operation
+from outrider.kernels.sampling import SampledRows, SamplingTable
 from outrider.kernels.weights import WeightFormat
 from outrider.pages import CacheGroup
 
@@ -46,28 +47,30 @@ class StepSpec:
     # If given, the instructions that `compute` runs for each layer. Its output then has the key len(layers).
     layers: Sequence[Sequence[Instruction[Operation]]] = ()
 
-    def eagerly(self, x: Tensor, spans: Sequence[Span], taps: Collection[int]) -> dict[int, Tensor]:
-        return self.compute(x, layouts_of(spans, self.groups, x.device), taps)
+
+class StagedPass(NamedTuple):
+    """A pass whose layouts are on the device."""
+
+    run: Callable[[Tensor], dict[int, Tensor]]  # from its input rows; the results last until the step's next pass
+    extras: Sequence[Tensor]  # what was uploaded along with the layouts, which lasts as long
 
 
-class RowEdit(NamedTuple):
-    """What the logits pipeline does to one row, in this order."""
+class Step:
+    """Runs a model's layers. This one launches each operation from Python, and subclasses do better."""
 
-    bias: Tensor | None = None  # [vocab], float32
-    counts: Tensor | None = None  # [2 (in the prompt, in the output), vocab], float32; None for no penalties
-    path: Sequence[int] = ()  # drafted tokens, which count as output too
-    repetition: float = 1.0
-    frequency: float = 0.0
-    presence: float = 0.0
-    allowed: NDArray[np.bool_] | None = None  # [vocab]
+    def __init__(self, spec: StepSpec, device: torch.device) -> None:
+        self.spec, self.device = spec, device
 
+    def __call__(self, x: Tensor, spans: Sequence[Span], taps: Collection[int]) -> dict[int, Tensor]:
+        return self.stage(spans, taps).run(x)
 
-class DrawRule(NamedTuple):
-    temperature: float = 0.0  # 0 is greedy, and ignores the rest
-    top_p: float = 1.0
-    top_k: int = 0
-    noise_key: int = 0
-    min_p: float = 0.0
+    def stage(self, spans: Sequence[Span], taps: Collection[int], extras: Sequence[NDArray[Any]] = ()) -> StagedPass:
+        """`extras` are vectors and matrices of integers, which travel in the same transfer."""
+        layouts, uploaded = upload_layouts(spans, self.spec.groups, self.device, extras)
+        return StagedPass(lambda x: self.compute(x, layouts, taps), uploaded)
+
+    def compute(self, x: Tensor, layouts: Sequence[Layout], taps: Collection[int] = ()) -> dict[int, Tensor]:
+        return self.spec.compute(x, layouts, taps)
 
 
 class Draws(NamedTuple):
@@ -77,15 +80,9 @@ class Draws(NamedTuple):
     confidences: Tensor  # softmax shares of the noisy scores; NaN if the scores allow no draw
 
 
-class Guesses(NamedTuple):
-    """The nodes of a tree that can be accepted. Node i + 1 has `tokens[i]` and hangs from `parents[i]`."""
+Masks = Mapping[int, NDArray[np.bool_]]
+"""By row, the tokens that are allowed, for the rows that do not allow all."""
 
-    root: int  # node i's draw has the index root + i
-    tokens: Sequence[int]
-    parents: Sequence[int]
-
-
-Step = Callable[[Tensor, Sequence[Span], Collection[int]], dict[int, Tensor]]
 Mover = Callable[[Tensor, Tensor], None]
 """Copies keys and values from slots to slots. Every source is read before any slot is written."""
 
@@ -96,6 +93,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     warnings: list[str]
+    queues_work: bool  # its operations run while the host goes on, so a wait for a result is dear
 
     def activation_dtype(self, checkpoint: torch.dtype) -> torch.dtype: ...
 
@@ -119,14 +117,29 @@ class Kernels(Protocol):
 
     def step(self, spec: StepSpec) -> Step: ...
 
-    def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
-        """Float32 scores [rows, vocab]. For a reduced vocabulary, `columns` has each token's logit, or -1."""
+    def graph(self, compute: Callable[[], Tensor], fill: Callable[[int], None]) -> Callable[[], Tensor]:
+        """`compute` as one launch, if the back end can do that. Its result lasts until the next such launch.
 
-    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
+        It may read only tensors that stay where they are. `fill` gives those the sample values of a seed, for a check.
+        """
+
+    def process(
+        self, logits: Tensor, rows: SampledRows, vocab: int, columns: Tensor | None = None, masks: Masks | None = None
+    ) -> Tensor:
+        """Float32 scores [rows, vocab], after each row's bias, penalties and mask. They may share the logits' memory.
+
+        For a reduced vocabulary, `columns` has each token's logit, or -1.
+        """
+
+    def count(self, table: SamplingTable, slots: Tensor, tokens: Tensor) -> None:
+        """Count each token as output of the request in its slot, which must have penalties."""
+
+    def draw(self, scores: Tensor, rows: SampledRows, count: int = 1) -> Draws:
         """For each row: argmax(scores after temperature, top-k, top-p and min-p + keyed Gumbel noise)."""
 
-    def accept(self, draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
-        """[trees, depth + 1]: the nodes of each accepted path from the root, the last one repeated.
+    def accept(self, draws: Tensor, tokens: Tensor, parents: Tensor, bounds: Tensor, length: int) -> Tensor:
+        """[trees, length]: the rows of each accepted path from the root, the last one repeated. All are int32.
 
-        A child is accepted when it is the token that was drawn at its parent.
+        Tree t has the rows from `bounds[t]` to `bounds[t + 1]`, of which the first is its root. A row is accepted if
+        its token is the one that was drawn at its parent. Parents count from the root, and -1 is never accepted.
         """

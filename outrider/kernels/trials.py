@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import DrawRule, Guesses, Kernels, RowEdit, StepSpec
+from outrider.kernels.interface import Kernels, StepSpec
 from outrider.kernels.layout import RowLayout, Span, StateLayout, StateUse
 from outrider.kernels.operations import (
     AddNormSpec,
@@ -21,7 +21,9 @@ from outrider.kernels.operations import (
     Norm,
 )
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.sampling import SampledRows, Sampling, SamplingTable
 from outrider.kernels.steps import Bucket
+from outrider.kernels.transfer import upload_packed
 from outrider.pages import CacheGroup, pages_for
 
 
@@ -215,7 +217,8 @@ def try_replay(bucket: Bucket, spec: StepSpec) -> None:
         outputs = []
         for spans in (first, second):
             rows = sum(span.rows for span in spans)
-            bucket.fill(random_tensor((rows, spec.width), bucket.x.device, spec.dtype), spans)
+            bucket.fill(spans)
+            bucket.x[:rows] = random_tensor((rows, spec.width), bucket.x.device, spec.dtype)
             outputs += [output[:rows].clone() for output in run().values()]
         return outputs
 
@@ -225,29 +228,36 @@ def try_replay(bucket: Bucket, spec: StepSpec) -> None:
 
 def try_process(kernels: Kernels, vocab: int) -> None:
     device, rng = kernels.device, np.random.default_rng(0)
-    counts = random_tensor((2, vocab), device).round().clamp(min=0)
-    penalised = RowEdit(
-        random_tensor((vocab,), device), counts, (0, vocab - 1, 0), 1.3, 0.4, -0.7, rng.random(vocab) < 0.5
-    )
-    edits = [RowEdit(), penalised, RowEdit(allowed=rng.random(vocab) < 0.9)]
-    columns = torch.arange(vocab, device=device).flip(0) - vocab // 2
-    for dtype in _activation_dtypes(kernels):
-        logits = random_tensor((len(edits), vocab + 5), device, dtype)
-        for mapping in (None, columns.clamp(min=-1)):
-            expected = ReferenceKernels(device).process(logits, edits, vocab, mapping)
-            compare(kernels.process(logits, edits, vocab, mapping), expected, tolerance=1e-5)
+    masks = {1: rng.random(vocab) < 0.5, 2: rng.random(vocab) < 0.9}
+    columns = (torch.arange(vocab, device=device).flip(0) - vocab // 2).clamp(min=-1)
+
+    def scores_of(back_end: Kernels) -> Tensor:
+        bias, counts = random_tensor((vocab,), device), random_tensor((2, vocab), device).round().clamp(min=0)
+        penalised = Sampling(repetition=1.3, frequency=0.4, presence=-0.7, bias=bias, counts=counts)
+        table = SamplingTable(device, vocab)
+        rows = SampledRows.of(table, [Sampling(), penalised, Sampling()], paths=[(), (0, vocab - 1, 0), (0,)])
+        back_end.count(table, *upload_packed([np.array(table.slots([penalised] * 2)), np.full(2, vocab // 2)], device))
+        logits = [random_tensor((3, vocab + 5), device, dtype) for dtype in _activation_dtypes(kernels)]
+        return torch.cat([back_end.process(x, rows, vocab, each, masks) for x in logits for each in (None, columns)])
+
+    compare(scores_of(kernels), scores_of(ReferenceKernels(device)), tolerance=1e-5)
 
 
 def try_draw(kernels: Kernels, vocab: int) -> None:
-    rules = [DrawRule(), DrawRule(1, noise_key=2**64 - 5), DrawRule(0.7, 0.9, 0, 3), DrawRule(1.5, 0.8, 20, 4, 0.02)]
-    scores = 4 * random_tensor((len(rules), vocab), kernels.device)
-    ours, expected = (back_end.draw(scores, rules, 3) for back_end in (kernels, ReferenceKernels(kernels.device)))
+    settings = [Sampling(), Sampling(1), Sampling(0.7, top_p=0.9), Sampling(1.5, top_k=20, top_p=0.8, min_p=0.02)]
+    rows = SampledRows.of(SamplingTable(kernels.device, vocab), settings, keys=[0, 2**64 - 5, 3, 4])
+    scores = 4 * random_tensor((len(settings), vocab), kernels.device)
+    ours, expected = (back_end.draw(scores, rows, 3) for back_end in (kernels, ReferenceKernels(kernels.device)))
     compare(ours.confidences, expected.confidences)
     possible = expected.confidences > 0
     compare(ours.tokens * possible + 1, expected.tokens * possible + 1, tolerance=0)
 
 
 def try_accept(kernels: Kernels) -> None:
-    trees = [Guesses(0, (), ()), Guesses(1, (4, 5, 6, 7, 6), (0, 0, 1, 2, 2)), Guesses(7, (1,), (0,))]
-    draws = torch.tensor([3, 5, 6, 6, 0, 0, 9, 2, 1], dtype=torch.int32, device=kernels.device)
-    compare(kernels.accept(draws, trees, 2), ReferenceKernels(kernels.device).accept(draws, trees, 2), tolerance=0)
+    draws, tokens = [3, 5, 6, 6, 0, 0, 9, 2, 1], [-1, -1, 4, 5, 6, 7, 0, -1, 1]
+    parents, bounds = [-1, -1, 0, 0, 1, 2, 2, -1, 0], [0, 1, 7, 9]
+    trees = upload_packed([np.array(values) for values in (draws, tokens, parents, bounds)], kernels.device)
+    ours, expected = (
+        each.accept(trees[0], trees[1], trees[2], trees[3], 3) for each in (kernels, ReferenceKernels(kernels.device))
+    )
+    compare(ours + 1, expected + 1, tolerance=0)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from outrider.kernels.layout import Span, layouts_of
+from outrider.kernels.layout import Span, upload_layouts
 from outrider.kernels.operations import ExpertsSpec, LinearSpec
 from outrider.kernels.program import HIDDEN, Instruction, Operation, first_values, run
 from outrider.kernels.reference.experts import best_experts
@@ -25,7 +25,8 @@ class Calibration:
 
     def __init__(self, embedded: Tensor, groups: Sequence[CacheGroup]) -> None:
         """`embedded` is the first token's row of input."""
-        self._values: dict[str, Any] = first_values(embedded, layouts_of([Span([0], 0, 1)], groups, embedded.device))
+        layouts, _ = upload_layouts([Span([0], 0, 1)], groups, embedded.device)
+        self._values: dict[str, Any] = first_values(embedded, layouts)
 
     def calibrated(self, instruction: Instruction[object]) -> Instruction[object]:
         spec, inputs = instruction.operation, [self._values[name] for name in instruction.inputs]

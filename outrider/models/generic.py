@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from outrider.errors import StartupError
 from outrider.kernels.interface import Kernels
 from outrider.kernels.layout import Span
+from outrider.kernels.transfer import upload_packed
 from outrider.models.config import GenericConfig
-from outrider.models.interface import Abilities, Output
+from outrider.models.interface import Abilities, Indices, Moves, Output
 from outrider.models.loading.generic import load_module
 from outrider.models.loading.hub import explained
 from outrider.models.loading.weights import Weights
@@ -75,8 +78,15 @@ class GenericModel:
 
     @torch.no_grad()
     def forward(
-        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
+        self,
+        tokens: Indices,
+        spans: Sequence[Span],
+        logit_rows: Indices,
+        taps: Sequence[int] = (),
+        moves: Moves | None = None,
+        extras: Sequence[NDArray[Any]] = (),
     ) -> Output:
+        tokens, logit_rows = np.asarray(tokens).tolist(), np.asarray(logit_rows).tolist()
         logits: dict[int, Tensor] = {}
         states: list[dict[int, Tensor]] = []
         for span, end in zip(spans, itertools.accumulate(span.rows for span in spans), strict=True):
@@ -86,7 +96,7 @@ class GenericModel:
             logits.update(zip(range(end - wanted, end), output.logits, strict=True))
             states.append(output.hidden_states)
         stacked = torch.stack([logits[row] for row in logit_rows]) if logit_rows else output.logits[:0]
-        return Output(stacked, _joined(states))
+        return Output(stacked, _joined(states), extras=upload_packed(extras, self.kernels.device))
 
     def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         """There is nothing to move: its pages only account for memory."""

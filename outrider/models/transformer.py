@@ -3,8 +3,11 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.kernels.interface import Kernels, Mover, StepSpec
@@ -12,7 +15,7 @@ from outrider.kernels.layout import Layout, Span
 from outrider.kernels.operations import DeltaNet, ExpertsSpec
 from outrider.kernels.program import HIDDEN, Instruction, Operation, first_values, layout_name, run
 from outrider.kernels.reference.linear import copy_norm, rms_norm
-from outrider.kernels.transfer import upload
+from outrider.kernels.transfer import upload_packed
 from outrider.kernels.weights import WeightFormat
 from outrider.models.blocks.base import Instructions
 from outrider.models.blocks.loader import Loader, Tensors
@@ -20,7 +23,7 @@ from outrider.models.building import OperationBuilder
 from outrider.models.cache_groups import assign_group
 from outrider.models.calibration import Calibration
 from outrider.models.config import ModelConfig, model_prefix
-from outrider.models.interface import Abilities, Output
+from outrider.models.interface import Abilities, Indices, Moves, Output
 from outrider.models.parallel.slicing import RankSlice
 from outrider.models.weight_counts import count_weights
 from outrider.pages import CacheGroup
@@ -64,7 +67,9 @@ class Transformer:
         self._experts_read = torch.zeros((), dtype=torch.int32, device=device)
 
         builder = OperationBuilder(kernels)
-        calibration = None if format is WeightFormat.DENSE else Calibration(self._embed([config.first_token]), groups)
+        calibration = None
+        if format is not WeightFormat.DENSE:
+            calibration = Calibration(self._embed(torch.tensor([config.first_token], device=device)), groups)
         layers = config.read_layers(load)  # a loop variable would hold one layer's tensors while the next is read
         self.layers = [self._build_layer(next(layers), i, builder, calibration) for i in range(config.layer_count)]
         head = config.read_head(load)
@@ -90,23 +95,39 @@ class Transformer:
 
     @torch.inference_mode()
     def forward(
-        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
+        self,
+        tokens: Indices,
+        spans: Sequence[Span],
+        logit_rows: Indices,
+        taps: Sequence[int] = (),
+        moves: Moves | None = None,
+        extras: Sequence[NDArray[Any]] = (),
     ) -> Output:
-        """Compute a row for each token, laid out as `spans` says, and cache it."""
-        last = len(self.layers)
+        last, moves = len(self.layers), moves or {}
+        own = [np.asarray(values, np.int32) for values in (tokens, logit_rows, *(s for m in moves.values() for s in m))]
+        staged = self._step.stage(spans, taps, [*own, *extras])
+        on_device, wanted, *slots = staged.extras[: len(own)]
+        for index, group in enumerate(moves):
+            self._movers[group](slots[2 * index], slots[2 * index + 1])
         if self._experts:
             self._experts_read.zero_()
-        states = self._step(self._embed(tokens), spans, taps)
+        states = staged.run(self._embed(on_device))
         self.progress += 1  # a graph counts no layers, nor does a native pass
-        logits = self._logits(states[last][self._indices(logit_rows)])
-        if cap := self.config.logit_cap:
-            logits = torch.tanh(logits / cap) * cap
+        logits = self.logits(states[last].index_select(0, wanted))
         tapped = {i: rms_norm(states[i], self._final_norm) if i == last else states[i] for i in set(taps)}
-        return Output(logits, tapped, self._experts_read.clone() if self._experts else None)
+        return Output(logits, tapped, self._experts_read.clone() if self._experts else None, staged.extras[len(own) :])
+
+    def compute(self, tokens: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        """The last layer's output, for a pass whose inputs are already on the device."""
+        return self._step.compute(self._embed(tokens), layouts)[len(self.layers)]
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        logits, cap = self._logits(outputs), self.config.logit_cap
+        return torch.tanh(logits / cap) * cap if cap else logits
 
     def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         if sources:
-            self._movers[group](self._indices(sources), self._indices(destinations))
+            self._movers[group](*upload_packed([np.array(sources), np.array(destinations)], self.kernels.device))
 
     def _build_layer(
         self, instructions: Instructions, layer: int, builder: OperationBuilder, calibration: Calibration | None
@@ -131,15 +152,12 @@ class Transformer:
                 states[done] = values[HIDDEN]
         return states
 
-    def _indices(self, values: Sequence[int]) -> Tensor:
-        return upload(values, self.kernels.device)
-
     # Tensor parallelism overrides the rest.
 
-    def _embed(self, tokens: Sequence[int]) -> Tensor:
-        indices, parts = self._indices(tokens), []
+    def _embed(self, tokens: Tensor) -> Tensor:
+        parts = []
         for table, embedding in zip(self._embeddings, self.config.embeddings, strict=True):
-            rows = table[indices].to(self._dtype)
+            rows = table.index_select(0, tokens).to(self._dtype)
             parts.append(rows if embedding.scale == 1 else rows * embedding.scale)
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 

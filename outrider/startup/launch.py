@@ -82,7 +82,9 @@ async def _start_workers(
     report("placing the workers")
     # On a cluster the GPUs are other hosts', and each worker checks its own.
     obstacle = (lambda: None) if config.ray_address else cuda_obstacle
-    reserved = await slots.reserve(config, setup.draft is not None, obstacle, report)
+    reserved = await slots.reserve(config, setup.draft is not None, obstacle, report, setup.head_may_reside)
+    if setup.head_may_reside and not reserved["draft"]:
+        config = replace(config, draft_device="shared")
     setup = replace(setup, config=config.placed(target_on_gpu=reserved["target"][0][0].gpu_share > 0))
     access = Access(secrets.token_hex(32), config.worker_tls)
     return setup, {

@@ -24,6 +24,7 @@ from outrider.models.loading.hub import Source, explained
 from outrider.models.loading.lora.adapter import Adapter
 from outrider.models.loading.lora.opening import adapter_digest, open_adapter
 from outrider.models.loading.settings import ignored_generation_settings
+from outrider.shapes import MOST_DRAFT_NODES
 from outrider.startup.draft_method import DraftMethod, DraftWeights
 from outrider.text.vocabulary import Vocabulary
 from outrider.version import __version__
@@ -76,6 +77,20 @@ class ModelSetup:
                 checkpoint.check_weights()
         return cls(config, target, adapter, draft, method.drafters, template, vocabulary, defaults, reasoning)
 
+    @property
+    def head_may_reside(self) -> bool:
+        """Whether the drafter is a head that can run in the target's process."""
+        return isinstance(self.draft, Head) and isinstance(self.target.config, ModelConfig)
+
+    @property
+    def has_resident_head(self) -> bool:
+        return self.head_may_reside and self.config.draft_device == "shared"
+
+    @property
+    def replica_counts(self) -> dict[Role, int]:
+        """How many workers of each role get processes of their own."""
+        return self.config.replica_counts | ({"draft": 0} if self.has_resident_head else {})
+
     def worker(self, role: Role) -> WorkerConfig:
         config, own = self.config, self.target if role == "target" else self.draft
         quantization = config.quantization if role == "target" else config.draft_quantization or config.quantization
@@ -86,7 +101,9 @@ class ModelSetup:
             max_len = min(max_len, own.config.max_positions)
         # A drafter's first step also takes the tokens that the last round committed.
         catch_up_rows = config.longest_draft + 1 if role == "draft" else 0
-        limits = StepLimits(config.max_num_seqs, 1 + config.most_tree_rows, catch_up_rows)
+        limits = StepLimits(
+            config.max_num_seqs, 1 + config.most_tree_rows, catch_up_rows, MOST_DRAFT_NODES if catch_up_rows else 0
+        )
         origins: tuple[Source, ...] = ()
         if own and config.ray_address:
             origins = (own.source, self.target.source) if isinstance(own, Head) else (own.source,)
@@ -115,6 +132,7 @@ class ModelSetup:
             graphs=None if config.enforce_eager else limits,
             taps=self.draft.config.layers if role == "target" and isinstance(self.draft, Head) else (),
             origins=origins,
+            head=self.worker("draft") if role == "target" and self.has_resident_head else None,
         )
 
     def target_digest(self) -> str:

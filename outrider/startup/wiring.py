@@ -16,6 +16,8 @@ from outrider.cluster.speculation.draft_pool import DraftPool
 from outrider.cluster.speculation.draft_settings import HIDDEN_STATE_BYTES, DraftSettings
 from outrider.cluster.speculation.drafting import Drafting
 from outrider.cluster.speculation.proposal_checks import largest_reply
+from outrider.cluster.speculation.remote_drafting import RemoteDrafting
+from outrider.cluster.speculation.resident_drafting import ResidentDrafting
 from outrider.cluster.worker_client import Deadlines, WorkerClient, WorkerHost
 from outrider.config import EngineConfig, Role
 from outrider.errors import StartupError
@@ -62,15 +64,15 @@ async def coordinate(setup: ModelSetup, hosts: Hosts, deadlines: Deadlines) -> A
 
 
 def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequence[WorkerClient]) -> Engine:
+    """There are no `drafters` if each target has a resident head."""
     config, info, workers = setup.config, targets[0].info, [client.info for client in (*targets, *drafters)]
+    drafter = drafters[0].info if drafters else info.resident_head
     kernels = sorted({f"{client.info.kernels} {client.info.device}" for client in targets})
     _warn(config, workers, kernels)
     chunk = prefill_chunk(config, on_gpu=info.device != "cpu")
-    features = drafters[0].info.features
-    position_bytes = _position_bytes(setup, features, info.device)
-    if position_bytes and not features.newest_only:
-        # A chunk's hidden states pass through the event loop, and the head catches up on two chunks at a time.
-        chunk = min(chunk, max(1, HIDDEN_STATE_BYTES // 2 // position_bytes))
+    positions = max(2, HIDDEN_STATE_BYTES // (_position_bytes(setup, drafter.features, info.device) or 1))
+    if drafters and drafter.features.layers and not drafter.features.newest_only:
+        chunk = min(chunk, positions // 2)  # the head catches up on two chunks at a time
         if chunk < (config.prefill_chunk or 0):
             log.warning("--prefill-chunk is lowered to %d, to limit the hidden states that go to the head", chunk)
     width, max_nodes = config.tree_shape
@@ -83,20 +85,26 @@ def _assemble(setup: ModelSetup, targets: Sequence[WorkerClient], drafters: Sequ
         chains_only=any(worker.cache in (CACHE_KIND_PRIVATE, CACHE_KIND_CHECKPOINTED) for worker in workers),
         ahead=config.draft_ahead if config.has_room_ahead else False,
         scratch_nodes=config.lanes.scratch_rows if config.lanes else 0,
-        hidden_state_bytes=HIDDEN_STATE_BYTES,
+        hidden_state_positions=positions,
     )
 
     groups = read_groups(info)
     limits = Limits(largest_batch(config, groups), chunk, config.most_tree_rows)
-    draft_reach = max(settings.catch_up_chunk, settings.max_inline_lag) + config.most_tree_rows
+    draft_reach = max(settings.catch_up_chunk, settings.max_inline_lag) + max(
+        config.most_tree_rows, drafter.draft_entries
+    )
     # A draft model's pool is as large as the target's, and with the same window it has to hold longer calls.
-    shares_window = config.window and any(group.window for group in read_groups(drafters[0].info))
+    shares_window = config.window and any(group.window for group in read_groups(drafter))
     max_len = longest_context(config, groups, info.max_len, draft_reach if shares_window else limits.reach)
 
     model, vocabulary = setup.served(max_len, ", ".join(kernels)), setup.vocabulary
     metrics = Metrics(model.name)
     pool = DraftPool(drafters, targets, settings, len(vocabulary), draft_reach)
-    replicas = [Replica(client, Drafting(pool, metrics, info.experts), limits, metrics) for client in targets]
+
+    def drafting(target: WorkerClient) -> Drafting:
+        return RemoteDrafting(pool, metrics, target) if drafters else ResidentDrafting(pool, info.experts)
+
+    replicas = [Replica(client, drafting(client), limits, metrics, config.overlap) for client in targets]
     return Engine(
         model, Coordinator(replicas, pool, config.max_waiting, vocabulary, metrics), GrammarCompiler(vocabulary)
     )

@@ -65,8 +65,8 @@ async def load_workers(
     by_role = {role: [rank for worker in pool for rank in footprints[worker]] for role, pool in pools.items()}
     setup, sizes = fit_batch(setup, by_role)
     await _load(setup.config, {worker: sizes[role] for role in pools for worker in pools[role]}, on_gpu, report)
-    if pools.get("draft"):
-        return setup, pools
+    if pools.get("draft") or setup.has_resident_head:
+        return setup, {"draft": [], **pools}
     drafters = [ColocatedDrafter(target, setup.worker("draft")) for target in pools["target"]]
     await _together(drafter.replace() for drafter in drafters)
     return setup, {"target": pools["target"], "draft": drafters}

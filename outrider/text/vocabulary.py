@@ -103,6 +103,14 @@ class Vocabulary:
         piece, is_special = self.pieces[token], token in self.control or token in self.markup
         return b"" if is_special and not any(piece in marker for marker in markers) else piece
 
+    def is_plain(self, token: int) -> bool:
+        return token not in self.control and token not in self.markup
+
+    @cached_property
+    def plain_texts(self) -> dict[int, Any]:
+        """Where the readers of outputs note the texts of plain tokens that consist of whole characters."""
+        return {}
+
     def spell(self, tokens: Sequence[int]) -> bytes:
         """Returns the text of the tokens, including control tokens."""
         return b"".join(self.pieces[token] for token in tokens)

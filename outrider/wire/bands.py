@@ -15,12 +15,12 @@ class Scale:
     def __init__(self, after: "Scale | None", priors: Mapping[float, float]) -> None:
         earlier = after.priors if after else []
         self.priors: list[float] = [*earlier, *priors.values()]  # of all the bands so far
-        self._first = len(earlier)
-        self._edges = list(priors)[1:]
+        self.first = len(earlier)
+        self.edges = list(priors)[1:]
 
     def __call__(self, value: float = 0) -> int:
         """The number of the band that holds `value`."""
-        return self._first + bisect.bisect_right(self._edges, value)
+        return self.first + bisect.bisect_right(self.edges, value)
 
 
 FAVOURITE = Scale(None, {tenths / 10: 0.24 + 0.08 * tenths for tenths in range(10)})

@@ -48,13 +48,22 @@ class Endpoint:
     certificate: bytes = b""  # its own, in PEM, if it speaks TLS
 
     def channel(self, max_reply_bytes: int = -1) -> grpc.aio.Channel:
-        options: list[tuple[str, int | str]] = [
-            *(dict(CHANNEL_OPTIONS) | {"grpc.max_receive_message_length": max_reply_bytes}).items()
-        ]
         if not self.certificate:
-            return grpc.aio.insecure_channel(self.address, options)
-        options.append(("grpc.ssl_target_name_override", WORKER_TLS_NAME))
-        return grpc.aio.secure_channel(self.address, grpc.ssl_channel_credentials(self.certificate), options)
+            return grpc.aio.insecure_channel(self.address, self._options(max_reply_bytes))
+        credentials = grpc.ssl_channel_credentials(self.certificate)
+        return grpc.aio.secure_channel(self.address, credentials, self._options(max_reply_bytes))
+
+    def blocking_channel(self) -> grpc.Channel:
+        if not self.certificate:
+            return grpc.insecure_channel(self.address, self._options())
+        return grpc.secure_channel(self.address, grpc.ssl_channel_credentials(self.certificate), self._options())
+
+    def _options(self, max_reply_bytes: int = -1) -> list[tuple[str, int | str]]:
+        options: dict[str, int | str] = {**dict(CHANNEL_OPTIONS), "grpc.max_receive_message_length": max_reply_bytes}
+        options["grpc.enable_retries"] = 0  # no call to a worker can be repeated, so none need be kept for that
+        if self.certificate:
+            options["grpc.ssl_target_name_override"] = WORKER_TLS_NAME
+        return list(options.items())
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:

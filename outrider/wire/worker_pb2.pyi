@@ -5,8 +5,11 @@ The protocol between the coordinator and its workers.
 
 The coordinator owns every request and every page table. What a worker holds is a cache, which each
 call first brings up to date: a rewind never has a round trip of its own. One call serves the whole
-batch, and a worker has at most one in flight. Every call bears the deployment's secret, as the
-metadata "authorization: Bearer SECRET".
+batch, and a worker runs its calls one at a time, in order. Every RPC bears the deployment's secret, as
+the metadata "authorization: Bearer SECRET".
+
+A call lists its sequences in two forms. `tasks` can say anything, with a few messages for each sequence.
+`steps` follow them, and are packed arrays for the sequences that are simply decoding.
 """
 
 from collections import abc as _abc
@@ -117,6 +120,10 @@ class ResetReply(_message.Message):
     EXTERNAL_DRAFTS_ONLY_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
+    RESIDENT_HEAD_FIELD_NUMBER: _builtins.int
+    DRAFTS_ON_DEVICE_FIELD_NUMBER: _builtins.int
+    DRAFT_ENTRIES_FIELD_NUMBER: _builtins.int
+    QUEUES_WORK_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     node: _builtins.str
     device: _builtins.str
@@ -135,6 +142,14 @@ class ResetReply(_message.Message):
     """The share of that hardware that it uses while it computes, from 0 to 1."""
     external_drafts_only: _builtins.bool
     """Set by a draft worker that was given no draft method, and so drafts only from a request's `external_draft`."""
+    drafts_on_device: _builtins.bool
+    """Set by a drafter that queues a whole draft on its device. It takes every step that `floors` do not rule out
+    beforehand, that is, all up to the first infinite one.
+    """
+    draft_entries: _builtins.int
+    """How many cache entries such a drafter needs behind a sequence's tokens."""
+    queues_work: _builtins.bool
+    """Whether its device computes while its host goes on, as a GPU does."""
     @_builtins.property
     def features(self) -> Global___Features:
         """What a drafter reads of the target."""
@@ -157,6 +172,10 @@ class ResetReply(_message.Message):
     def experts(self) -> Global___ExpertCounts:
         """Set by a target that is a mixture of experts."""
 
+    @_builtins.property
+    def resident_head(self) -> Global___ResetReply:
+        """Set by a target that has a draft head in its own process. It describes that head as a draft worker would."""
+
     def __init__(
         self,
         *,
@@ -177,10 +196,14 @@ class ResetReply(_message.Message):
         external_drafts_only: _builtins.bool = ...,
         groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         experts: Global___ExpertCounts | None = ...,
+        resident_head: Global___ResetReply | None = ...,
+        drafts_on_device: _builtins.bool = ...,
+        draft_entries: _builtins.int = ...,
+        queues_work: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "features", b"features"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "features", b"features", "resident_head", b"resident_head"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "drafts_ahead", b"drafts_ahead", "experts", b"experts", "external_drafts_only", b"external_drafts_only", "features", b"features", "groups", b"groups", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "rank_pids", b"rank_pids", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "device", b"device", "draft_entries", b"draft_entries", "drafts_ahead", b"drafts_ahead", "drafts_on_device", b"drafts_on_device", "experts", b"experts", "external_drafts_only", b"external_drafts_only", "features", b"features", "groups", b"groups", "hardware", b"hardware", "hardware_share", b"hardware_share", "kernels", b"kernels", "max_entries", b"max_entries", "max_len", b"max_len", "node", b"node", "pages", b"pages", "pid", b"pid", "queues_work", b"queues_work", "rank_pids", b"rank_pids", "resident_head", b"resident_head", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -353,6 +376,67 @@ class Call(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Steps(_message.Message):
+    """The short form of `SequenceUpdate`, for sequences that the worker holds. Each computes up to its last token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    PATH_LENGTHS_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    APPEND_LENGTHS_FIELD_NUMBER: _builtins.int
+    APPEND_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In threes: an index into `ids`, a cache group, and a page to add to the end of that table."""
+
+    @_builtins.property
+    def states(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateUpdate]:
+        """One for each sequence, if the worker has a recurrent group."""
+
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The rest is only for a drafter. On a target, a sequence appends the tokens of its last verdict, and keeps the
+        path that this accepted, so that the step can be sent before the verdict is known. If that verdict ended the
+        sequence, by an error, `stop_tokens` or `max_tokens`, the step computes nothing and has no tokens.
+
+        For each sequence, as in `Rewind`.
+        """
+
+    @_builtins.property
+    def path_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def append_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def append(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        states: _abc.Iterable[Global___StateUpdate] | None = ...,
+        keep: _abc.Iterable[_builtins.int] | None = ...,
+        path_lengths: _abc.Iterable[_builtins.int] | None = ...,
+        paths: _abc.Iterable[_builtins.int] | None = ...,
+        append_lengths: _abc.Iterable[_builtins.int] | None = ...,
+        append: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "append_lengths", b"append_lengths", "ids", b"ids", "keep", b"keep", "pages", b"pages", "path_lengths", b"path_lengths", "paths", b"paths", "states", b"states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Steps: _TypeAlias = Steps  # noqa: Y015
 
 @_typing.final
 class Fork(_message.Message):
@@ -538,12 +622,15 @@ class SequenceSettings(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     EXTERNAL_DRAFT_FIELD_NUMBER: _builtins.int
     REPORT_FORCED_FIELD_NUMBER: _builtins.int
+    STOP_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_len: _builtins.int
     choice: _builtins.int
     """Which of a request's n outputs this is."""
     logprobs: _builtins.int
     """Report each output token's log probability, and this many of the best alternatives."""
     report_forced: _builtins.bool
+    max_tokens: _builtins.int
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -554,6 +641,10 @@ class SequenceSettings(_message.Message):
     def reasoning(self) -> Global___Reasoning: ...
     @_builtins.property
     def external_draft(self) -> Global___ExternalDraft: ...
+    @_builtins.property
+    def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The output ends at any of these tokens, or at this length. See `Steps`."""
+
     def __init__(
         self,
         *,
@@ -565,14 +656,21 @@ class SequenceSettings(_message.Message):
         reasoning: Global___Reasoning | None = ...,
         external_draft: Global___ExternalDraft | None = ...,
         report_forced: _builtins.bool = ...,
+        stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        max_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning", b"reasoning", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "choice", b"choice", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_len", b"prompt_len", "reasoning", b"reasoning", "report_forced", b"report_forced", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "choice", b"choice", "external_draft", b"external_draft", "grammar", b"grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt_len", b"prompt_len", "reasoning", b"reasoning", "report_forced", b"report_forced", "sampling", b"sampling", "stop_tokens", b"stop_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
 
 Global___SequenceSettings: _TypeAlias = SequenceSettings  # noqa: Y015
 
@@ -903,28 +1001,246 @@ class Tree(_message.Message):
 Global___Tree: _TypeAlias = Tree  # noqa: Y015
 
 @_typing.final
+class PackedTrees(_message.Message):
+    """Several trees, as outrider/wire/trees.py reads them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZES_FIELD_NUMBER: _builtins.int
+    SCRATCH_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    nodes: _builtins.bytes
+    """For each node, three little-endian uint32: its token, its parent and its band."""
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many nodes each has, not counting its root."""
+
+    @_builtins.property
+    def scratch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in `Tree`, for each. Empty if all are 0."""
+
+    def __init__(
+        self,
+        *,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
+        scratch: _abc.Iterable[_builtins.int] | None = ...,
+        nodes: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "scratch", b"scratch", "sizes", b"sizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PackedTrees: _TypeAlias = PackedTrees  # noqa: Y015
+
+@_typing.final
 class VerifyRequest(_message.Message):
+    """A sequence's index in a call counts the tasks, and then the steps."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     CALL_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    TREES_FIELD_NUMBER: _builtins.int
+    KEEP_STATES_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def call(self) -> Global___Call: ...
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___VerifyTask]: ...
+    @_builtins.property
+    def steps(self) -> Global___Steps: ...
+    @_builtins.property
+    def trees(self) -> Global___PackedTrees:
+        """One for each sequence, in place of the tasks' own."""
+
+    @_builtins.property
+    def keep_states(self) -> Global___KeepStates: ...
+    @_builtins.property
+    def drafts(self) -> Global___ResidentDrafts:
+        """Only for a target with a resident head, which then makes the trees."""
+
     def __init__(
         self,
         *,
         call: Global___Call | None = ...,
         tasks: _abc.Iterable[Global___VerifyTask] | None = ...,
+        steps: Global___Steps | None = ...,
+        trees: Global___PackedTrees | None = ...,
+        keep_states: Global___KeepStates | None = ...,
+        drafts: Global___ResidentDrafts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drafts", b"drafts", "keep_states", b"keep_states", "steps", b"steps", "trees", b"trees"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drafts", b"drafts", "keep_states", b"keep_states", "steps", b"steps", "tasks", b"tasks", "trees", b"trees"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyRequest: _TypeAlias = VerifyRequest  # noqa: Y015
+
+@_typing.final
+class KeepStates(_message.Message):
+    """The target keeps these sequences' hidden states for a head, and drops what it has kept for the call's others."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    MOST_POSITIONS_FIELD_NUMBER: _builtins.int
+    most_positions: _builtins.int
+    """A sequence's oldest are dropped beyond this."""
+    @_builtins.property
+    def sequences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices in the call."""
+
+    @_builtins.property
+    def features(self) -> Global___Features: ...
+    def __init__(
+        self,
+        *,
+        sequences: _abc.Iterable[_builtins.int] | None = ...,
+        features: Global___Features | None = ...,
+        most_positions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "most_positions", b"most_positions", "sequences", b"sequences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepStates: _TypeAlias = KeepStates  # noqa: Y015
+
+@_typing.final
+class TakeStatesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    ENDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each, the position before which its states are wanted."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+        ends: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends", b"ends", "ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeStatesRequest: _TypeAlias = TakeStatesRequest  # noqa: Y015
+
+@_typing.final
+class TakeStatesReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In threes, for each run of consecutive positions: an index into `ids`, the first position, and how many there are."""
+
+    @_builtins.property
+    def states(self) -> Global___HiddenStates:
+        """Those of all the runs."""
+
+    def __init__(
+        self,
+        *,
+        runs: _abc.Iterable[_builtins.int] | None = ...,
+        states: Global___HiddenStates | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["states", b"states"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runs", b"runs", "states", b"states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeStatesReply: _TypeAlias = TakeStatesReply  # noqa: Y015
+
+@_typing.final
+class Budgets(_message.Message):
+    """How far to draft for each of several sequences, of which many are alike."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KINDS_FIELD_NUMBER: _builtins.int
+    KIND_OF_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def kinds(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposeTask]:
+        """Without `sequence`, `hidden_states`, `scratch_draws` or `ahead`."""
+
+    @_builtins.property
+    def kind_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each sequence, an index into `kinds`."""
+
+    def __init__(
+        self,
+        *,
+        kinds: _abc.Iterable[Global___ProposeTask] | None = ...,
+        kind_of: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind_of", b"kind_of", "kinds", b"kinds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Budgets: _TypeAlias = Budgets  # noqa: Y015
+
+@_typing.final
+class ResidentDrafts(_message.Message):
+    """The head drafts for the sequences in `keep_states`. It queues the next call's drafts behind this call's pass."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUDGETS_FIELD_NUMBER: _builtins.int
+    HIT_RATES_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    NODE_COUNTS_FIELD_NUMBER: _builtins.int
+    PRICES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def budgets(self) -> Global___Budgets:
+        """For every sequence of the call. They limit both the tree that is verified now and the draft that follows it."""
+
+    @_builtins.property
+    def hit_rates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In twos: a sequence's index in the call, and a page to add to its table in the head's own pool."""
+
+    @_builtins.property
+    def node_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """A cost curve for the nodes of drafts that have `floors`: verifying `node_counts[i]` of them is worth `prices[i]`
+        tokens. Those that do not repay their cost are left out.
+        """
+
+    @_builtins.property
+    def prices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        budgets: Global___Budgets | None = ...,
+        hit_rates: _abc.Iterable[_builtins.float] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        node_counts: _abc.Iterable[_builtins.int] | None = ...,
+        prices: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "hit_rates", b"hit_rates", "node_counts", b"node_counts", "pages", b"pages", "prices", b"prices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResidentDrafts: _TypeAlias = ResidentDrafts  # noqa: Y015
 
 @_typing.final
 class VerifyTask(_message.Message):
@@ -1036,25 +1352,133 @@ class VerifyReply(_message.Message):
 
     VERDICTS_FIELD_NUMBER: _builtins.int
     EXPERTS_READ_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     experts_read: _builtins.int
     """How many experts the pass used, counted as in `ExpertCounts`. 0 for a dense model."""
+    seconds: _builtins.float
+    """How long the call took in the worker."""
     @_builtins.property
     def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]:
         """One for each task."""
 
+    @_builtins.property
+    def steps(self) -> Global___StepVerdicts: ...
+    @_builtins.property
+    def drafts(self) -> Global___ResidentReport: ...
     def __init__(
         self,
         *,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         experts_read: _builtins.int = ...,
+        steps: Global___StepVerdicts | None = ...,
+        seconds: _builtins.float = ...,
+        drafts: Global___ResidentReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "steps", b"steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts_read", b"experts_read", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "experts_read", b"experts_read", "seconds", b"seconds", "steps", b"steps", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyReply: _TypeAlias = VerifyReply  # noqa: Y015
+
+@_typing.final
+class StepVerdicts(_message.Message):
+    """The short form of `Verdict`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DetailsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Verdict: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Verdict | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each step, how many tokens it has."""
+
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each token, the node at which it was drawn. So each step's are its root, and then its accepted path."""
+
+    @_builtins.property
+    def details(self) -> _containers.MessageMap[_builtins.int, Global___Verdict]:
+        """By the index of the step, for those that have more to report than `tokens` and `path`."""
+
+    def __init__(
+        self,
+        *,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        nodes: _abc.Iterable[_builtins.int] | None = ...,
+        details: _abc.Mapping[_builtins.int, Global___Verdict] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "lengths", b"lengths", "nodes", b"nodes", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepVerdicts: _TypeAlias = StepVerdicts  # noqa: Y015
+
+@_typing.final
+class ResidentReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TREES_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """How many passes the head made in this call, and how much of the call's time they took."""
+    seconds: _builtins.float
+    @_builtins.property
+    def trees(self) -> Global___PackedTrees:
+        """What was verified, for each sequence of the call."""
+
+    @_builtins.property
+    def proposals(self) -> Global___PackedTrees:
+        """What the head had proposed, if that was more."""
+
+    def __init__(
+        self,
+        *,
+        trees: Global___PackedTrees | None = ...,
+        proposals: Global___PackedTrees | None = ...,
+        steps: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["proposals", b"proposals", "trees", b"trees"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposals", b"proposals", "seconds", b"seconds", "steps", b"steps", "trees", b"trees"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResidentReport: _TypeAlias = ResidentReport  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):
@@ -1193,6 +1617,9 @@ class ProposeRequest(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     HIT_RATES_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    BUDGETS_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def call(self) -> Global___Call: ...
     @_builtins.property
@@ -1201,20 +1628,63 @@ class ProposeRequest(_message.Message):
     def hit_rates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """How often the guesses of each band have been right lately. outrider/wire/bands.py lists the bands."""
 
+    @_builtins.property
+    def steps(self) -> Global___Steps: ...
+    @_builtins.property
+    def budgets(self) -> Global___Budgets:
+        """For the steps."""
+
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateSource]:
+        """Where a head takes the sequences' hidden states from."""
+
     def __init__(
         self,
         *,
         call: Global___Call | None = ...,
         tasks: _abc.Iterable[Global___ProposeTask] | None = ...,
         hit_rates: _abc.Iterable[_builtins.float] | None = ...,
+        steps: Global___Steps | None = ...,
+        budgets: Global___Budgets | None = ...,
+        sources: _abc.Iterable[Global___StateSource] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "call", b"call", "steps", b"steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "hit_rates", b"hit_rates", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "call", b"call", "hit_rates", b"hit_rates", "sources", b"sources", "steps", b"steps", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProposeRequest: _TypeAlias = ProposeRequest  # noqa: Y015
+
+@_typing.final
+class StateSource(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Of a target, which has the same secret."""
+    certificate: _builtins.bytes
+    """Its own, in PEM, if it speaks TLS."""
+    @_builtins.property
+    def sequences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Indices in the call."""
+
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        certificate: _builtins.bytes = ...,
+        sequences: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "certificate", b"certificate", "sequences", b"sequences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateSource: _TypeAlias = StateSource  # noqa: Y015
 
 @_typing.final
 class ProposeTask(_message.Message):
@@ -1248,7 +1718,7 @@ class ProposeTask(_message.Message):
 
     @_builtins.property
     def hidden_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStates]:
-        """What the target has reported since the last call, oldest first. There may be gaps."""
+        """Hidden states since the last call, oldest first, for a caller that relays them itself. There may be gaps."""
 
     @_builtins.property
     def scratch_draws(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -1316,21 +1786,31 @@ class ProposeReply(_message.Message):
 
     PROPOSALS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    TREES_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """How many passes of its model the drafter made."""
     @_builtins.property
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Proposal]:
         """One for each task."""
 
+    @_builtins.property
+    def trees(self) -> Global___PackedTrees:
+        """The short form of `Proposal`, for the request's steps."""
+
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         proposals: _abc.Iterable[Global___Proposal] | None = ...,
         steps: _builtins.int = ...,
+        trees: Global___PackedTrees | None = ...,
+        stored: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["trees", b"trees"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposals", b"proposals", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposals", b"proposals", "steps", b"steps", "stored", b"stored", "trees", b"trees"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -203,6 +203,16 @@ class TargetWorkerStub:
                 request_serializer=outrider_dot_wire_dot_worker__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=outrider_dot_wire_dot_worker__pb2.VerifyReply.FromString,
                 _registered_method=True)
+        self.VerifyStream = channel.stream_stream(
+                '/outrider.worker.v1.TargetWorker/VerifyStream',
+                request_serializer=outrider_dot_wire_dot_worker__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=outrider_dot_wire_dot_worker__pb2.VerifyReply.FromString,
+                _registered_method=True)
+        self.TakeStates = channel.unary_unary(
+                '/outrider.worker.v1.TargetWorker/TakeStates',
+                request_serializer=outrider_dot_wire_dot_worker__pb2.TakeStatesRequest.SerializeToString,
+                response_deserializer=outrider_dot_wire_dot_worker__pb2.TakeStatesReply.FromString,
+                _registered_method=True)
 
 
 class TargetWorkerServicer:
@@ -214,6 +224,20 @@ class TargetWorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def VerifyStream(self, request_iterator, context):
+        """The same calls on a standing stream. The next may be sent before the reply to the last has come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TakeStates(self, request, context):
+        """For a draft head: hands over the hidden states that were kept for it. It answers even during another call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TargetWorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -221,6 +245,16 @@ def add_TargetWorkerServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=outrider_dot_wire_dot_worker__pb2.VerifyRequest.FromString,
                     response_serializer=outrider_dot_wire_dot_worker__pb2.VerifyReply.SerializeToString,
+            ),
+            'VerifyStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.VerifyStream,
+                    request_deserializer=outrider_dot_wire_dot_worker__pb2.VerifyRequest.FromString,
+                    response_serializer=outrider_dot_wire_dot_worker__pb2.VerifyReply.SerializeToString,
+            ),
+            'TakeStates': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeStates,
+                    request_deserializer=outrider_dot_wire_dot_worker__pb2.TakeStatesRequest.FromString,
+                    response_serializer=outrider_dot_wire_dot_worker__pb2.TakeStatesReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -260,6 +294,60 @@ class TargetWorker:
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def VerifyStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/outrider.worker.v1.TargetWorker/VerifyStream',
+            outrider_dot_wire_dot_worker__pb2.VerifyRequest.SerializeToString,
+            outrider_dot_wire_dot_worker__pb2.VerifyReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeStates(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.worker.v1.TargetWorker/TakeStates',
+            outrider_dot_wire_dot_worker__pb2.TakeStatesRequest.SerializeToString,
+            outrider_dot_wire_dot_worker__pb2.TakeStatesReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class DraftWorkerStub:
     """Missing associated documentation comment in .proto file."""
@@ -275,6 +363,11 @@ class DraftWorkerStub:
                 request_serializer=outrider_dot_wire_dot_worker__pb2.ProposeRequest.SerializeToString,
                 response_deserializer=outrider_dot_wire_dot_worker__pb2.ProposeReply.FromString,
                 _registered_method=True)
+        self.ProposeStream = channel.stream_stream(
+                '/outrider.worker.v1.DraftWorker/ProposeStream',
+                request_serializer=outrider_dot_wire_dot_worker__pb2.ProposeRequest.SerializeToString,
+                response_deserializer=outrider_dot_wire_dot_worker__pb2.ProposeReply.FromString,
+                _registered_method=True)
 
 
 class DraftWorkerServicer:
@@ -286,11 +379,23 @@ class DraftWorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ProposeStream(self, request_iterator, context):
+        """The same calls on a standing stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DraftWorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Propose': grpc.unary_unary_rpc_method_handler(
                     servicer.Propose,
+                    request_deserializer=outrider_dot_wire_dot_worker__pb2.ProposeRequest.FromString,
+                    response_serializer=outrider_dot_wire_dot_worker__pb2.ProposeReply.SerializeToString,
+            ),
+            'ProposeStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.ProposeStream,
                     request_deserializer=outrider_dot_wire_dot_worker__pb2.ProposeRequest.FromString,
                     response_serializer=outrider_dot_wire_dot_worker__pb2.ProposeReply.SerializeToString,
             ),
@@ -320,6 +425,33 @@ class DraftWorker:
             request,
             target,
             '/outrider.worker.v1.DraftWorker/Propose',
+            outrider_dot_wire_dot_worker__pb2.ProposeRequest.SerializeToString,
+            outrider_dot_wire_dot_worker__pb2.ProposeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProposeStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/outrider.worker.v1.DraftWorker/ProposeStream',
             outrider_dot_wire_dot_worker__pb2.ProposeRequest.SerializeToString,
             outrider_dot_wire_dot_worker__pb2.ProposeReply.FromString,
             options,

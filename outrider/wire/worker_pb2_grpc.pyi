@@ -5,8 +5,11 @@ The protocol between the coordinator and its workers.
 
 The coordinator owns every request and every page table. What a worker holds is a cache, which each
 call first brings up to date: a rewind never has a round trip of its own. One call serves the whole
-batch, and a worker has at most one in flight. Every call bears the deployment's secret, as the
-metadata "authorization: Bearer SECRET".
+batch, and a worker runs its calls one at a time, in order. Every RPC bears the deployment's secret, as
+the metadata "authorization: Bearer SECRET".
+
+A call lists its sequences in two forms. `tasks` can say anything, with a few messages for each sequence.
+`steps` follow them, and are packed arrays for the sequences that are simply decoding.
 """
 
 from collections import abc as _abc
@@ -93,11 +96,19 @@ class TargetWorkerStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TargetWorkerAsyncStub: ...
     Verify: _grpc.UnaryUnaryMultiCallable[_worker_pb2.VerifyRequest, _worker_pb2.VerifyReply]
+    VerifyStream: _grpc.StreamStreamMultiCallable[_worker_pb2.VerifyRequest, _worker_pb2.VerifyReply]
+    """The same calls on a standing stream. The next may be sent before the reply to the last has come."""
+    TakeStates: _grpc.UnaryUnaryMultiCallable[_worker_pb2.TakeStatesRequest, _worker_pb2.TakeStatesReply]
+    """For a draft head: hands over the hidden states that were kept for it. It answers even during another call."""
 
 @_typing.type_check_only
 class TargetWorkerAsyncStub(TargetWorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Verify: _aio.UnaryUnaryMultiCallable[_worker_pb2.VerifyRequest, _worker_pb2.VerifyReply]  # type: ignore[assignment]
+    VerifyStream: _aio.StreamStreamMultiCallable[_worker_pb2.VerifyRequest, _worker_pb2.VerifyReply]  # type: ignore[assignment]
+    """The same calls on a standing stream. The next may be sent before the reply to the last has come."""
+    TakeStates: _aio.UnaryUnaryMultiCallable[_worker_pb2.TakeStatesRequest, _worker_pb2.TakeStatesReply]  # type: ignore[assignment]
+    """For a draft head: hands over the hidden states that were kept for it. It answers even during another call."""
 
 class TargetWorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -107,6 +118,22 @@ class TargetWorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.VerifyReply, _abc.Awaitable[_worker_pb2.VerifyReply]]: ...
 
+    @_abc_1.abstractmethod
+    def VerifyStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.VerifyRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.VerifyReply], _abc.AsyncIterator[_worker_pb2.VerifyReply]]:
+        """The same calls on a standing stream. The next may be sent before the reply to the last has come."""
+
+    @_abc_1.abstractmethod
+    def TakeStates(
+        self,
+        request: _worker_pb2.TakeStatesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.TakeStatesReply, _abc.Awaitable[_worker_pb2.TakeStatesReply]]:
+        """For a draft head: hands over the hidden states that were kept for it. It answers even during another call."""
+
 def add_TargetWorkerServicer_to_server(servicer: TargetWorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class DraftWorkerStub:
@@ -115,11 +142,15 @@ class DraftWorkerStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DraftWorkerAsyncStub: ...
     Propose: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ProposeRequest, _worker_pb2.ProposeReply]
+    ProposeStream: _grpc.StreamStreamMultiCallable[_worker_pb2.ProposeRequest, _worker_pb2.ProposeReply]
+    """The same calls on a standing stream."""
 
 @_typing.type_check_only
 class DraftWorkerAsyncStub(DraftWorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Propose: _aio.UnaryUnaryMultiCallable[_worker_pb2.ProposeRequest, _worker_pb2.ProposeReply]  # type: ignore[assignment]
+    ProposeStream: _aio.StreamStreamMultiCallable[_worker_pb2.ProposeRequest, _worker_pb2.ProposeReply]  # type: ignore[assignment]
+    """The same calls on a standing stream."""
 
 class DraftWorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -128,5 +159,13 @@ class DraftWorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.ProposeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ProposeReply, _abc.Awaitable[_worker_pb2.ProposeReply]]: ...
+
+    @_abc_1.abstractmethod
+    def ProposeStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.ProposeRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.ProposeReply], _abc.AsyncIterator[_worker_pb2.ProposeReply]]:
+        """The same calls on a standing stream."""
 
 def add_DraftWorkerServicer_to_server(servicer: DraftWorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -27,10 +27,14 @@ from outrider.models.parallel.sharding import Shard
 from outrider.models.transformer import Transformer
 from outrider.models.weight_counts import count_weights
 from outrider.pages import PAGE_SIZE, CacheGroup, Window
+from outrider.shapes import ADAPTIVE_WIDTH
 from outrider.text.vocabulary import Vocabulary
 from outrider.workers.draft import DraftWorker
+from outrider.workers.drafters.device_search import DeviceSearch, SearchLimits
 from outrider.workers.drafters.interface import Drafter, DrafterContext
 from outrider.workers.group import Leader
+from outrider.workers.proposer import Proposer
+from outrider.workers.resident import ResidentHead
 from outrider.workers.target import TargetWorker
 
 Progress = Callable[[float], None]
@@ -66,6 +70,7 @@ class WorkerConfig:
     graphs: StepLimits | None = None
     taps: tuple[int, ...] = ()  # the layers that a draft head reads
     origins: tuple[Source, ...] = ()  # of the folders in `source`, for a host that lacks them
+    head: "WorkerConfig | None" = None  # of a target that runs its draft head in its own process
 
     @property
     def is_generic(self) -> bool:
@@ -112,21 +117,39 @@ def build_worker(
 ) -> TargetWorker | DraftWorker:
     if config.role == "target":
         model = load_model(config, kernels, sizes, on_progress, ranks)
-        return TargetWorker(Leader(model, ranks) if ranks else model, config.vocabulary)
+        target = TargetWorker(Leader(model, ranks) if ranks else model, config.vocabulary, config.flags.max_num_seqs)
+        if config.head:
+            target.head = ResidentHead(_proposer(config.head, target.pipeline, sizes, on_progress, is_resident=True))
+        return target
+    sequences = config.flags.max_num_seqs * config.flags.data_parallel_size
+    pipeline = LogitsPipeline(kernels, config.vocabulary, sequences)
+    return DraftWorker(_proposer(config, pipeline, sizes, on_progress, is_resident=False))
+
+
+def _proposer(
+    config: WorkerConfig, pipeline: LogitsPipeline, sizes: CacheSizes, on_progress: Progress, is_resident: bool
+) -> Proposer:
+    flags, kernels = config.flags, pipeline.kernels
 
     def builder(tensors: HeadTensors) -> HeadBuilder:
         return HeadBuilder(tensors, kernels, config.format)
 
     context = DrafterContext(
-        flags=config.flags,
-        pipeline=LogitsPipeline(kernels, config.vocabulary),
+        flags=flags,
+        pipeline=pipeline,
         pages=_first_size(sizes),
         max_len=config.max_len,
         head=config.source if isinstance(config.source, Head) else None,
         builder=builder,
         load_model=lambda: load_model(config, kernels, sizes, on_progress),
     )
-    return DraftWorker([drafter.create(context) for drafter in config.drafters], context.pipeline, config.max_len)
+    drafters = [drafter.create(context) for drafter in config.drafters]
+    width, max_nodes = flags.tree_shape
+    sequences = flags.max_num_seqs * (1 if is_resident else flags.data_parallel_size)
+    limits = SearchLimits(sequences, flags.longest_draft, max_nodes, width or ADAPTIVE_WIDTH)
+    return Proposer(
+        drafters, pipeline, config.max_len, DeviceSearch.create(drafters[-1], pipeline, limits, is_resident)
+    )
 
 
 def load_model(

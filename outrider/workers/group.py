@@ -1,10 +1,15 @@
 """A tensor-parallel group as one worker: rank 0 serves, and broadcasts each call on its model to the others."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from outrider.kernels.layout import Span
-from outrider.models.interface import Abilities, Model, Output
+from outrider.models.interface import Abilities, Indices, Model, Moves, Output
 from outrider.models.parallel.ranks import Ranks
 from outrider.wire.worker_pb2 import PageTableUpdate, RankCommand, RowSpan, StateUpdate
 from outrider.workers.sequences import state_use
@@ -26,11 +31,24 @@ class Leader:
         return self._shard.abilities()
 
     def forward(
-        self, tokens: Sequence[int], spans: Sequence[Span], logit_rows: Sequence[int], taps: Sequence[int] = ()
+        self,
+        tokens: Indices,
+        spans: Sequence[Span],
+        logit_rows: Indices,
+        taps: Sequence[int] = (),
+        moves: Moves | None = None,
+        extras: Sequence[NDArray[Any]] = (),
     ) -> Output:
-        command = RankCommand(tokens=tokens, spans=map(_pack_span, spans), logit_rows=logit_rows, taps=taps)
+        for group, (sources, destinations) in (moves or {}).items():
+            self.move(sources, destinations, group)
+        command = RankCommand(
+            tokens=np.asarray(tokens).tolist(),
+            spans=map(_pack_span, spans),
+            logit_rows=np.asarray(logit_rows).tolist(),
+            taps=taps,
+        )
         with self._together(command):
-            return self._shard.forward(tokens, spans, logit_rows, taps)
+            return self._shard.forward(tokens, spans, logit_rows, taps, extras=extras)
 
     def move(self, sources: Sequence[int], destinations: Sequence[int], group: int = 0) -> None:
         if sources:
@@ -66,7 +84,7 @@ def _pack_span(span: Span) -> RowSpan:
         pages=span.pages,
         start=span.start,
         plain=span.plain,
-        tree_masks=[mask.to_bytes((mask.bit_length() + 7) // 8) for mask in span.tree_masks],
+        tree_masks=map(int.to_bytes, span.tree_masks, itertools.repeat((span.stored + len(span.tree_masks) + 7) // 8)),
         stored=span.stored,
         more_pages=[PageTableUpdate(pages=pages) for pages in span.more_pages],
         state=StateUpdate(slot=use.slot, checkpoint_slot=use.checkpoint_slot, checkpoint_at=use.checkpoint_at),
@@ -79,7 +97,7 @@ def _unpack_span(span: RowSpan) -> Span:
         pages=list(span.pages),
         start=span.start,
         plain=span.plain,
-        tree_masks=[int.from_bytes(mask) for mask in span.tree_masks],
+        tree_masks=list(map(int.from_bytes, span.tree_masks)),
         stored=span.stored,
         more_pages=[list(table.pages) for table in span.more_pages],
         state=state_use(span.state, list(span.accepted)),

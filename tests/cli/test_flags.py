@@ -18,7 +18,8 @@ def test_the_help_of_serve_has_every_flag_in_a_section():
     assert list(sections)[:4] == ["Options", "Server", "Model", "Speculation"]
     assert sections["Options"] == ["--config", "--help"]
     assert {"--port", "--api-key"} < set(sections["Server"])
-    assert {flag for each in sections.values() for flag in each} >= set(SERVE_FLAGS) - {"model", "--no-draft-ahead"}
+    negations = "--no-draft-ahead", "--no-overlap"  # each shares a line with its flag
+    assert {flag for each in sections.values() for flag in each} >= set(SERVE_FLAGS) - {"model", *negations}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -6,10 +7,11 @@ import torch
 
 from outrider.cluster.speculation import proposal_checks
 from outrider.cluster.speculation.draft_settings import DraftSettings
+from outrider.cluster.speculation.draft_tasks import DraftTask
 from outrider.cluster.worker_client import Deadlines
 from outrider.errors import OutriderError, OverloadedError, RequestError, UnavailableError
 from outrider.wire import worker_pb2
-from outrider.wire.worker_pb2 import Ahead, Branch, Proposal, ProposeReply, ProposeTask, Tree
+from outrider.wire.worker_pb2 import Ahead, Branch, Proposal, ProposeReply, Tree
 from tests.support.local import crash, finish, intercept, local_engine, random_tokens, until
 
 PROMPT = random_tokens(30)
@@ -111,10 +113,12 @@ async def test_the_target_gets_no_larger_tree_than_it_is_sized_for(target):
 )
 def test_sizes_are_checked_before_any_node(monkeypatch, branches, sound):
     if not sound:
-        monkeypatch.setattr(proposal_checks, "_has_sound_nodes", lambda *_: crash())
+        monkeypatch.setattr(proposal_checks, "_flat", lambda *_: crash())
     ahead = Ahead(tree=Tree(tokens=[1], parents=[0]), verdicts=2)
-    task = ProposeTask(max_len=2, max_nodes=2, scratch_depth=2, ahead=ahead)
-    assert proposal_checks.is_sound(Proposal(branches=branches), task, DraftSettings(), 10) == sound
+    reply, task = ProposeReply(proposals=[Proposal(branches=branches)]), DraftTask(max_len=2, max_nodes=2)
+    with contextlib.nullcontext() if sound else pytest.raises(ValueError, match="malformed"):
+        read = proposal_checks.read_proposals(reply, [task], [ahead], DraftSettings(), 10)
+        assert read.branches[0][1, 2].paths() == [(), (1,)]
 
 
 @pytest.mark.parametrize("fault", BAD_REPLIES)
@@ -240,7 +244,7 @@ async def test_a_request_cancelled_during_a_call_frees_both_workers(target, roun
         finally:
             thaw.set()
         await local.assert_idle()
-        assert len(calls) == round_number
+        assert len(calls) <= round_number + 1  # the next may have been sent already
         assert (await local.complete(PROMPT, **PINNED)).speculation.acceptance_rate == 1
         assert [len(host.worker.sequences._sequences) for host in local.hosts.values()] == [1, 1]
 

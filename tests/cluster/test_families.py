@@ -96,7 +96,7 @@ async def test_a_batch_with_forks_preemption_and_killed_workers(checkpoint, fami
         assert local.engine.status().preemptions > 0
         assert [host.replacements for host in local.hosts.values()] == [1, 1]
     assert list(map(outcome, completions)) == expected
-    assert max(len(call.tasks) for call in calls) > 1
+    assert max(len(call.tasks) + len(call.steps.ids) for call in calls) > 1
     assert 0 < sum(c.speculation.accepted for c in completions) < sum(c.speculation.drafted for c in completions)
 
 
@@ -104,11 +104,12 @@ def preempt_at_least_once(scheduler):
     """Whether pages run out depends on timing, and with windows alone they rarely do."""
     real = scheduler.plan
 
-    def plan():
-        if not scheduler.preemptions and scheduler.running and scheduler.running[-1].output_len > 4:
+    def plan(in_flight):
+        running = scheduler.running
+        if in_flight is None and not scheduler.preemptions and running and running[-1].output_len > 4:
             scheduler._preempt_last()
             scheduler.preemptions += 1
-        return real()
+        return real(in_flight)
 
     scheduler.plan = plan
 

@@ -8,7 +8,17 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from tests.support.local import Branching, finish, load, local_engine, logits_of, outcome, random_tokens, until
+from tests.support.local import (
+    Branching,
+    finish,
+    intercept,
+    load,
+    local_engine,
+    logits_of,
+    outcome,
+    random_tokens,
+    until,
+)
 from tests.support.tiny import VOCAB, save_model
 
 PROMPT = random_tokens(37)
@@ -180,9 +190,7 @@ async def test_a_schedule_falls_to_zero_and_comes_back(target):
     lengths = []
 
     async with local_engine(target, target, draft_len_schedule="1:3") as local:
-        worker = local.hosts["target"].worker
-        verify = worker.verify
-        worker.verify = lambda request: lengths.append(len(request.tasks[0].tree.tokens)) or verify(request)
+        intercept(local.hosts["target"], "verify", lambda request, _: lengths.append(len(request.tasks[0].tree.tokens)))
         generation = await local.start(PROMPT, max_tokens=450, ignore_eos=True)
         await until(lambda: 3 in lengths)
         await local.complete(PROMPT[:3], max_tokens=60, ignore_eos=True)

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from outrider.kernels.gpu import draw as draw_kernels
-from outrider.kernels.interface import DrawRule, Draws
+from outrider.kernels.interface import Draws
 from outrider.kernels.reference import ReferenceKernels
 from outrider.kernels.reference.logits import filtered_scores
+from tests.support import sampling
 from tests.support.gpu import DEVICE, HAS_GPU, needs_gpu, slow_without_gpu
+from tests.support.sampling import DrawRule
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
 VOCAB = 128256 if HAS_GPU else 2500  # the last block is partial
@@ -69,7 +71,7 @@ def draw(scores, rules, count):
 
 
 def assert_matches_the_reference(scores, rules, count):
-    ours, expected = draw(scores, rules, count), REFERENCE.draw(scores, rules, count)
+    ours, expected = draw(scores, rules, count), sampling.draw(REFERENCE, scores, rules, count)
     possible = expected.confidences > 1e-30
     assert possible[:, 0].all()
     assert torch.equal(ours.tokens[possible], expected.tokens[possible])
@@ -149,7 +151,7 @@ def test_a_row_that_allows_no_draw_fails_alone(rule):
     tokens, confidences = draw(scores, [rule] * 4, 5)
     assert confidences[:3].isnan().all()
     assert not tokens[:3].any()
-    assert tokens[3, 0] == REFERENCE.draw(scores[3:], [rule]).tokens[0, 0]
+    assert tokens[3, 0] == sampling.draw(REFERENCE, scores[3:], [rule]).tokens[0, 0]
 
 
 def test_a_row_has_the_same_bits_alone_and_in_any_batch(monkeypatch):

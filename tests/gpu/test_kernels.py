@@ -8,17 +8,20 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.decoding.tree import DraftTree
 from outrider.kernels import trials
 from outrider.kernels.gpu import TritonKernels, attention
-from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import Span
 from outrider.kernels.operations import GELU_TANH, SILU, AddNormSpec, AttentionSpec, GateSpec, Gating, LinearSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.sampling import SampledRows, Sampling, SamplingTable
+from outrider.kernels.transfer import upload_packed
 from outrider.kernels.weights import Weight
 from outrider.models.rotary import rotary_table
+from outrider.wire.trees import FlatTree, Trees
+from outrider.wire.worker_pb2 import Tree
 from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, AtPrecision, assert_near, needs_gpu, slow_without_gpu
 from tests.support.gpu_attention import attend, attention_spec, on_device, poisoned, random_masks, random_qkv
+from tests.support.sampling import DrawRule, draw
 from tests.support.tiny import weight_format
 
 CPU = torch.device("cpu")
@@ -211,21 +214,27 @@ def test_a_move_over_layers_of_different_shapes_reads_every_source_before_it_wri
 def test_the_logits_pipeline(vocab, reduced):
     rng = np.random.default_rng(vocab)
 
-    def edit():
-        bias, counts = torch.randn(vocab), torch.randint(0, 3, (2, vocab)).float()
-        bias, counts, allowed = (
-            part if rng.random() < 0.6 else None for part in (bias, counts, rng.random(vocab) < 0.5)
-        )
-        return RowEdit(bias, counts, rng.integers(vocab, size=rng.integers(5)).tolist(), 1.4, 0.3, -0.6, allowed)
+    def some(value):
+        return value if rng.random() < 0.6 else None
 
-    edits, given = [edit() for _ in range(12)], torch.randn(12, vocab + 3).half()
+    edits = [(some(torch.randn(vocab)), some(torch.randint(0, 3, (2, vocab)).float())) for _ in range(12)]
+    masks = {row: rng.random(vocab) < 0.5 for row in range(12) if rng.random() < 0.6}
+    paths, given = (
+        [rng.integers(vocab, size=rng.integers(5)).tolist() for _ in edits],
+        torch.randn(12, vocab + 3).half(),
+    )
     columns = torch.randperm(vocab).sub(vocab // 3).clamp(min=-1) if reduced else None
-    moved = [
-        e._replace(**{n: t.to(DEVICE) for n in ("bias", "counts") if (t := getattr(e, n)) is not None}) for e in edits
-    ]
-    actual = TRITON.process(given.to(DEVICE), moved, vocab, columns.to(DEVICE) if reduced else None)
-    torch.testing.assert_close(actual.cpu(), REFERENCE.process(given, edits, vocab, columns))
-    assert TRITON.process(given[:0].to(DEVICE), [], vocab).shape == (0, vocab)
+
+    def scores(kernels, rows=12):
+        def moved(tensor):
+            return None if tensor is None else tensor.to(kernels.device)
+
+        settings = [Sampling(0, 0, 1, 0, 1.4, 0.3, -0.6, *map(moved, edit)) for edit in edits[:rows]]
+        sampled = SampledRows.of(SamplingTable(kernels.device, vocab), settings, paths=paths)
+        return kernels.process(moved(given[:rows]), sampled, vocab, moved(columns), masks if rows else None).cpu()
+
+    torch.testing.assert_close(scores(TRITON), scores(REFERENCE))
+    assert scores(TRITON, rows=0).shape == (0, vocab)
 
 
 @pytest.mark.parametrize("vocab", [1, 13, 700, pytest.param(151936, marks=needs_gpu)])
@@ -236,8 +245,8 @@ def test_draws_have_the_noise_and_filters_of_the_cpu(vocab):
     rules += [DrawRule(1, noise_key=rng.getrandbits(64)) for _ in range(12)]
     scores = torch.randn(len(rules), vocab + 3) * 3
     scores[:, 1::5] = -torch.inf
-    tokens, confidences = (part.cpu() for part in TRITON.draw(scores.to(DEVICE)[:, :vocab], rules, 3))
-    expected = REFERENCE.draw(scores[:, :vocab], rules, 3)
+    tokens, confidences = (part.cpu() for part in draw(TRITON, scores.to(DEVICE)[:, :vocab], rules, 3))
+    expected = draw(REFERENCE, scores[:, :vocab], rules, 3)
     assert torch.equal(tokens[expected.confidences > 0], expected.tokens[expected.confidences > 0])
     assert ((tokens >= 0) & (tokens < vocab)).all()
     torch.testing.assert_close(confidences, expected.confidences, atol=1e-3, rtol=0)
@@ -246,7 +255,7 @@ def test_draws_have_the_noise_and_filters_of_the_cpu(vocab):
 def test_ties_and_scores_that_allow_no_draw():
     scores = torch.tensor([[0, 2, 2, 1], [0, math.nan, 1, 1], [-math.inf] * 4, [0, math.inf, 1, 1]], device=DEVICE)
     for rule in (DrawRule(1.0, 0.9, 2), DrawRule()):
-        tokens, confidences = TRITON.draw(scores, [rule] * 4, 3)
+        tokens, confidences = draw(TRITON, scores, [rule] * 4, 3)
         assert confidences.isnan().tolist() == [[False] * 3, *[[True] * 3] * 3]
         assert ((tokens >= 0) & (tokens < 4)).all()
     assert tokens[0].tolist() == [1, 2, 3]
@@ -254,15 +263,17 @@ def test_ties_and_scores_that_allow_no_draw():
 
 @pytest.mark.parametrize("sizes", [[], [0], [0, 0], [3, 0, 40, 1, 256]])
 def test_the_acceptance_walk(sizes):
-    rng, trees, first = random.Random(0), [], 0
-    for size in sizes * 3:
-        trees.append(
-            Guesses(first, rng.choices(range(2), k=size), [rng.randint(max(0, i - 5), i) for i in range(size)])
-        )
-        first += size + 1
-    draws = torch.randint(2, (first,), dtype=torch.int32)
-    depth = max((DraftTree(tuple(tree.tokens), tuple(tree.parents)).depth for tree in trees), default=0)
-    assert torch.equal(TRITON.accept(draws.to(DEVICE), trees, depth).cpu(), REFERENCE.accept(draws, trees, depth))
+    rng = random.Random(0)
+    listed = [(rng.choices(range(2), k=n), [rng.randint(max(0, i - 5), i) for i in range(n)]) for n in sizes * 3]
+    trees = Trees.join([FlatTree.of(Tree(tokens=tokens, parents=parents)) for tokens, parents in listed])
+    arrays = [
+        np.random.default_rng(0).integers(2, size=len(trees.tokens)),
+        trees.tokens,
+        trees.shape.links,
+        trees.shape.bounds,
+    ]
+    ours, expected = (k.accept(*upload_packed(arrays, k.device), trees.shape.deepest + 1) for k in (TRITON, REFERENCE))
+    assert torch.equal(ours.cpu(), expected)
 
 
 @needs_gpu

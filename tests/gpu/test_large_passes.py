@@ -46,7 +46,6 @@ def test_each_sequence_gets_the_tile_for_its_own_rows_and_padding_gets_zeros(tre
         masks=torch.cat([layout.masks, layout.masks.new_zeros((2, words))]),
         row_starts=functional.pad(layout.row_starts, (0, 1), value=12),
         page_tables=functional.pad(layout.page_tables, (0, 0, 0, 1)),
-        spans=(),
     )
     actual = poisoned(AtPrecision(torch.float32), spec)(qkv.to(DEVICE), padded)
     assert_near(actual, functional.pad(attend(REFERENCE.attention(spec), qkv[:12], *spans), (0, 0, 0, 2)))

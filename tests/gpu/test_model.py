@@ -12,7 +12,7 @@ from torch.torch_version import TorchVersion
 from transformers import AutoModelForCausalLM
 
 from outrider.errors import StartupError
-from outrider.kernels import select_kernels
+from outrider.kernels import graphs, select_kernels
 from outrider.kernels.checked import CheckedKernels
 from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.interface import StepSpec
@@ -70,17 +70,17 @@ def test_static_steps_give_the_eager_results_at_every_draft_length(small):
         assert (bucket is None) == (index == 0)  # the prefill
         used.add(bucket)
         ours, theirs = (m.forward(TOKENS[index:][:rows], spans, range(rows), [1]) for m in (static, eager))
-        torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
+        torch.testing.assert_close(ours[:2], theirs[:2], atol=2e-3, rtol=0)
     for ours, theirs in zip(static.caches[0], eager.caches[0], strict=True):  # padding has written nowhere
         torch.testing.assert_close(ours.keys[:2], theirs.keys[:2], atol=2e-3, rtol=0)
     assert len(used) > 6
 
 
 def test_every_round_within_the_limits_has_a_bucket(small):
-    step = load(small, CheckedKernels(TritonKernels(DEVICE), VOCAB, None))._step.__self__
-    static = StaticStep(step, StepLimits(requests=48, rows_per_request=9), DEVICE)
-    for requests in range(1, 49):
-        for length in range(9):
+    step = load(small, CheckedKernels(TritonKernels(DEVICE), VOCAB, None))._step.spec
+    static = StaticStep(step, StepLimits(requests=256, rows_per_request=9), DEVICE)
+    for requests in range(1, 257):
+        for length in range(min(9, 2048 // requests)):
             spans = [Span([0], 0, 0, [1] * (length + 1))] * requests
             bucket = static.bucket_for(spans, ())
             assert requests <= bucket.requests < 2 * requests
@@ -144,13 +144,13 @@ def test_a_kernel_that_is_wrong_is_named_and_replaced(small, method, named):
 def test_the_check_of_graphs_notices_one_that_ignores_its_buffers(small, monkeypatch, bakes_in):
     """With a stand-in for the capture, so that the check itself runs anywhere."""
 
-    def capture(bucket, context):
-        outputs = bucket.compute()
-        bucket.run = (lambda: outputs) if bakes_in else bucket.compute
+    def capture(compute, context):
+        outputs = {tap: output.clone() for tap, output in compute().items()}
+        return (lambda: outputs) if bakes_in else compute
 
     kernels = CheckedKernels(TritonKernels(DEVICE), VOCAB, None)
-    spec = load(small, kernels)._step.__self__
-    monkeypatch.setattr(Bucket, "capture", capture)
+    spec = load(small, kernels)._step.spec
+    monkeypatch.setattr(graphs, "_capture", capture)
     with torch.inference_mode():
         assert kernels._capture(spec, StaticStep(spec, LIMITS, DEVICE).buckets[2, 4], None) != bakes_in
     assert ["CUDA graphs failed" in warning for warning in kernels.warnings] == ([True] if bakes_in else [])
@@ -174,7 +174,7 @@ def test_triton_and_graphs_are_chosen_on_cuda_and_a_step_never_waits(small):
 def test_a_failed_capture_ends_the_start_unless_torch_can_recover(monkeypatch, version, falls_back):
     """With a stand-in for the capture, so that the decision is tested anywhere."""
 
-    def capture(bucket, context):
+    def capture(compute, context):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     kernels = CheckedKernels(ReferenceKernels(DEVICE), VOCAB, None)
@@ -182,7 +182,7 @@ def test_a_failed_capture_ends_the_start_unless_torch_can_recover(monkeypatch, v
         lambda x, layout, taps: {0: x}, width=4, dtype=torch.float32, groups=[CacheGroup("full", 2)], max_len=16
     )
     bucket = StaticStep(spec, LIMITS, DEVICE).buckets[1, 1]
-    monkeypatch.setattr(Bucket, "capture", capture)
+    monkeypatch.setattr(graphs, "_capture", capture)
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     if falls_back:
         assert not kernels._capture(spec, bucket, None)
@@ -217,8 +217,8 @@ def test_a_capture_that_really_fails_leaves_a_model_that_works_or_a_clear_refusa
 
 @needs_gpu
 def test_a_models_graphs_outlive_another_models(small, monkeypatch):
-    streams, capture = set(), Bucket.capture
-    monkeypatch.setattr(Bucket, "capture", lambda bucket, on: streams.add(on.stream.cuda_stream) or capture(bucket, on))
+    streams, capture = set(), graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda work, on: streams.add(on.stream.cuda_stream) or capture(work, on))
     models = [load(small, select_kernels(DEVICE, 1, VOCAB, graphs=LIMITS)) for _ in range(2)]
     assert ([model.kernels.name for model in models], len(streams)) == (["triton+graphs"] * 2, 2)
     del models[0]

@@ -8,7 +8,7 @@ import torch
 from outrider.kernels import trials
 from outrider.kernels.checked import CheckedKernels
 from outrider.kernels.gpu import TritonKernels
-from outrider.kernels.interface import StepSpec
+from outrider.kernels.interface import Step, StepSpec
 from outrider.kernels.layout import Span, StateUse
 from outrider.kernels.operations import (
     GELU_TANH,
@@ -72,12 +72,13 @@ def test_a_bucket_has_a_layout_for_each_group_and_its_padding_touches_nothing(sp
     first = [Span([i], 0, 0, [1], more_pages=[[3 - i]], state=StateUse(i)) for i in range(4)]
     second = [span._replace(start=1, state=StateUse(span.state.slot, [0])) for span in first[:3]]
     second[1] = second[1]._replace(state=StateUse(1, [0], checkpoint_slot=4, checkpoint_at=1))
+    step.buckets[4, 4].clear()
     step.buckets[4, 4].compute()  # as before its capture
     assert all(pool.isnan().all() for pool in pools)
     for spans in (first, second):
         assert step.bucket_for(spans, ()) is step.buckets[4, 4]
         before, x = [pool.clone() for pool in pools], torch.randn(len(spans), WIDTH, device=DEVICE)
-        assert_near(step(x, spans, ())[0], reference.eagerly(x, spans, ())[0])
+        assert_near(step(x, spans, ())[0], Step(reference, DEVICE)(x, spans, ())[0])
 
     changed = [(old.nan_to_num() != new.nan_to_num()).flatten(1).any(1) for old, new in zip(before, pools, strict=True)]
     assert [rows.nonzero().flatten().tolist() for rows in changed[:3]] == [[1, 17, 33], [17, 33, 49], [0, 1, 2, 4]]
@@ -92,7 +93,7 @@ def test_the_check_of_a_graph_works_on_recurrent_state(specs, stale):
 
     def replay():
         if stale:
-            getattr(bucket._layouts[-1].layout, stale).zero_()
+            getattr(bucket.layouts[-1], stale).zero_()
         return bucket.compute()
 
     bucket.run = replay

@@ -1,44 +1,24 @@
 """The target worker on the Triton back end."""
 
-import collections
-import sys
-from pathlib import Path
-
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 try:
     from outrider.wire import worker_pb2 as wire
 except Exception as error:  # as on a GPU host whose protobuf is older than the generated code
     pytest.skip(f"cannot import the wire messages: {error}", allow_module_level=True)
 
-from outrider.kernels import transfer
 from outrider.kernels.checked import CheckedKernels
 from outrider.kernels.gpu import TritonKernels
 from outrider.kernels.reference import ReferenceKernels
 from outrider.text.vocabulary import Vocabulary
 from outrider.workers.target import TargetWorker
-from tests.support.gpu import DEVICE, HAS_GPU
+from tests.support.gpu import DEVICE
 from tests.support.gpu_model import LIMITS, TOKENS, load
+from tests.support.reads import watching_reads
 from tests.support.tiny import EOS, VOCAB, save_model, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "nonzero"}
-
-
-class Reads(TorchFunctionMode):
-    """Counts our own code's reads of tensors, by how many waits came before them."""
-
-    def __init__(self):
-        super().__init__()
-        self.waits, self.reads = 0, collections.Counter()
-
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
-        caller = Path(sys._getframe(1).f_code.co_filename)
-        if getattr(function, "__name__", "") in READS and "outrider" in caller.parts[-4:]:
-            self.reads[self.waits] += 1
-        return function(*arguments, **keywords or {})
 
 
 def request(serial, guesses):
@@ -60,7 +40,7 @@ def request(serial, guesses):
     return wire.VerifyRequest(call=wire.Call(epoch=1, serial=serial), tasks=tasks)
 
 
-def test_a_verify_pass_waits_once_and_gives_the_references_verdicts(tmp_path, monkeypatch):
+def test_a_verify_pass_waits_once_and_gives_the_references_verdicts(tmp_path):
     folder, vocabulary = save_model(tmp_path, num_key_value_heads=1), Vocabulary.of(tokenizer(), VOCAB, [EOS])
     back_ends = ReferenceKernels(torch.device("cpu")), CheckedKernels(TritonKernels(DEVICE), VOCAB, LIMITS)
     reference, ours = (TargetWorker(load(folder, kernels), vocabulary) for kernels in back_ends)
@@ -72,24 +52,9 @@ def test_a_verify_pass_waits_once_and_gives_the_references_verdicts(tmp_path, mo
         guesses = [*expected[0].tokens, 0]
     assert expected[0].path == [2, 4]
 
-    spy, real = Reads(), transfer.wait
-
-    def wait(device):
-        spy.waits += 1
-        if HAS_GPU:
-            torch.cuda.set_sync_debug_mode("default")
-        real(device)
-
-    monkeypatch.setattr(transfer, "wait", wait)
-    if HAS_GPU:
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        with spy:
-            actual = ours.verify(request(1, guesses)).verdicts
-    finally:
-        wait(DEVICE)
-    assert spy.waits == 2  # the second is this test's own
-    assert spy.reads.keys() == {1}
+    with watching_reads() as spy:
+        actual = ours.verify(request(1, guesses)).verdicts
+    assert (spy.waits, spy.reads.keys()) == (1, {1})
 
     for one, other in zip(actual, expected, strict=True):
         assert (one.path, one.tokens, one.scratch_draws) == (other.path, other.tokens, other.scratch_draws)

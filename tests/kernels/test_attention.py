@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import RowLayout, Span
 from outrider.kernels.operations import AttentionSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
 from outrider.models.rotary import rotary_table
+from tests.support.trees import DraftTree
 
 CPU = torch.device("cpu")
 SHAPES = [(4, 4, 64), (9, 3, 16), (8, 1, 20)]  # heads, KV heads, head_dim

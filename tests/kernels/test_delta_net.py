@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 
-from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import Span, StateLayout, StateUse
 from outrider.kernels.operations import DeltaNetSpec, Norm
 from outrider.kernels.reference import ReferenceKernels
 from outrider.pages import CacheGroup
+from tests.support.trees import DraftTree
 
 CPU = torch.device("cpu")
 SLOTS, MAX_NODES = 6, 40

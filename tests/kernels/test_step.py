@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from outrider.kernels.interface import StepSpec
+from outrider.kernels.interface import Step, StepSpec
 from outrider.kernels.layout import Span, StateUse
 from outrider.kernels.operations import (
     SILU,
@@ -80,7 +80,7 @@ def test_one_call_gives_the_bits_of_one_call_for_each_instruction(cpu):
     ours = [step(x, spans, ())[2] for x, spans in zip(inputs, passes, strict=True)]
     assert all(map(torch.equal, inputs, originals))
     for x, spans, out in zip(inputs, passes, ours, strict=True):
-        assert torch.equal(out, spec.eagerly(x, spans, ())[2])
+        assert torch.equal(out, Step(spec, x.device)(x, spans, ())[2])
 
 
 def test_python_runs_a_pass_that_has_an_operation_of_its_own(cpu):

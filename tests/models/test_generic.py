@@ -14,6 +14,7 @@ from outrider.config import EngineConfig
 from outrider.errors import StartupError
 from outrider.startup.model_setup import ModelSetup
 from outrider.wire import worker_pb2 as wire
+from tests.support.calls import long_request, short_reply
 from tests.support.families import save_family
 from tests.support.local import local_engine, random_tokens, spy_on_logits
 from tests.support.requests import random_request, result
@@ -103,15 +104,17 @@ async def test_three_drafts_of_four_with_two_four_and_none_accepted(tiny, kind, 
         real = worker.propose
 
         def propose(request):
+            [task] = long_request(worker, request).tasks
             real(request)
-            [task], right = request.tasks, next(accepts, None) if request.tasks[0].max_len else None
+            right = next(accepts, None) if task.max_len else None
             tokens = [
                 (token + (i >= right)) % VOCAB
                 for i, token in enumerate(truth[task.sequence.end :][:4])
                 if right is not None
             ]
             tree = wire.Tree(tokens=tokens, parents=range(len(tokens)))
-            return wire.ProposeReply(proposals=[wire.Proposal(tree=tree, bands=[0] * len(tokens))])
+            proposal = wire.Proposal(tree=tree, bands=[0] * len(tokens))
+            return short_reply(request, wire.ProposeReply(proposals=[proposal]))
 
         worker.propose = propose
         return worker
@@ -127,15 +130,16 @@ async def test_three_drafts_of_four_with_two_four_and_none_accepted(tiny, kind, 
 async def test_a_preempted_replay_is_neither_counted_nor_passed_on(tiny):
     async with local_engine(tiny("lfm2"), "ngram") as local:
         [replica] = local.engine.coordinator.replicas
-        real, flagged = replica._commit, []
+        real, flagged = replica._commit_one, []
 
-        def commit(work, tree, verdict):
-            real(work, tree, verdict)
+        def commit(work, outcome):
+            committed = real(work, outcome)
             if work.state.replay:
                 flagged.append(work)
                 replica.scheduler._preempt_last()
+            return committed
 
-        replica._commit = commit
+        replica._commit_one = commit
         guess = {"token_ids": [5] * 40}
         completion = await local.complete(PROMPT, speculation={"draft_len": 2}, external_draft=guess, **FIELDS)
     assert completion.token_ids == greedy(tiny("lfm2"), 40)

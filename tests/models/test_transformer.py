@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import Span
 from tests.support.local import load, logits_of, open_checkpoint, random_tokens
 from tests.support.oracle import PASSAGE, expected_logits, mean_kl
 from tests.support.tiny import save_model
+from tests.support.trees import DraftTree
 
 
 def rope(kind, **parameters):

@@ -19,6 +19,20 @@ from tests.support.server import Server, wait_until
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_resident_head_has_no_process_and_returns_with_its_target(deep, tmp_path, ranks):
+    head, fields = heads.save_head(tmp_path, *heads.eagle()), {"max_tokens": 40, "ignore_eos": True, "seed": 1}
+    flags = ["--draft", head, "--draft-device", "shared", "--tensor-parallel-size", ranks]
+    with Server(deep, *flags) as server, outrider.Client(server.wait_ready().grpc) as client:
+        plain = client.generate("the herd", speculation={"max_draft_len": 0}, **fields)
+        [worker] = server.status()["workers"]
+        psutil.Process(worker["pid"]).send_signal(signal.SIGKILL)
+        drafted = client.generate("the herd", speculation={"draft_len": 3}, **fields)
+        assert drafted.token_ids == plain.token_ids
+        assert drafted.speculation.rounds >= drafted.speculation.passes - 2 > 10  # all but the first and last
+        assert server.worker("target")["restarts"] == 1
+
+
 @pytest.mark.slow
 def test_predictions_with_no_drafter_even_after_the_target_is_replaced(target):
     fields = {

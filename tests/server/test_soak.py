@@ -12,6 +12,11 @@ from tests.support.requests import random_request
 from tests.support.server import Server, wait_until
 
 REQUESTS, KILLS, CLIENTS, KINDS = 2000, 20, 12, 150
+HOMES = {
+    "model": ["--draft-replicas", 2, "--draft-ahead"],
+    "separate head": ["--draft-replicas", 2],
+    "resident head": ["--draft-device", "shared"],
+}
 
 
 async def answer(client, prompt, fields):
@@ -24,11 +29,16 @@ async def answer(client, prompt, fields):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-async def test_kills_and_cancellations_lose_no_request_and_leak_nothing(roomy):
+@pytest.mark.parametrize("drafter", HOMES)
+async def test_kills_and_cancellations_lose_no_request_and_leak_nothing(drafter, request):
     rng = random.Random(0)
     kinds = [random_request(rng) for _ in range(KINDS)]
-    flags = ["--data-parallel-size", 2, "--draft-replicas", 2, "--draft-ahead", "--draft-len-schedule", "4:3,16:1"]
-    with Server(roomy[0], "--draft", roomy[1], *flags, "--kv-cache-tokens", 1024, "--max-num-seqs", 8) as server:
+    if drafter == "model":
+        target, draft = request.getfixturevalue("roomy")
+    else:
+        target, draft = request.getfixturevalue("pupil"), request.getfixturevalue("trained")["eagle3"][0]
+    flags = ["--data-parallel-size", 2, "--draft-len-schedule", "4:3,16:1", *HOMES[drafter]]
+    with Server(target, "--draft", draft, *flags, "--kv-cache-tokens", 1024, "--max-num-seqs", 8) as server:
         server.wait_ready()
         async with outrider.AsyncClient(server.grpc, timeout=300) as client:
             await client.set_speculation(False)

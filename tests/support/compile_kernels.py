@@ -19,7 +19,6 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outrider.kernels.gpu import TritonKernels, attention
-from outrider.kernels.interface import DrawRule, Guesses, RowEdit
 from outrider.kernels.layout import RowLayout, Span, StateLayout, StateUse
 from outrider.kernels.operations import (
     GELU_TANH,
@@ -33,6 +32,7 @@ from outrider.kernels.operations import (
     LinearSpec,
     Norm,
 )
+from outrider.kernels.sampling import SampledRows, SamplingTable
 from outrider.kernels.weights import Weight, WeightFormat
 from outrider.pages import CacheGroup
 
@@ -112,12 +112,15 @@ class Pass:
         self.kernels.add_norm(AddNormSpec(norm(width), 0.5))(empty(self.rows, width), empty(self.rows, width))
 
     def move(self, *layers):
-        self.kernels.mover(layers)(empty(2, dtype=torch.int64), empty(2, dtype=torch.int64))
+        self.kernels.mover(layers)(empty(2, dtype=torch.int32), empty(2, dtype=torch.int32))
 
     def sample(self, vocab):
-        for columns in (None, empty(vocab, dtype=torch.int64)):
-            scores = self.kernels.process(empty(1, vocab), [RowEdit(allowed=np.ones(vocab, bool))], vocab, columns)
-        self.kernels.accept(self.kernels.draw(scores, [DrawRule()]).tokens[:, 0], [Guesses(0, [1], [0])], 1)
+        table, ints = SamplingTable(META, vocab), partial(empty, dtype=torch.int32)
+        rows = SampledRows(table, ints(1), ints(1, 2), ints(1, 1))
+        for columns, masks in ((None, {0: np.ones(vocab, bool)}), (empty(vocab, dtype=torch.int64), None)):
+            scores = self.kernels.process(empty(1, vocab), rows, vocab, columns, masks)
+        self.kernels.count(table, ints(1), ints(1))
+        self.kernels.accept(self.kernels.draw(scores, rows).tokens[:, 0], ints(1), ints(1), ints(2), 2)
 
 
 def dense(run, hidden, inner, heads, vocab, norms=()):

@@ -22,7 +22,8 @@ def count_accepted(local, monkeypatch):
         return node
 
     monkeypatch.setattr(Draft, "add", add)
-    for drafter in local.hosts["draft"].worker.drafters:
+    worker = local.hosts["draft"].worker if "draft" in local.hosts else local.hosts["target"].worker.head
+    for drafter in worker.proposer.drafters:
 
         def extend(drafts, drafter=drafter, real=drafter.extend):
             running.append(type(drafter).__name__)
@@ -33,13 +34,23 @@ def count_accepted(local, monkeypatch):
 
         drafter.extend = extend
 
-    [replica] = local.engine.coordinator.replicas
-    real_commit = replica._commit
+    if search := worker.proposer.search:
+        real_merge = worker.proposer.with_other_guesses
 
-    def commit(work, tree, verdict):
+        def merge(sequence, task, tree, hit_rates):
+            for path in tree.paths()[1:]:
+                guessers[(*sequence.history.tokens, *path)].add(type(search.drafter).__name__)
+            return real_merge(sequence, task, tree, hit_rates)
+
+        worker.proposer.with_other_guesses = merge
+
+    [replica] = local.engine.coordinator.replicas
+    real_commit = replica._commit_one
+
+    def commit(work, verdict):
         for count in range(1, len(verdict.path) + 1):
             accepted.update(guessers[(*work.state.tokens, *verdict.tokens[:count])])
-        real_commit(work, tree, verdict)
+        return real_commit(work, verdict)
 
-    replica._commit = commit
+    replica._commit_one = commit
     return accepted

@@ -14,10 +14,10 @@ from outrider.cluster.requests.beams import BeamSearch
 from outrider.cluster.requests.request import Request
 from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.decoding.history import History
-from outrider.decoding.tree import DraftTree
 from outrider.models.interface import Abilities
 from outrider.pages import CacheGroup, Window, slot_of
-from outrider.wire.worker_pb2 import SequenceSettings, Tree
+from outrider.wire.trees import FlatTree, Trees
+from outrider.wire.worker_pb2 import SequenceSettings, Steps, Tree
 from outrider.workers.description import describe
 from outrider.workers.sequences import SequenceTable
 from tests.support.vocabulary import VOCABULARY
@@ -100,24 +100,32 @@ class FakeWorker:
         pipeline = SimpleNamespace(history=lambda settings: History(settings, None, 0, None))
         self.sequences = SequenceTable(self.model, pipeline)
 
-    def run(self, call, tasks):
-        """Each task is (a `DecoderState`, its update, the tree after its last token)."""
-        with self.sequences.apply(call, [update for _, update, _ in tasks]) as sequences:
+    def run(self, call, tasks, steps=None):
+        """Each task is (a `DecoderState`, its update, the tree after its last token). The steps' have no update.
+
+        Returns the sequences.
+        """
+        with self.sequences.apply(call, [update for _, update, _ in tasks if update], steps or Steps()) as sequences:
             spans = []
             for (state, _, tree), sequence in zip(tasks, sequences, strict=True):
-                assert sequence.history.tokens == state.tokens[: len(sequence.history.tokens)]
+                if sequence.has_ended:
+                    continue
+                shared = min(len(state.tokens), len(sequence.history.tokens))  # either may be ahead
+                assert sequence.history.tokens[:shared] == state.tokens[:shared]
                 known = (state.request.cache_salt, *sequence.history.tokens[: sequence.end])
-                tree = DraftTree(tuple(tree.tokens), tuple(tree.parents))
                 rows = [known[: entry + 2] for entry in range(sequence.start, sequence.end - 1)]
-                rows += [known + path for path in tree.paths]
-                spans.append((sequence.span(tree.masks), known[: sequence.start + 1], rows))
+                rows += [known + path for path in tree.paths()]
+                spans.append((sequence.span(Trees.join([tree]).shape.masks[0]), known[: sequence.start + 1], rows))
             if spans:
                 self.model.forward(spans)
+        return sequences
 
 
 def make_request(prompt=(9,), max_tokens=1, **fields):
     """A `SequenceGroup` that has arrived after all earlier ones."""
-    request = Request(prompt=tuple(prompt), max_tokens=max_tokens, settings=SequenceSettings(), **fields)
+    request = Request(
+        prompt=tuple(prompt), max_tokens=max_tokens, settings=SequenceSettings(prompt_len=len(prompt)), **fields
+    )
     made = (BeamSearch if request.beams else SequenceGroup)(request, VOCABULARY, _IDS, _METRICS)
     made.arrival = next(_IDS)
     return made
@@ -130,7 +138,7 @@ def random_tree(rng, nodes):
     path = [rng.randint(0, count)]
     while path[0]:
         path.insert(0, parents[path[0] - 1])
-    return Tree(tokens=range(30, 30 + count), parents=parents), path[1:]
+    return FlatTree.of(Tree(tokens=range(30, 30 + count), parents=parents)), path[1:]
 
 
 def run_machine(machine, examples, steps):

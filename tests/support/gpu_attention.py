@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import RowLayout
 from outrider.kernels.operations import AttentionSpec, Norm
 from outrider.models.rotary import rotary_table
 from tests.support.gpu import DEVICE
+from tests.support.trees import DraftTree
 
 
 def attention_spec(heads, kv_heads, head_dim, window=None, sinks=0, pages=64):

@@ -28,6 +28,7 @@ from outrider.wire.worker_pb2 import Proposal, ProposeReply, Tree
 from outrider.workers.assembly import build_worker
 from outrider.workers.draft import DraftWorker
 from outrider.workers.runtime.service import WorkerServer
+from tests.support.calls import long_reply, long_request, short_reply
 from tests.support.tiny import EOS, VOCAB, cache_groups, weight_format
 
 open_checkpoint = functools.cache(Checkpoint.open)
@@ -70,10 +71,11 @@ class Branching(DraftWorker):
         self.vocab_size = len(vocabulary)
 
     def propose(self, request):
-        for task in request.tasks:
+        for task in (*request.tasks, *request.budgets.kinds):
             task.width, task.max_nodes = 1, min(task.max_len, task.max_nodes)
-        reply = super().propose(request)
-        return ProposeReply(proposals=[self.disguise(p.tree.tokens) for p in reply.proposals], steps=reply.steps)
+        reply = long_reply(super().propose(request))
+        proposals = [self.disguise(proposal.tree.tokens) for proposal in reply.proposals]
+        return short_reply(request, ProposeReply(proposals=proposals, steps=reply.steps))
 
     def disguise(self, chain):
         tokens, parents, parent = [], [], 0
@@ -117,7 +119,7 @@ def outcome(completion):
 class LocalEngine:
     def __init__(self, engine, pools):
         self.engine, self.pools = engine, pools
-        self.hosts = {role: pool[0] for role, pool in pools.items()}
+        self.hosts = {role: pool[0] for role, pool in pools.items() if pool}
 
     async def start(self, prompt, **fields):
         """`prompt` may be a list of messages."""
@@ -165,8 +167,8 @@ def script(local, prompt_len, text):
     """Biases both models to write `text`, a list of tokens, and then end, whatever the prompt is."""
     for model in filter(None, (host.worker.model for host in local.hosts.values())):
 
-        def forward(tokens, spans, logit_rows, taps=(), model=model):
-            output = Transformer.forward(model, tokens, spans, logit_rows, taps)
+        def forward(tokens, spans, logit_rows, *rest, model=model):
+            output = Transformer.forward(model, tokens, spans, logit_rows, *rest)
             positions = RowLayout.of(spans, torch.device("cpu")).positions[logit_rows].tolist()
             logits = output.logits.clone()
             for row, position in enumerate(positions):
@@ -183,8 +185,8 @@ def spy_on_drafter(local):
     real = worker.propose
 
     def propose(request):
-        reply = real(request)
-        for task, proposal in zip(request.tasks, reply.proposals, strict=True):
+        tasks, reply = long_request(worker, request).tasks, real(request)
+        for task, proposal in zip(tasks, long_reply(reply).proposals, strict=True):
             if task.max_len:
                 seen.append((list(worker.sequences._sequences[task.sequence.id].history.tokens), task, proposal))
         return reply
@@ -216,6 +218,8 @@ async def local_engine(target, draft=None, *, disguise=None, kernels=None, pages
         return disguise(built, setup.vocabulary) if disguise and role == "draft" else built
 
     counts = {"target": setup.config.data_parallel_size, "draft": setup.config.draft_replicas}
+    if setup.has_resident_head:
+        counts["draft"] = 0
     pools = {
         role: [LocalHost(functools.partial(worker, role), setup.config.worker_tls) for _ in range(count)]
         for role, count in counts.items()
@@ -229,12 +233,16 @@ async def local_engine(target, draft=None, *, disguise=None, kernels=None, pages
 
 
 def intercept(host, method, before):
-    """Call `before(request, count)` ahead of each call. What it returns, if anything, is the reply."""
-    real, calls = getattr(host.worker, method), []
+    """Call `before(request, count)` ahead of each call. What it returns, if anything, is the reply.
+
+    It sees the request, and writes the reply, in the long form.
+    """
+    worker, real, calls = host.worker, getattr(host.worker, method), []
 
     def wrapper(request):
-        calls.append(request)
-        return before(request, len(calls)) or real(request)
+        calls.append(long_request(worker, request))
+        reply = before(calls[-1], len(calls))
+        return short_reply(request, reply) if reply else real(request)
 
     setattr(host.worker, method, wrapper)
     return calls

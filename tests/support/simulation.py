@@ -5,16 +5,26 @@ import random
 import types
 
 from outrider.cluster.metrics import Metrics
+from outrider.cluster.requests.outcome import NO_DETAILS, Outcome
 from outrider.cluster.requests.request import Request
 from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.cluster.scheduling.scheduler import Work
 from outrider.cluster.speculation import shared_drafter
 from outrider.cluster.speculation.draft_pool import DraftPool
 from outrider.cluster.speculation.draft_settings import DraftSettings
-from outrider.cluster.speculation.drafting import Drafting
-from outrider.cluster.trees import follow
+from outrider.cluster.speculation.remote_drafting import RemoteDrafting
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import ExpertCounts, Proposal, ProposeReply, ResetReply, SequenceSettings, Tree, Verdict
+from outrider.wire.worker_pb2 import (
+    ExpertCounts,
+    Proposal,
+    ProposeReply,
+    ResetReply,
+    SequenceSettings,
+    Tree,
+    VerifyReply,
+)
+from outrider.workers.proposer import tasks_of
+from tests.support.calls import short_reply
 
 
 def verify_seconds(rows):
@@ -32,7 +42,7 @@ class World:
         monkeypatch.setattr(shared_drafter, "time", types.SimpleNamespace(monotonic=lambda: self.now))
         self.listeners, metrics = [], Metrics("m")
         self.pool = DraftPool([self], [], DraftSettings(), vocab_size=2)
-        self.drafting = Drafting(self.pool, metrics, experts)
+        self.drafting = RemoteDrafting(self.pool, metrics, types.SimpleNamespace(info=ResetReply(experts=experts)))
         request = Request(prompt=(1,) * 8, max_tokens=10**6, settings=SequenceSettings())
         vocabulary = Vocabulary([b"0", b"1"], frozenset(), frozenset())
         self.states = [SequenceGroup(request, vocabulary, iter([i]), metrics).members[0] for i in range(batch)]
@@ -51,7 +61,7 @@ class World:
 
     async def propose(self, request):
         proposals = []
-        for task in request.tasks:
+        for task in (*request.tasks, *tasks_of(request.budgets)):
             tokens, bands, chance = [], [], 1
             while len(tokens) < task.max_len and chance >= [0, *task.floors, 0][len(tokens)]:
                 rate = self.random.choice([0.25, 0.99, 0.99]) if self.calibrated else self.acceptance
@@ -61,25 +71,30 @@ class World:
             proposals.append(Proposal(tree=Tree(tokens=tokens, parents=range(len(tokens))), bands=bands))
         steps = max(1, *(len(proposal.bands) for proposal in proposals))
         self.spend(self.step * steps)
-        return ProposeReply(proposals=proposals, steps=steps)
+        return short_reply(request, ProposeReply(proposals=proposals, steps=steps))
 
     async def speed_up(self, acceptance, step, rounds=600):
         """Over plain decoding."""
         self.acceptance, self.step = acceptance, step
         started, tokens, [drafter] = self.now, 0, self.pool.members
+        scheduler = types.SimpleNamespace(expected_batch_size=len(self.states), fit=lambda _, nodes: nodes)
         calls = asyncio.create_task(drafter.run())
         for _ in range(rounds):
             plan = [Work(state, len(state.tokens) - 1, len(state.tokens), True, True) for state in self.states]
-            trees = await self.drafting.propose(plan, len(plan))
+            drafts = await self.drafting.propose(plan, scheduler)
             for job in drafter.jobs:
                 await job.done.wait()  # as on shared cores, catching up takes time from the target
-            seconds, experts_read = self.verify([1 + len(tree.tokens) for tree in trees.values()])
+            seconds, experts_read = self.verify([1 + size for size in drafts.trees.sizes])
             seconds = self.spend(seconds)
-            for work, tree in trees.items():
-                path = follow(tree, [1] * 8)
-                work.state.commit(tree, Verdict(path=path, tokens=[1] * (len(path) + 1)))
-                tokens += len(path) + 1
-            self.drafting.learn(trees, seconds, experts_read)
+            paths = [tree.follow([1] * 8) for tree in drafts.trees.split()]
+            outcomes = [
+                Outcome([1] * (len(path) + 1), path, NO_DETAILS, drafts.trees, i) for i, path in enumerate(paths)
+            ]
+            for work, outcome in zip(drafts.works, outcomes, strict=True):
+                work.state.commit(outcome)
+            committed = [len(outcome.tokens) for outcome in outcomes]
+            tokens += sum(committed)
+            self.drafting.learn(drafts, VerifyReply(experts_read=experts_read), outcomes, committed, seconds)
         calls.cancel()
         return tokens / (self.now - started) * 1.02 * self.plain_seconds() / len(self.states)
 

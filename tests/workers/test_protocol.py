@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from outrider.config import EngineConfig
-from outrider.decoding.tree import DraftTree
 from outrider.kernels.cpu import CpuKernels
+from outrider.kernels.transfer import Downloads
 from outrider.startup.model_setup import ModelSetup
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.bands import PRIORS
@@ -81,12 +81,6 @@ def wrong(token):
     return (token + 1) % VOCAB
 
 
-def test_tree_masks_and_depths():
-    tree = DraftTree((1, 2, 3, 4, 5), (0, 1, 1, 0, 4))
-    assert [len(path) for path in tree.paths] == [0, 1, 2, 2, 1, 2]
-    assert tree.masks == [1, 3, 7, 11, 17, 49]
-
-
 def test_a_branch_is_accepted_and_moved_up_by_the_next_call(peer, greedy, target):
     a, b, c = greedy[:3]
     tree = wire.Tree(tokens=[wrong(a), b, a, wrong(b), b, wrong(c)], parents=[0, 1, 0, 3, 3, 5])
@@ -124,7 +118,9 @@ def test_a_broken_row_reads_as_impossible_and_spares_its_neighbour(target, broke
     logits = torch.zeros(2, VOCAB)
     logits[0, 5] = broken
     pipeline = TargetWorker(load(target), vocabulary_of(target)).pipeline
-    bad, good = pipeline.token_logprobs(logits, torch.tensor([1, 1]), [2, 2])()
+    read = pipeline.token_logprobs(logits, torch.tensor([1, 1]), 2, downloads := Downloads(logits.device))
+    downloads.wait()
+    bad, good = read(0, 2), read(1, 2)
     assert [bad.logprob, *bad.top_logprobs] == [-math.inf] * 3
     assert [good.logprob, *good.top_logprobs] == pytest.approx([-math.log(len(vocabulary_of(target)))] * 3)
 

@@ -15,6 +15,7 @@ class Devices(NamedTuple):
 
     ranks: tuple[float, ...]  # of a target
     draft: float  # a fraction means that it shares the GPU of a target's rank 0
+    has_resident_head: bool = False  # the drafter is a head in the process of each target's rank 0
 
 
 def can_use_gpus(config: EngineConfig, draft_has_weights: bool, obstacle: Callable[[], str | None]) -> bool:
@@ -32,7 +33,11 @@ def can_use_gpus(config: EngineConfig, draft_has_weights: bool, obstacle: Callab
 
 
 def assign_devices(
-    config: EngineConfig, gpus: int, draft_has_weights: bool, gpus_by_role: Mapping[Role, int] | None = None
+    config: EngineConfig,
+    gpus: int,
+    draft_has_weights: bool,
+    gpus_by_role: Mapping[Role, int] | None = None,
+    head_may_reside: bool = False,
 ) -> Devices:
     """`gpus_by_role` is how many of the GPUs are on hosts that fit each role's placement.
 
@@ -44,7 +49,8 @@ def assign_devices(
     target_gpus = ranks * targets if target_on_gpu else 0
 
     draft_device = config.draft_device if draft_has_weights else "cpu"
-    sharing_obstacle = _sharing_obstacle(config, target_on_gpu)
+    resides_on_cpu = head_may_reside and draft_device == "shared"  # only a flag puts it there
+    sharing_obstacle = _sharing_obstacle(config, target_on_gpu or resides_on_cpu)
     if draft_device == "auto":
         if config.device != "cpu" and min(gpus_by_role["draft"], gpus - target_gpus) >= drafters:
             draft_device = "cuda"
@@ -56,6 +62,8 @@ def assign_devices(
         _check_gpu_count(config, gpus, target_gpus, drafters if draft_device == "cuda" else 0)
 
     shares = [1.0 if target_on_gpu else 0.0] * ranks
+    if draft_device == "shared" and head_may_reside:
+        return Devices(tuple(shares), 0, has_resident_head=True)
     if draft_device == "shared":
         shares[0] = 0.5
     return Devices(tuple(shares), {"cpu": 0, "shared": 0.5, "cuda": 1}[draft_device])
@@ -64,7 +72,7 @@ def assign_devices(
 def _sharing_obstacle(config: EngineConfig, target_on_gpu: bool) -> str | None:
     """Why the drafter cannot share a target's GPU, if it cannot."""
     if not target_on_gpu:
-        return "needs a target on a GPU"
+        return "needs a target on a GPU, or else a draft head and a native target"
     if config.draft_replicas > config.data_parallel_size:
         return "needs a target for each of --draft-replicas"
     if config.resources("draft"):

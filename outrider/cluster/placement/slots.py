@@ -50,10 +50,12 @@ async def reserve(
     draft_has_weights: bool,
     gpu_obstacle: Callable[[], str | None],
     report: Callable[[str], object],
+    head_may_reside: bool = False,
 ) -> dict[Role, list[list[PlacementSlot]]]:
     """For each replica of each role, the slots of its ranks, which are on one host.
 
-    `gpu_obstacle` says why the GPUs that Ray has found cannot be used, if they cannot.
+    `gpu_obstacle` says why the GPUs that Ray has found cannot be used, if they cannot. A head that may reside in the
+    target's process does so if it shares the target's device, and then has no slots.
     """
     started = time.monotonic()
     counts = config.replica_counts
@@ -76,14 +78,17 @@ async def reserve(
         await wait_for(trials)
         for reservation in trials:
             ray.util.remove_placement_group(reservation.group)
+    resides_by_flag = head_may_reside and config.draft_device == "shared"
     has_gpus = _count_gpus(config, counts) > 0
-    may_use_gpus = has_gpus and await asyncio.to_thread(can_use_gpus, config, draft_has_weights, gpu_obstacle)
+    may_use_gpus = has_gpus and await asyncio.to_thread(
+        can_use_gpus, config, draft_has_weights and not resides_by_flag, gpu_obstacle
+    )
     gpus = _count_gpus(config, counts) if may_use_gpus else 0
     gpus_by_role = {role: _count_gpus(config, [role]) if may_use_gpus else 0 for role in counts}
-    devices = assign_devices(config, gpus, draft_has_weights, gpus_by_role)
+    devices = assign_devices(config, gpus, draft_has_weights, gpus_by_role, head_may_reside)
     shares_a_gpu = 0 < devices.draft < 1
     shares: dict[Role, Sequence[float]] = {"target": devices.ranks}
-    if not shares_a_gpu:
+    if not shares_a_gpu and not devices.has_resident_head:
         shares["draft"] = [devices.draft]
     reservations: list[_Reservation] = []
     # Roles with a placement go first, so that a role that can run anywhere does not take their only host.

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import DecoderState, FinishReason
+from outrider.cluster.requests.outcome import Outcome
 from outrider.cluster.requests.request import Request
 from outrider.cluster.requests.sequence_group import Fork, SequenceGroup, request_error
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import Candidate, Tree, Verdict
+from outrider.wire.worker_pb2 import Candidate, Verdict
 
 
 class BeamSearch(SequenceGroup):
@@ -22,10 +23,11 @@ class BeamSearch(SequenceGroup):
         super().__init__(request, vocabulary, ids, metrics)
         assert request.beams
         self.choices = []  # until the search ends
+        self.will_fork = True
         self._beams = request.beams
         self._totals = {self.members[0]: 0.0}  # cumulative scores
         self._verdicts: dict[DecoderState, Verdict] = {}  # of the beams that have finished this step
-        self._end_tokens = request.eos_token_ids | request.stop_token_ids
+        self._end_tokens = request.end_tokens
         self._finished_beams: list[tuple[float, DecoderState]] = []  # the best, with their scores, best first
 
     @property
@@ -37,7 +39,8 @@ class BeamSearch(SequenceGroup):
         """Enough to fill the next step's width, even if all the end tokens are among a beam's best."""
         return self._width + max(self._width, len(self._end_tokens))
 
-    def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
+    def _advance(self, state: DecoderState, outcome: Outcome) -> list[Fork]:
+        verdict = outcome.details
         self._verdicts[state], state.parked = verdict, True
         if verdict.error or len(self._verdicts) < len(self.members):
             return []
@@ -73,7 +76,7 @@ class BeamSearch(SequenceGroup):
                 continue
             child, step = parent.fork(), Verdict(tokens=[candidate.token], logprobs=self._verdicts[parent].logprobs)
             step.logprobs[0].token, step.logprobs[0].logprob = candidate.token, candidate.logprob
-            child.commit(Tree(), step)
+            child.commit(Outcome.of(step))
             if not child.finished:
                 forks.append(Fork(parent, child))
                 totals[child] = total

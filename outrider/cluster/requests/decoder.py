@@ -2,13 +2,14 @@
 
 import copy
 import enum
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from outrider.cluster.requests.outcome import NO_DETAILS, Outcome
 from outrider.cluster.requests.output_text import OutputText, TextDelta
 from outrider.cluster.requests.statistics import AcceptanceStats
-from outrider.cluster.trees import depths, without_scratch
-from outrider.wire.worker_pb2 import Reading, Tree, Verdict
+from outrider.wire.worker_pb2 import Reading
 
 if TYPE_CHECKING:
     from outrider.cluster.requests.sequence_group import SequenceGroup
@@ -64,51 +65,43 @@ class DecoderState:
         child.tokens, child.texts, child.logprobs = list(self.tokens), list(self.texts), list(self.logprobs)
         child.origins = list(self.origins)
         child.text = copy.copy(self.text)
-        child.stats = replace(self.stats, accepted_per_position=list(self.stats.accepted_per_position))
+        child.stats = replace(self.stats, rounds_by_accepted=list(self.stats.rounds_by_accepted))
         return child
 
-    def commit(self, tree: Tree, verdict: Verdict) -> None:
+    def commit(self, outcome: Outcome) -> None:
         """Commit a verdict's tokens one at a time, as plain decoding would."""
-        if verdict.tokens and not self.request.max_tokens:
-            self.finish(FinishReason.LENGTH)
-        committed = 0
-        while committed < len(verdict.tokens) and not self.finished:
-            if committed < len(verdict.logprobs):
-                self.logprobs.append(verdict.logprobs[committed])
-            self._commit_token(verdict.tokens[committed])
-            committed += 1
+        tokens, path, details, trees, _ = outcome
+        committed, forced = self._commit_tokens(tokens), 0
+        if details is not NO_DETAILS:
+            self.logprobs += details.logprobs[:committed]
+            forced = sum(details.forced[:committed])
         if committed:
-            self.stats.record_pass(committed, sum(verdict.forced[:committed]))
-        node_depths = depths(without_scratch(tree))[1:]
-        if self.finished:  # nodes past the end of the output do not count as drafted
-            node_depths = [depth for depth in node_depths if depth <= committed]
-        accepted = min(len(verdict.path), committed)
-        for stats in (self.stats, self.group.metrics.speculation):
-            stats.record_draft(drafted=len(node_depths), depth=max(node_depths, default=0), accepted=accepted)
-        if self.request.settings.report_forced:
-            self.origins += _origins(tree, verdict)[:committed]
+            self.stats.record_pass(committed, forced)
+        if trees.data:
+            # Nodes past the end of the output do not count as drafted.
+            drafted, depth = outcome.drafted(committed if self.finish_reason else None)
+            self.stats.record_draft(drafted, depth, accepted := min(len(path), committed))
+            self.group.metrics.speculation.record_draft(drafted, depth, accepted)
+        if self.request.reports_origins:
+            self.origins += outcome.origins()[:committed]
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = self.finish_reason or reason
 
-    def _commit_token(self, token: int) -> None:
-        request = self.request
-        self.tokens.append(token)
-        if token in request.stop_token_ids or token in request.eos_token_ids:
-            self.texts.append(self.text.add(token, may_stop=False) if request.include_stop else TextDelta())
-            self.finish(FinishReason.STOP if token in request.stop_token_ids else FinishReason.END_OF_SEQUENCE)
-            return
-        self.texts.append(self.text.add(token, may_stop=self.output_len >= request.settings.sampling.min_tokens))
-        if self.text.stop:
-            self.finish(FinishReason.STOP)
-        elif self.output_len == request.max_tokens:
+    def _commit_tokens(self, tokens: Sequence[int]) -> int:
+        """Returns how many of them became output."""
+        request, text, texts = self.request, self.text, self.texts
+        if tokens and not request.max_tokens:
             self.finish(FinishReason.LENGTH)
-
-
-def _origins(tree: Tree, verdict: Verdict) -> list[str]:
-    """Where each of a verdict's tokens came from, in the words of the wire's `TokenOrigin`."""
-    stopped_at = verdict.path[-1] if verdict.path else 0
-    origins = ["drafted"] * len(verdict.path)
-    origins.append("corrected" if stopped_at in without_scratch(tree).parents else "target")
-    forced = {index for index, is_forced in enumerate(verdict.forced) if is_forced}
-    return ["forced" if index in forced else origin for index, origin in enumerate(origins)]
+        before, end_tokens = len(texts), request.end_tokens
+        for token in () if self.finish_reason else tokens:
+            self.tokens.append(token)
+            if token in end_tokens:
+                texts.append(text.add(token, may_stop=False) if request.include_stop else TextDelta())
+                self.finish(FinishReason.STOP if token in request.stop_token_ids else FinishReason.END_OF_SEQUENCE)
+                break
+            texts.append(text.verbatim.get(token) or text.add(token, may_stop=len(texts) >= request.min_tokens))
+            if text.stop or len(texts) == request.max_tokens:
+                self.finish(FinishReason.STOP if text.stop else FinishReason.LENGTH)
+                break
+        return len(texts) - before

@@ -1,18 +1,21 @@
 """Turning committed tokens into reasoning and answer text, and finding stop strings in the answer."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from outrider.cluster.requests.request import Request
 from outrider.text.phases import Kind, Phases, Segment, overlap
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import PHASE_THINKING
+from outrider.wire.worker_pb2 import PHASE_ANSWER, PHASE_THINKING
 
 
 class TextDelta(NamedTuple):
     reasoning: str = ""
     content: str = ""
+
+
+_NO_TEXTS: Mapping[int, TextDelta] = {}
 
 
 class OutputText:
@@ -24,6 +27,8 @@ class OutputText:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.stop: str | None = None  # the stop string that was found
         self.bytes_before_answer = 0  # in the output as `written` gives it; final once the answer has begun
+        # While nothing is held back or looked for, tokens that are in here need not be added: this is their text.
+        self.verbatim: Mapping[int, TextDelta] = _NO_TEXTS
         self._request = request
         self._vocabulary = vocabulary
         self._phases = Phases(request.settings.reasoning)
@@ -50,7 +55,12 @@ class OutputText:
         advanced = self._phases.advance(self._place, piece)
         assert advanced, "the target's masks keep to the same phases"
         self._place, segments = advanced
-        return self._emit(segments, may_stop, final=False)
+        delta, known = self._emit(segments, may_stop, final=False), self._vocabulary.plain_texts
+        if self.verbatim is known and piece and delta.content.encode() == piece and self._vocabulary.is_plain(token):
+            known[token] = delta
+        is_plain = not (self._bytes or self._controls or self._request.stop or (self._trims and self._after_marker))
+        self.verbatim = known if is_plain and self._place.phase == PHASE_ANSWER else _NO_TEXTS
+        return delta
 
     def written(self, token: int) -> bytes:
         """A token's part of the output, markers included."""

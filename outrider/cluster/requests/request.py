@@ -41,6 +41,29 @@ class Request:
         """What reading the settings costs a worker. A grammar counts for a sixteenth: it is already loaded."""
         return self.settings.ByteSize() - 15 * len(self.settings.grammar.compressed) // 16
 
+    @cached_property
+    def longest(self) -> int:
+        """The most tokens that a sequence can reach."""
+        return len(self.prompt) + self.max_tokens
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return self.eos_token_ids | self.stop_token_ids
+
+    # These copy fields of `settings` that each round reads, because a protobuf message is slow to read.
+
+    @cached_property
+    def has_external_draft(self) -> bool:
+        return bool(self.settings.external_draft.tokens)
+
+    @cached_property
+    def min_tokens(self) -> int:
+        return self.settings.sampling.min_tokens
+
+    @cached_property
+    def reports_origins(self) -> bool:
+        return self.settings.report_forced
+
     @property
     def sequences(self) -> int:
         """The most sequences that it has at once."""

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import DecoderState, FinishReason
+from outrider.cluster.requests.outcome import NO_DETAILS, Outcome
 from outrider.cluster.requests.output_text import TextDelta
 from outrider.cluster.requests.request import Request
 from outrider.errors import InvalidRequestError, RequestError
 from outrider.text.vocabulary import Vocabulary
-from outrider.wire.worker_pb2 import Reading, Readout, Tree, Verdict
+from outrider.wire.worker_pb2 import Reading, Readout
 
 _DELTA_TOKENS = 512  # the most in one delta, because the event loop is held while a delta is turned into a reply
 _REPORTED_REASONS = {
@@ -55,11 +56,13 @@ class SequenceGroup:
         self.members = [DecoderState(self)]  # the sequences that may still run
         self.choices = self.members  # the sequences that the client sees
         self.prompt_logprobs: list[Reading] = []  # from the second token on
+        self.will_fork = request.n > 1  # its next verdict starts more sequences
         self.arrival = 0  # counts up as requests enter a queue, which a prompt of a list does only in its turn
         self.cached_tokens = 0
         self.error: RequestError | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.on_finish: Callable[[], object] | None = None
+        self._has_news = False
         self._changed = asyncio.Event()
         self._finished = asyncio.Event()
         self._arrived = time.monotonic()
@@ -109,29 +112,39 @@ class SequenceGroup:
             self.metrics.prefix_queries.inc(len(self.request.prompt))
             self.metrics.prefix_hits.inc(cached_tokens)
 
-    def commit(self, state: DecoderState, tree: Tree, verdict: Verdict, decoded: bool) -> list[Fork]:
-        """`decoded` is false for a chunk of prefill that did not reach the last token."""
-        if state.finished:
+    def commit(self, state: DecoderState, outcome: Outcome, decoded: bool) -> list[Fork]:
+        """`decoded` is false for a chunk of prefill that did not reach the last token. Call `publish` after it."""
+        if state.finish_reason:
             return []
-        self.prompt_logprobs += verdict.readings
+        details, totals = outcome.details, self.metrics.speculation
+        if details is not NO_DETAILS:
+            self.prompt_logprobs += details.readings
         if state.replay:
             state.stats.replays += 1
-            self.metrics.speculation.replays += 1
+            totals.replays += 1
         if not decoded:
             if state.replay:  # a replay counts as a pass because speculation caused it; a chunk of a prompt does not
                 state.stats.record_pass(tokens=0, forced=0)
-                self.metrics.count_pass(tokens=0, forced=0)
+                totals.record_pass(tokens=0, forced=0)
             return []
         self._record_output_time(state)
-        length = len(state.tokens)
-        forks = self._advance(state, tree, verdict)
+        length, forced = len(state.tokens), state.stats.forced
+        forks = self._advance(state, outcome)
         committed = 1 if self.request.beams else len(state.tokens) - length  # a beam's token goes to its children
         if committed:
-            self.metrics.count_pass(committed, sum(verdict.forced[:committed]))
-        if verdict.error and not state.finished:
-            self.fail(request_error(verdict.error, verdict.error_code))
-        self._notify()
+            totals.record_pass(committed, state.stats.forced - forced)
+        if details is not NO_DETAILS and details.error and not state.finished:
+            self.fail(request_error(details.error, details.error_code))
+        self._has_news = True
+        if state.finish_reason:
+            self._notify()
         return forks
+
+    def publish(self) -> None:
+        """Wake its reader, if anything has been committed."""
+        if self._has_news:
+            self._has_news = False
+            self._changed.set()
 
     def end(self, reason: FinishReason) -> None:
         if not self.finished:
@@ -150,7 +163,7 @@ class SequenceGroup:
         """The output as it is committed. A slow reader gets larger deltas; nothing queues up for it."""
         sent: dict[int, int] = {}  # how many tokens of each choice
         closed: set[int] = set()  # the choices whose last delta has been sent
-        while not self.finished or not closed or len(closed) < len(self.choices):
+        while not closed or len(closed) < len(self.choices) or not self.finished:
             await self._changed.wait()
             self._changed.clear()
             for index, state in enumerate(self.choices):
@@ -172,15 +185,15 @@ class SequenceGroup:
         texts = state.texts[start:end]
         if last:
             texts.append(state.text.flush())
-        origins = list(zip(state.origins[start:end], texts, strict=False))
+        origins = list(zip(state.origins[start:end], texts, strict=False)) if state.origins else []
         if origins and last:  # the text that was held back belongs to the last token
             origins[-1] = origins[-1][0], _joined(texts[-2:])
         token_ids = state.tokens[prompt_len + start : prompt_len + end]
         return Delta(index, token_ids, _joined(texts), origins, state.logprobs[start:end], last)
 
-    def _advance(self, state: DecoderState, tree: Tree, verdict: Verdict) -> list[Fork]:
-        forks = [Fork(state, sibling) for sibling in self._fork_siblings()]
-        state.commit(tree, verdict)
+    def _advance(self, state: DecoderState, outcome: Outcome) -> list[Fork]:
+        forks = [Fork(state, sibling) for sibling in self._fork_siblings()] if self.will_fork else []
+        state.commit(outcome)
         return forks
 
     def _cut_short(self, reason: FinishReason) -> None:
@@ -191,6 +204,7 @@ class SequenceGroup:
     def _fork_siblings(self) -> list[DecoderState]:
         siblings = [self.members[0].fork(choice) for choice in range(len(self.members), self.request.n)]
         self.members += siblings
+        self.will_fork = False
         return siblings
 
     def _record_output_time(self, state: DecoderState) -> None:
@@ -230,6 +244,8 @@ class SequenceGroup:
 
 
 def _joined(texts: Sequence[TextDelta]) -> TextDelta:
+    if len(texts) == 1:
+        return texts[0]
     return TextDelta("".join(text.reasoning for text in texts), "".join(text.content for text in texts))
 
 

@@ -1,18 +1,20 @@
 """Acceptance statistics, of a sequence or of the whole server."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from outrider.acceptance import COUNTS, acceptance_ratios
 from outrider.wire.inference_pb2 import SpeculationStats
 
 
-@dataclass
+@dataclass(slots=True)
 class AcceptanceStats:
     """The token that the target adds in each round never counts as accepted, nor do drafts past a stop count."""
 
     rounds: int = 0  # passes of the target that verified a draft
     drafted: int = 0
-    accepted_per_position: list[int] = field(default_factory=list)  # [i]: rounds that accepted over i tokens
+    # [i]: rounds that accepted exactly i + 1 tokens. It is as long as the deepest draft.
+    rounds_by_accepted: list[int] = field(default_factory=list)
     replays: int = 0  # passes that recomputed accepted tokens; those tokens are not counted again
     passes: int = 0  # of the target, with a draft or without; the chunks of a prompt before its last do not count
     tokens: int = 0  # committed
@@ -27,9 +29,16 @@ class AcceptanceStats:
         if drafted:
             self.rounds += 1
             self.drafted += drafted
-            self.accepted_per_position += [0] * (depth - len(self.accepted_per_position))
-            for position in range(accepted):
-                self.accepted_per_position[position] += 1
+            counts = self.rounds_by_accepted
+            if depth > len(counts):
+                counts += [0] * (depth - len(counts))
+            if accepted:
+                counts[accepted - 1] += 1
+
+    @property
+    def accepted_per_position(self) -> list[int]:
+        """[i]: rounds that accepted over i tokens."""
+        return list(itertools.accumulate(reversed(self.rounds_by_accepted)))[::-1]
 
     @property
     def accepted(self) -> int:

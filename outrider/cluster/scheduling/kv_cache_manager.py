@@ -4,20 +4,22 @@ A worker's layers form cache groups, each with a pool of its own. A sequence has
 attention layers, and a `StateSlot` if there is a group of recurrent layers.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from outrider.cluster.requests.decoder import DecoderState
+from outrider.cluster.requests.outcome import Outcome
 from outrider.cluster.requests.sequence_group import Fork
 from outrider.cluster.scheduling.digests import PageDigests, cache_key
+from outrider.cluster.scheduling.held import Held, Rewind
 from outrider.cluster.scheduling.page_pool import PagePool
 from outrider.cluster.scheduling.page_table import PageTable, cached_prefixes
 from outrider.cluster.scheduling.state_slot import StatePool, StateSlot
-from outrider.cluster.trees import follow
 from outrider.pages import PAGE_SIZE, page_start
 from outrider.wire import worker_pb2 as wire
 from outrider.wire.cache_groups import read_groups
-from outrider.wire.worker_pb2 import Call, PageCopy, ResetReply, Rewind, SequenceUpdate, Tree
+from outrider.wire.trees import FlatTree
+from outrider.wire.worker_pb2 import Call, PageCopy, ResetReply, SequenceUpdate, StateUpdate, Steps
 
 NEW_SEQUENCE_BYTES = 256 << 10  # once a call has this many bytes of tokens and settings, it takes no more new sequences
 _TOKENS_PER_NEIGHBOUR = 128  # in routing, one more request on a worker weighs as much as this many tokens of prefill
@@ -28,40 +30,6 @@ _QUESTION_PAGES, _QUESTION_SHARE = 32, 1 / 32
 _SLOTS_TO_FOLLOW_OUTPUT = 3  # for each running sequence: its state, its prompt's checkpoint and its output's
 
 
-@dataclass
-class _Held:
-    """What the worker holds of one sequence."""
-
-    digests: PageDigests
-    tables: list[PageTable]
-    slot: StateSlot | None
-    # The lengths, in order, from which later requests are likely to go on. Their windows and states are worth caching.
-    resume_points: list[int]
-    computed: int  # how many entries hold committed tokens, in their places
-    tree: Tree = field(default_factory=Tree)  # the nodes in the entries after those
-    first_entries: int = 0  # how many it was admitted with
-    tokens_sent: int = 0
-    fallback: int | None = None  # the only length to which a cache that cannot be cut back can return
-    _rewound: tuple[int, Rewind] | None = None  # the last rewind, and the number of tokens that it was worked out for
-
-    def store(self, computed: int, tree: Tree) -> None:
-        self.computed, self.tree, self._rewound = computed, tree, None
-
-    def rewind(self, tokens: list[int]) -> Rewind:
-        if not self._rewound or self._rewound[0] != len(tokens):
-            self._rewound = len(tokens), self._rewind(tokens)
-        return self._rewound[1]
-
-    def _rewind(self, tokens: list[int]) -> Rewind:
-        """Keep the nodes that have since been committed, except for the last token, which is the next root."""
-        since = tokens[self.computed : min(len(tokens) - 1, self.computed + len(self.tree.tokens))]
-        entries = [self.computed + node - 1 for node in follow(self.tree, since)]
-        if self.fallback is not None and len(entries) < len(self.tree.tokens):
-            return Rewind(keep=self.fallback)
-        in_place = sum(entry == place for place, entry in enumerate(entries, self.computed))
-        return Rewind(keep=self.computed + in_place, path=entries[in_place:])
-
-
 class KVCacheManager:
     """Serves the target and the drafter alike, for one epoch. A sequence that the worker does not hold, whether it is
     new, was preempted or outlived a crash, is rebuilt from its tokens in the same way."""
@@ -70,13 +38,14 @@ class KVCacheManager:
         """`reach` is the most entries that one call adds to a sequence. A windowed group reserves no further ahead."""
         self.epoch = epoch
         self._kind, self._reach = info.cache, reach
+        self.replays = self._kind == wire.CACHE_KIND_CHECKPOINTED  # a rejected draft can cost it committed tokens
         groups = read_groups(info)
         self.pools = [(StatePool if group.kind == "recurrent" else PagePool)(group.size) for group in groups]
         self.pool = self.pools[0]
         self._paged = [(pool, g.window) for pool, g in zip(self.pools, groups, strict=True) if g.kind != "recurrent"]
         self._states = self.pools[-1] if isinstance(self.pools[-1], StatePool) else None
         self._has_windows = any(group.window for group in groups)
-        self._held: dict[DecoderState, _Held] = {}
+        self._held: dict[DecoderState, Held] = {}
         self._digests: WeakKeyDictionary[DecoderState, PageDigests] = WeakKeyDictionary()  # waiting sequences' too
         self._serial = 0
         # For the next call:
@@ -100,6 +69,14 @@ class KVCacheManager:
         for table in held.tables:
             table.slide(held.digests, position, resume_points)
         return self._grow(held.tables, entries, self.computed(state))
+
+    def reserve_some(self, state: DecoderState, entries: int) -> int:
+        """Make room for as many of these entries as there are pages for, and return how many that is."""
+        if not self._has_windows and entries <= len(self._held[state].tables[0].pages) * PAGE_SIZE:
+            return entries
+        entries = min(entries, self.room(state))
+        self.reserve(state, entries)
+        return entries
 
     def cost(self, state: DecoderState, load: int) -> int:
         """The cost of giving a sequence to this worker, which has `load` others, in tokens of prefill."""
@@ -147,17 +124,37 @@ class KVCacheManager:
             slot = parent.slot.fork(fork.inherits)
             self._copy_state(parent.slot.slot, slot.slot)
         digests = parent.digests.fork(fork.child.tokens, entries)
-        child = _Held(digests, tables, slot, parent.resume_points, entries, tokens_sent=parent.tokens_sent)
+        child = Held(digests, tables, slot, parent.resume_points, entries, tokens_sent=parent.tokens_sent)
         self._held[fork.child] = child
         self._forks.append(wire.Fork(parent=fork.parent.id, child=fork.child.id, choice=fork.child.choice))
         return True
 
     def computed(self, state: DecoderState) -> int:
         """How many of a sequence's tokens the worker need not compute again."""
-        if state not in self._held:
+        if not (held := self._held.get(state)):
             return 0
-        rewind = self._held[state].rewind(state.tokens)
-        return rewind.keep + len(rewind.path)
+        if held.follows_verdict:
+            return len(state.tokens) - 1
+        keep, path = held.rewind(state.tokens)
+        return keep + len(path)
+
+    def surely_computed(self, state: DecoderState) -> int:
+        """A lower bound of `computed`."""
+        held = self._held.get(state)
+        return 0 if held is None else held.computed if held.fallback is None else held.fallback
+
+    def knows(self, state: DecoderState) -> bool:
+        """Whether the worker has had an `update` of this sequence, which must be held."""
+        return self._held[state].has_been_updated
+
+    def follows_verdict(self, state: DecoderState) -> bool:
+        """Whether a target can work out this sequence's next step from its own last verdict."""
+        return self._held[state].follows_verdict
+
+    @property
+    def can_plan_ahead(self) -> bool:
+        """A replay and a recurrent state's checkpoint both depend on how long the sequence has become."""
+        return not self.replays and not self._states
 
     def must_replay(self, state: DecoderState) -> bool:
         """Whether rejected nodes have cost the worker tokens that it had computed."""
@@ -188,39 +185,95 @@ class KVCacheManager:
     def update(self, state: DecoderState, end: int) -> SequenceUpdate:
         """What to tell the worker, in the next call, so that it computes up to `end`. `acknowledge` its reply."""
         held = self._held[state]
+        is_new, (keep, path), tokens = not held.tokens_sent, *self._send(state, held, end)
+        held.has_been_updated = True
         first_page, pages = held.tables[0].take_unsent()
         update = SequenceUpdate(
             id=state.id,
-            settings=None if held.tokens_sent else state.request.settings,
-            # A drafter that has just proposed computes the root again to draft ahead, since it needs the logits.
-            rewind=held.rewind(state.tokens) if held.computed < end else Rewind(keep=end - 1),
-            append=state.tokens[held.tokens_sent :],
+            settings=state.request.settings if is_new else None,
+            rewind=wire.Rewind(keep=keep, path=path),
+            append=tokens,
             first_page=first_page,
             pages=pages,
             end=end,
+            state=self._advance_state(held, end) if held.slot else None,
         )
-        if not held.tokens_sent:
-            update.settings.choice = state.choice
+        if is_new:
+            update.settings.choice, update.settings.max_tokens = state.choice, state.request.max_tokens
+            update.settings.stop_tokens.extend(state.request.end_tokens)
         for table in held.tables[1:]:
             first_page, pages = table.take_unsent()
             update.more_pages.add(first_page=first_page, pages=pages)
-        if held.slot:
-            # In a crowded pool, the outputs' checkpoints would push out the prompts', which more requests share.
-            may_follow = _SLOTS_TO_FOLLOW_OUTPUT * len(self._held) <= held.slot.pool.size
-            update.state.CopyFrom(held.slot.advance(end, held.digests, held.resume_points, may_follow))
-        held.store(update.rewind.keep, Tree())
-        held.fallback = update.rewind.keep if self._kind == wire.CACHE_KIND_CHECKPOINTED else None
-        held.tokens_sent = len(state.tokens)
         return update
 
-    def acknowledge(self, state: DecoderState, end: int, stored: Tree) -> None:
+    def write_steps(self, states: Sequence[DecoderState], steps: Steps, with_rewinds: bool) -> None:
+        """The short form of `update`, for sequences that the worker `knows` and is to compute to their ends.
+
+        Without rewinds, each must follow its verdict.
+        """
+        helds, pages = [self._held[state] for state in states], []
+        for index, held in enumerate(helds):
+            for group, table in enumerate(held.tables):
+                if table.sent < len(table.pages):
+                    pages += [number for page in table.take_unsent()[1] for number in (index, group, page)]
+        steps.ids.extend([state.id for state in states])
+        steps.pages.extend(pages)
+        if self._states:
+            steps.states.extend([self._advance_state(self._held[state], len(state.tokens)) for state in states])
+        if with_rewinds:
+            keeps, path_lengths, paths, append_lengths, append = (
+                list[int](),
+                list[int](),
+                list[int](),
+                list[int](),
+                list[int](),
+            )
+            for state, held in zip(states, helds, strict=True):
+                (keep, path), tokens = self._send(state, held, len(state.tokens))
+                keeps.append(keep)
+                path_lengths.append(len(path))
+                append_lengths.append(len(tokens))
+                paths += path
+                append += tokens
+            steps.MergeFrom(
+                Steps(keep=keeps, path_lengths=path_lengths, paths=paths, append_lengths=append_lengths, append=append)
+            )
+
+    def acknowledge(self, state: DecoderState, end: int, stored: FlatTree) -> None:
         """The worker now holds the tokens up to `end`, and after them the nodes of `stored`."""
         held = self._held.get(state)
         if held and held.tokens_sent:  # or else it was released while the call was under way
             held.store(end, stored)
+            self._settle(held, end)
+
+    def accept(self, state: DecoderState, end: int, outcome: Outcome) -> None:
+        """The same for a target, whose verdict says which nodes count. Call it before the commit."""
+        held = self._held[state]
+        held.accept(end, outcome.path, outcome.trees.sizes[outcome.place])
+        held.follows_verdict = bool(outcome.tokens) and not self.replays
+        self._settle(held, end)
+
+    def _send(self, state: DecoderState, held: Held, end: int) -> tuple[Rewind, Sequence[int]]:
+        """The rewind and the new tokens of a call that computes up to `end`."""
+        # A drafter that has just proposed computes the root again to draft ahead, since it needs the logits.
+        rewind = held.rewind(state.tokens) if held.computed < end else Rewind(end - 1, ())
+        tokens, held.tokens_sent = state.tokens[held.tokens_sent :], len(state.tokens)
+        held.store(rewind.keep)
+        held.fallback = rewind.keep if self.replays else None
+        return rewind, tokens
+
+    def _advance_state(self, held: Held, end: int) -> StateUpdate:
+        assert held.slot
+        # In a crowded pool, the outputs' checkpoints would push out the prompts', which more requests share.
+        may_follow = _SLOTS_TO_FOLLOW_OUTPUT * len(self._held) <= held.slot.pool.size
+        return held.slot.advance(end, held.digests, held.resume_points, may_follow)
+
+    def _settle(self, held: Held, end: int) -> None:
+        if end >= held.next_full:
             self._index(held, end)
-            if held.slot:
-                held.slot.acknowledge()
+            held.next_full = page_start(end) + PAGE_SIZE
+        if held.slot:
+            held.slot.acknowledge()
 
     def _admit(self, state: DecoderState, entries: int) -> bool:
         if self._states and not self._states.available:
@@ -242,7 +295,7 @@ class KVCacheManager:
         resume_points = {cached, page_start(max(0, len(state.request.prompt) - _REWRITTEN_TOKENS))}
         if known > cached + PAGE_SIZE:  # an earlier request had this prefix too, so a later one may well
             resume_points.add(known)
-        self._held[state] = _Held(digests, tables, slot, sorted(resume_points), cached, first_entries=entries)
+        self._held[state] = Held(digests, tables, slot, sorted(resume_points), cached, first_entries=entries)
         return True
 
     def _windows_will_fit(self, tables: list[PageTable], entries: int) -> bool:
@@ -293,7 +346,7 @@ class KVCacheManager:
             self._digests[state] = PageDigests(cache_key(state.request), state.tokens)
         return self._digests[state]
 
-    def _index(self, held: _Held, entries: int) -> None:
+    def _index(self, held: Held, entries: int) -> None:
         if self._kind == wire.CACHE_KIND_PAGED:  # or else the pages hold nothing that could be shared
             for table in held.tables:
                 table.index(held.digests, entries)
@@ -312,9 +365,9 @@ class PackedCacheManager(KVCacheManager):
     def computed(self, state: DecoderState) -> int:
         return len(state.tokens) - 1
 
-    def update(self, state: DecoderState, end: int) -> SequenceUpdate:
-        self._held[state].store(end - 1, Tree())
-        return super().update(state, end)
+    def _send(self, state: DecoderState, held: Held, end: int) -> tuple[Rewind, Sequence[int]]:
+        held.store(end - 1)
+        return super()._send(state, held, end)
 
 
 def cache_manager_for(epoch: int, info: ResetReply, reach: int) -> KVCacheManager:

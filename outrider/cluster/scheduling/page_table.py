@@ -28,7 +28,7 @@ class PageTable:
         self.pages: list[int] = []
         self._freed = range(0)  # indices of the pages that have left the window, whose numbers are stale
         self._indexed = 0  # how many leading pages are full, and have been offered to the prefix cache
-        self._sent = 0  # how many the worker knows of
+        self.sent = 0  # how many the worker knows of
 
     def start_from_cache(self, digests: PageDigests, length: int) -> None:
         """`length` must be one of the group's `cached_prefixes`."""
@@ -43,7 +43,7 @@ class PageTable:
         """A table that shares the pages of the first `entries` entries."""
         child = PageTable(self.pool, self.window)
         child.pages, child._freed = self.pages[: pages_for(entries)], self._freed
-        child._indexed, child._sent = min(self._indexed, entries // PAGE_SIZE), len(child.pages)
+        child._indexed, child.sent = min(self._indexed, entries // PAGE_SIZE), len(child.pages)
         self.pool.share(child._owned())
         return child
 
@@ -65,7 +65,7 @@ class PageTable:
 
     def take_unsent(self) -> tuple[int, list[int]]:
         """The index of the first page that the worker does not know of, and the pages from there on."""
-        first, self._sent = self._sent, len(self.pages)
+        first, self.sent = self.sent, len(self.pages)
         return first, self.pages[first:]
 
     def index(self, digests: PageDigests, entries: int) -> None:

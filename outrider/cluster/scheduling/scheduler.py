@@ -6,15 +6,15 @@ Sequences are admitted and get the prefill budget in the order of `SequenceGroup
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.requests.sequence_group import Fork, SequenceGroup
 from outrider.cluster.scheduling.kv_cache_manager import NEW_SEQUENCE_BYTES, KVCacheManager
 from outrider.cluster.scheduling.waiting import WaitingQueue
-from outrider.cluster.trees import subtree
-from outrider.wire.worker_pb2 import Tree
+from outrider.wire.trees import FlatTree
 
 CRASHES_UNTIL_ALONE = 2  # a sequence that was in this many failed calls runs alone, to see whether it is the cause
 
@@ -31,15 +31,18 @@ class Limits:
         return self.prefill_chunk + self.tree_nodes
 
 
-@dataclass(frozen=True, eq=False)
-class Work:
-    """One sequence's part of a round: compute its tokens [start, end)."""
+class Work(NamedTuple):
+    """One sequence's part of a round: compute its tokens [start, end).
+
+    If the round is planned while the sequence's last verdict is still to come, those are the furthest they can be.
+    """
 
     state: DecoderState
     start: int
     end: int
     decodes: bool  # it reaches the sequence's last token, so the target samples
     may_draft: bool  # false for the first output token and for a replay, neither of which waits for a drafter
+    is_step: bool = False  # the target goes on from its own last verdict
 
 
 Plan = Sequence[Work]
@@ -101,17 +104,44 @@ class Scheduler:
             self._lacking_pages = None
         self.waiting.add(state)
 
-    def plan(self) -> Plan:
-        self._grow_or_preempt()
+    def make_room_ahead(self, in_flight: Plan, most_new_tokens: Mapping[DecoderState, int]) -> bool:
+        """Prepare to plan a round before the last one's verdicts are known. False if the plan would depend on them."""
+        cache = self.cache
+        if not cache.can_plan_ahead or any(state.crashes for state in self.running):
+            return False
+        for state, _, end, _, _, is_step in in_flight:
+            if not is_step and state in cache:
+                if state.group.will_fork or state.group.scored is not None:
+                    return False
+                cache.acknowledge(state, end, FlatTree())  # if that call fails, so does every later one
+        for state in self.running:
+            needed = len(state.tokens) + most_new_tokens.get(state, 0)
+            if cache.reserve_some(state, needed) < needed and (
+                state in most_new_tokens or not cache.reserve(state, needed)
+            ):
+                return False
+        return True
+
+    def plan(self, most_new_tokens: Mapping[DecoderState, int] | None = None) -> Plan:
+        """While a round is in flight, `most_new_tokens` has the sequences that it decodes. Call `make_room_ahead`."""
+        if most_new_tokens is None:
+            self._grow_or_preempt()
         self._make_way_for_beams()
         suspects = [state for state in self.running if len(state.crashes) >= CRASHES_UNTIL_ALONE]
+        if suspects and most_new_tokens is not None:
+            return []  # it is alone only once the round in flight has ended
         plan: list[Work] = []
         budget = self._limits.prefill_chunk
         candidates = suspects[:1] or self._candidates(has_budget=lambda: budget > 0)
         for state in candidates:
             if len(state.crashes) >= CRASHES_UNTIL_ALONE and not suspects:
-                return self.plan()  # a suspect was just admitted, so plan again with it alone
-            start, known = self.cache.computed(state), len(state.tokens)
+                return self.plan(most_new_tokens)  # a suspect was just admitted, so plan again with it alone
+            known, coming = len(state.tokens), most_new_tokens.get(state, 0) if most_new_tokens else 0
+            if coming or self.cache.follows_verdict(state):
+                if not coming or known + 1 < state.request.longest:  # or else that round is surely its last
+                    plan.append(Work(state, known + coming - 1, known + coming, True, True, is_step=True))
+                continue
+            start = self.cache.computed(state)
             is_prefill = known - start > 1 and not state.replay
             end = self.cache.call_end(state, min(known, start + budget)) if is_prefill else known
             if end > start:
@@ -121,13 +151,12 @@ class Scheduler:
                     budget -= end - start
         return plan
 
-    def fit(self, work: Work, tree: Tree) -> Tree:
-        """Cut a tree to the nodes for which there are pages, and reserve those. A draft never causes a preemption."""
-        room = self.cache.room(work.state) - work.end
-        if room < len(tree.tokens):
-            tree = subtree(tree, range(1, room + 1))
-        self.cache.reserve(work.state, work.end + len(tree.tokens))
-        return tree
+    def fit(self, works: Plan, nodes: Sequence[int]) -> list[int]:
+        """Reserve pages for as many of each tree's nodes as they allow. A draft never causes a preemption."""
+        return [
+            count and max(0, self.cache.reserve_some(work.state, work.end + count) - work.end)
+            for work, count in zip(works, nodes, strict=True)
+        ]
 
     def fork(self, forks: Sequence[Fork]) -> None:
         """A child joins the batch if there is room that no request of higher priority is waiting for. Otherwise it
@@ -156,7 +185,7 @@ class Scheduler:
 
     def retire(self) -> bool:
         """Remove the finished sequences from the batch, and return whether there were any."""
-        finished = [state for state in self.running if state.finished]
+        finished = [state for state in self.running if state.finish_reason]
         for state in finished:
             self._leave(state)
         if not self.running:
@@ -171,10 +200,9 @@ class Scheduler:
 
     def _grow_or_preempt(self) -> None:
         """Reserve room for each running sequence's tokens, preempting from the end of the batch where needed."""
-        index = 0
-        while index < len(self.running):
-            state = self.running[index]
-            if self.cache.reserve(state, len(state.tokens)):
+        index, running, reserve = 0, self.running, self.cache.reserve
+        while index < len(running):
+            if reserve(state := running[index], len(state.tokens)):
                 index += 1
             else:
                 self._preempt_last()
@@ -187,8 +215,13 @@ class Scheduler:
                 self._leave(state)
 
     def _candidates(self, has_budget: Callable[[], bool]) -> Iterator[DecoderState]:
-        """Yield the running sequences, and admit waiting ones while there is prefill budget: after the running
+        """The running sequences. It admits waiting ones while there is prefill budget: after the running
         ones, or ahead of those that have a lower priority."""
+        if not self.waiting:
+            return iter([state for state in self.running if not state.parked])
+        return self._with_admitted(has_budget)
+
+    def _with_admitted(self, has_budget: Callable[[], bool]) -> Iterator[DecoderState]:
         admitted_bytes, has_room = 0, True
         for running in [*(state for state in self.running if not state.parked), None]:
             while has_room and has_budget() and (first := self.waiting.first):

@@ -3,14 +3,13 @@
 The next round uses the one whose verdict came, and the others are thrown away.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.speculation.draft_settings import MOST_VERDICTS
+from outrider.cluster.speculation.proposal_checks import Branches
 from outrider.cluster.speculation.shared_drafter import DraftResult
-from outrider.cluster.trees import depths
-from outrider.wire.worker_pb2 import Proposal
+from outrider.wire.trees import FlatTree, Trees
 
 # The budget of verdicts grows by addition and shrinks by multiplication, as a TCP window does.
 _INCREASE = 0.25  # for each request, after a round in which the proposals came in time
@@ -21,7 +20,7 @@ _TOLERANCE = 0.25  # of the time that drafting in turn takes, which a round may 
 
 class _Prepared(NamedTuple):
     length: int  # of the sequence, before the verdict
-    by_verdict: Mapping[tuple[int, ...], Proposal]  # by the tokens that the verdict commits
+    by_verdict: Branches
 
 
 class DraftAhead:
@@ -50,17 +49,16 @@ class DraftAhead:
             self._budget = 0.0
 
     def keep(self, result: DraftResult) -> None:
-        for state, (task, proposal) in result.proposals.items():
-            by_verdict = {tuple(branch.tokens): branch.proposal for branch in proposal.branches}
-            self._prepared[state] = _Prepared(task.sequence.end, by_verdict)
+        for state, answer in result.answers.items():
+            self._prepared[state] = _Prepared(answer.length, answer.branches)
 
-    def take(self, state: DecoderState, max_len: int) -> Proposal | None:
+    def take(self, state: DecoderState, max_len: int) -> FlatTree | None:
         """The proposal for the verdict that was in fact committed, if there is one and it is not too deep."""
         prepared = self._prepared.pop(state, None)
         if prepared is None:
             return None
         proposal = prepared.by_verdict.get(tuple(state.tokens[prepared.length :]))
-        return proposal if proposal and 0 < max(depths(proposal.tree)) <= max_len else None
+        return proposal if proposal and 0 < Trees.join([proposal]).shape.deepest <= max_len else None
 
     def forget(self, state: DecoderState) -> None:
         self._prepared.pop(state, None)

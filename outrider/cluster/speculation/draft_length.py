@@ -4,29 +4,32 @@ It maximises the round's expected tokens a second, and decides three times. `pla
 gives them floors, which tell the drafter when to stop. `trim` drops the proposed nodes that do not repay their cost.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.speculation.acceptance_estimates import PRIOR_ACCEPTANCE, AcceptanceEstimates
 from outrider.cluster.speculation.costs import CostCurve
 from outrider.cluster.speculation.verify_cost import PassShape, VerifyCost
-from outrider.cluster.trees import subtree
-from outrider.wire.worker_pb2 import Proposal, Tree
+from outrider.wire.trees import Trees
 
+_MOST_COHORTS = 16
+_EXACT_PRICES, _PRICE_SPACING = 16, 1.25  # each count of nodes is priced up to the one, and then at these ratios
 _LEAST_SPEED_UP = 1.05  # a smaller predicted gain is within the error of the prediction
 
 MaxLengths = Mapping[DecoderState, int]
 
 
-@dataclass(frozen=True)
-class DraftBudget:
+class DraftBudget(NamedTuple):
     """How far the drafter may go for one request, in one round."""
 
     max_len: int
-    floors: Sequence[float] = ()  # [i]: the least chance of acceptance that justifies another step after i + 1
+    floors: tuple[float, ...] = ()  # [i]: the least chance of acceptance that justifies another step after i + 1
 
 
 Budgets = Mapping[DecoderState, DraftBudget]
@@ -34,7 +37,7 @@ Budgets = Mapping[DecoderState, DraftBudget]
 
 def one_step(max_len: int) -> DraftBudget:
     """One pass of the draft model. Guesses that need no pass, such as n-grams, may still be `max_len` deep."""
-    return DraftBudget(max_len, [math.inf])
+    return DraftBudget(max_len, (math.inf,))
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,25 @@ class DraftPlan:
     speed: float = 0.0  # the round's expected tokens a second, which converts a cost in seconds into tokens
 
 
-class _Candidate(NamedTuple):
-    """A token that could be verified."""
+class Prices(NamedTuple):
+    """Points of a cost curve: verifying so many more nodes takes the time of so many tokens."""
 
-    chance: float  # that it and all its ancestors are accepted
-    place: int  # its depth in a planned chain, or its number in a proposed tree
-    state: DecoderState
+    node_counts: Sequence[int]
+    tokens: Sequence[float]
+
+
+class _Cohort(NamedTuple):
+    """Requests with about the same acceptance rate, which are planned as one so that a large batch takes no longer."""
+
+    states: Sequence[DecoderState]
+    rate: float
+    max_len: int
 
 
 class DraftLengthController:
-    def __init__(self, verify_cost: VerifyCost) -> None:
-        self.verify_cost = verify_cost
+    def __init__(self, verify_cost: VerifyCost, takes_every_step: bool = False) -> None:
+        """A drafter that `takes_every_step` cannot stop when it is unsure, so it is given no more than usually pay."""
+        self.verify_cost, self._takes_every_step = verify_cost, takes_every_step
         self.step_cost = CostCurve()  # of one draft step, by requests
         self.catch_up_cost = CostCurve()  # of the drafter reading committed tokens, by their number
         self.acceptance = AcceptanceEstimates()
@@ -67,45 +78,46 @@ class DraftLengthController:
         if not max_lengths or not self.verify_cost(shape):  # before any measurement, try one token
             return DraftPlan({state: DraftBudget(1) for state, most in max_lengths.items() if most})
         rates = {state: self.acceptance.of(state) for state in max_lengths}
-        rates |= {state: max(rate, PRIOR_ACCEPTANCE) for state, rate in rates.items() if state in untried}
-        lengths, speed = self._best_lengths(max_lengths, rates, shape)
+        if untried:
+            rates |= {state: max(rate, PRIOR_ACCEPTANCE) for state, rate in rates.items() if state in untried}
+        cohorts = _cohorts(rates, max_lengths)
+        lengths, speed = self._best_lengths(cohorts, shape)
 
         # Those lengths suit an average round. The floors let a confident drafter go further, and stop an unsure one.
-        most_steps = {state: min(max_lengths[state], 2 * length + 1) for state, length in lengths.items()}
-        depths = range(1, max(most_steps.values(), default=0))
-        prices = [speed * self._cost_of_step_after(depth, shape, len(lengths)) for depth in depths]  # in tokens
-        budgets = {}
-        for state, steps in most_steps.items():
-            floors = [price / rates[state] for price in prices[: steps - 1]]
-            budgets[state] = DraftBudget(max_lengths[state], [*floors, math.inf])
+        if not self._takes_every_step:
+            lengths = {index: min(cohorts[index].max_len, 2 * length + 1) for index, length in lengths.items()}
+        drafting, depths = (
+            sum(len(cohorts[index].states) for index in lengths),
+            range(1, max(lengths.values(), default=0)),
+        )
+        prices = [speed * self._cost_of_step_after(depth, shape, drafting) for depth in depths]  # in tokens
+        budgets: dict[DecoderState, DraftBudget] = {}
+        for index, steps in lengths.items():
+            states, rate, _ = cohorts[index]
+            floors = (*(price / rate for price in prices[: steps - 1]), math.inf)
+            budgets |= {state: DraftBudget(max_lengths[state], floors) for state in states}
         return DraftPlan(budgets, speed)
 
-    def trim(
-        self, proposals: Mapping[DecoderState, Proposal], shape: PassShape, speed: float
-    ) -> dict[DecoderState, Tree]:
-        """Leave out the nodes that do not repay their cost, now that the drafter's confidence in each is known."""
-        candidates = []
-        for state, proposal in proposals.items():
-            chances = [1.0]
-            for node, (parent, band) in enumerate(zip(proposal.tree.parents, proposal.bands, strict=False), 1):
-                chances.append(chances[parent] * self.acceptance.hit_rates[band])
-                candidates.append(_Candidate(chances[node], node, state))
-        candidates.sort(key=lambda candidate: -candidate.chance)  # stable, so a parent stays ahead of its children
+    def trim(self, proposals: Trees, is_adaptive: Sequence[bool], shape: PassShape, speed: float) -> Trees:
+        """Leave out the nodes that do not repay their cost, now that the drafter's confidence in each is known.
 
-        shape = shape.plus(sum(proposal.tree.scratch for proposal in proposals.values()))
-        best_profit, best_count, tokens = -speed * self.verify_cost(shape), 0, 0.0
-        for count, candidate in enumerate(candidates, 1):
-            tokens += candidate.chance
-            profit = tokens - speed * self.verify_cost(shape.plus(count))
-            if profit > best_profit:
-                best_profit, best_count = profit, count
-        if best_count < len(candidates) and self.verify_cost.needs_trying(shape.plus(best_count + 1)):
-            best_count += 1
+        `shape` includes the trees that are not adaptive. Scratch nodes are never left out.
+        """
+        if not proposals.data or not any(is_adaptive):
+            return proposals
+        optional = np.array(is_adaptive)[proposals.shape.tree_of] & (proposals.shape.links >= 0)
+        count, shape = int(optional.sum()), shape.plus(sum(itertools.compress(proposals.scratch, is_adaptive)))
+        prices = np.interp(np.arange(count + 1), *self.prices(shape, count, speed))
+        chosen = proposals.worth_verifying(optional, self.acceptance.hit_rates, prices)
+        if (kept := int(chosen.sum())) < count and self.verify_cost.needs_trying(shape.plus(kept + 1)):
+            chosen = proposals.worth_verifying(optional, self.acceptance.hit_rates, prices, explore=1)
+        return proposals.select(chosen | ~optional)
 
-        kept = {state: _scratch_nodes(proposal) for state, proposal in proposals.items()}
-        for candidate in candidates[:best_count]:
-            kept[candidate.state].append(candidate.place)
-        return {state: subtree(proposals[state].tree, nodes) for state, nodes in kept.items()}
+    def prices(self, shape: PassShape, most_nodes: int, speed: float) -> Prices:
+        counts = [*range(min(most_nodes, _EXACT_PRICES) + 1)]
+        while counts[-1] < most_nodes:
+            counts.append(min(most_nodes, round(counts[-1] * _PRICE_SPACING)))
+        return Prices(counts, [speed * self.verify_cost(shape.plus(count)) for count in counts])
 
     def likely_to_draft(
         self, max_lengths: MaxLengths, shape: PassShape, untried: Collection[DecoderState]
@@ -135,36 +147,44 @@ class DraftLengthController:
         without_tree = self.verify_cost(shape.plus(-nodes))
         return accepted * without_tree / (shape.rows - nodes) - max(self.verify_cost(shape) - without_tree, 0)
 
-    def learn(self, state: DecoderState, proposal: Proposal | None, committed: Sequence[int]) -> None:
-        if proposal:
-            self._scratch_rows = proposal.tree.scratch
-        self.acceptance.learn(state, proposal, committed)
+    def learn(
+        self,
+        states: Sequence[DecoderState | None],
+        proposals: Trees,
+        proposed: Collection[DecoderState],
+        committed: Sequence[Sequence[int]],
+    ) -> None:
+        if proposed:
+            self._scratch_rows = max(proposals.scratch)
+        self.acceptance.learn(states, proposals, proposed, committed)
 
     def forget(self, state: DecoderState) -> None:
         self.acceptance.forget(state)
 
-    def _best_lengths(
-        self, max_lengths: MaxLengths, rates: Mapping[DecoderState, float], shape: PassShape
-    ) -> tuple[dict[DecoderState, int], float]:
-        """The lengths of the chains that make the round fastest, and its speed. Chains of length 0 are left out."""
+    def _best_lengths(self, cohorts: Sequence[_Cohort], shape: PassShape) -> tuple[dict[int, int], float]:
+        """By cohort, the lengths of the chains that make the round fastest, and its speed. Zeros are left out."""
+        # Each is a token for a whole cohort: the chance that it and all before it are accepted, its depth, the cohort.
         candidates = [
-            _Candidate(rates[state] ** depth, depth, state)
-            for state, most in max_lengths.items()
-            for depth in range(1, most + 1)
+            (cohort.rate**depth, depth, index)
+            for index, cohort in enumerate(cohorts)
+            for depth in range(1, cohort.max_len + 1)
         ]
-        candidates.sort(key=lambda candidate: -candidate.chance)
+        candidates.sort(key=lambda candidate: -candidate[0])
+        most_tokens = shape.rows + sum([chance * len(cohorts[index].states) for chance, _, index in candidates])
         best_speed, best_count = _LEAST_SPEED_UP * shape.rows / self.verify_cost(shape), 0
-        tokens, steps, drafting = float(shape.rows), 0, 0
-        for count, (chance, depth, _) in enumerate(candidates, 1):
-            tokens += chance
-            steps = max(steps, depth)
+        tokens, nodes, steps, drafting = float(shape.rows), 0, 0, 0
+        for count, (chance, depth, index) in enumerate(candidates, 1):
+            size = len(cohorts[index].states)
+            tokens, nodes, steps = tokens + chance * size, nodes + size, max(steps, depth)
             if depth == 1:
-                drafting += 1
-            verifying = self.verify_cost(shape.plus(count + drafting * self._scratch_rows))
-            speed = tokens / (verifying + steps * self.step_cost(drafting))
-            if speed > best_speed:
-                best_speed, best_count = speed, count
-        return {state: depth for _, depth, state in candidates[:best_count]}, best_speed
+                drafting += size
+            verifying = self.verify_cost(shape.plus(nodes + drafting * self._scratch_rows))
+            seconds = verifying + steps * self.step_cost(drafting)
+            if tokens > best_speed * seconds:
+                best_speed, best_count = tokens / seconds, count
+            elif 2 * most_tokens < best_speed * seconds:  # no dip in the measured costs is deep enough to undo this
+                break
+        return {index: depth for _, depth, index in candidates[:best_count]}, best_speed
 
     def _cost_of_step_after(self, depth: int, shape: PassShape, drafting: int) -> float:
         """One request's share of the seconds that are added if all `drafting` requests go one deeper than `depth`."""
@@ -173,6 +193,10 @@ class DraftLengthController:
         return (self.step_cost(drafting) + max(verifying, 0)) / drafting
 
 
-def _scratch_nodes(proposal: Proposal) -> list[int]:
-    """They follow the nodes that have a band, and are never trimmed."""
-    return list(range(len(proposal.bands) + 1, len(proposal.tree.tokens) + 1))
+def _cohorts(rates: Mapping[DecoderState, float], max_lengths: MaxLengths) -> list[_Cohort]:
+    ranked, size = sorted(rates, key=rates.__getitem__, reverse=True), -(-len(rates) // _MOST_COHORTS)
+    parts = (ranked[start : start + size] for start in range(0, len(ranked), size))
+    return [
+        _Cohort(part, sum(map(rates.__getitem__, part)) / len(part), max(map(max_lengths.__getitem__, part)))
+        for part in parts
+    ]

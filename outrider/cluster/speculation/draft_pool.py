@@ -6,10 +6,12 @@ from functools import partial
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.requests.request import Request
 from outrider.cluster.speculation.draft_settings import DraftSettings
-from outrider.cluster.speculation.proposal_checks import is_sound
+from outrider.cluster.speculation.hidden_state_backlog import HiddenStateBacklog
+from outrider.cluster.speculation.proposal_checks import read_proposals
 from outrider.cluster.speculation.shared_drafter import SharedDrafter
 from outrider.cluster.worker_client import WorkerClient
 
+_KEPT_CHUNKS = 4  # of hidden states that a head has yet to catch up on
 _WHOLE_DEVICE = 1.001  # shares of a device add up to 1, but for rounding
 
 
@@ -22,12 +24,22 @@ class DraftPool:
         vocab_size: int,
         reach: int = 0,
     ) -> None:
-        check = partial(is_sound, settings=settings, vocab_size=vocab_size)
-        self.members = [SharedDrafter(client, reach, check, settings.hidden_state_bytes) for client in clients]
+        """There are no `clients` if each target has a resident head."""
+        # This is read only for what the draft method decides, which is the same for all.
+        self.info = clients[0].info if clients else targets[0].info.resident_head
         self.settings = settings
-        self.info = clients[0].info  # read only for what the draft method decides, which is the same for all
+        self.kept_positions = min(_KEPT_CHUNKS * settings.catch_up_chunk, settings.hidden_state_positions)
+        """The most hidden states that a target keeps for one request."""
+        if self.info.features.newest_only:
+            self.kept_positions = 1
+        read = partial(read_proposals, settings=settings, vocab_size=vocab_size)
+        self.members = [
+            SharedDrafter(client, reach, read, HiddenStateBacklog(self.kept_positions), settings.hidden_state_positions)
+            for client in clients
+        ]
+        self._has_method, self._context = not self.info.external_drafts_only, self.info.max_len
         # Without a draft method, the members only serve external drafts, from inside the targets' processes.
-        self.dedicated = [] if self.info.external_drafts_only else self.members
+        self.dedicated = self.members if self._has_method else []
         self.enabled = True
         self._targets = targets
         self._assigned: dict[DecoderState, SharedDrafter] = {}
@@ -35,7 +47,7 @@ class DraftPool:
     def drafter_for(self, state: DecoderState) -> SharedDrafter:
         """The first call assigns one. A request stays with its drafter unless that fails while another is ready."""
         drafter = self._assigned.get(state)
-        if drafter is None or (not drafter.ready and any(other.ready for other in self.members)):
+        if drafter is None or (len(self.members) > 1 and not drafter.ready and any(d.ready for d in self.members)):
             self.release(state)
             drafter = self._assigned[state] = self._choose(state)
             drafter.states.add(state)
@@ -45,16 +57,23 @@ class DraftPool:
         if drafter := self._assigned.pop(state, None):
             drafter.release(state)
 
-    def max_draft_len(self, request: Request) -> int:
+    def longest_draft(self, request: Request) -> int:
         """0 if nothing is to be drafted for this request."""
-        has_drafter = self.dedicated or request.settings.external_draft.tokens
-        return self.settings.max_len_for(request) if self.enabled and has_drafter else 0
+        if not self.enabled or request.draft_len == 0 or not (self._has_method or request.has_external_draft):
+            return 0
+        longest, cap = self.settings.max_draft_len, request.max_draft_len
+        return longest if cap is None or cap > longest else cap
+
+    def max_len(self, state: DecoderState) -> int:
+        """The deepest that its next draft may be."""
+        longest, length = self.longest_draft(state.request), len(state.tokens)
+        if length + longest < state.request.longest and length + longest <= self._context:
+            return longest
+        return min(longest, self.depth_left(state))
 
     def depth_left(self, state: DecoderState) -> int:
         """A draft must leave room in the output for the target's own token, and fit the drafter's context."""
-        in_output = state.request.max_tokens - state.output_len - 1
-        in_context = self.info.max_len - len(state.tokens)
-        return max(0, min(in_output, in_context))
+        return max(0, min(state.request.longest - 1, self._context) - len(state.tokens))
 
     @property
     def any_drafts_ahead(self) -> bool:

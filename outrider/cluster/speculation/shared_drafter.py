@@ -9,27 +9,49 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from outrider.cluster.call_stream import WorkerError
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.scheduling.kv_cache_manager import cache_manager_for
-from outrider.cluster.speculation.hidden_state_buffer import HiddenStateBuffer
-from outrider.cluster.trees import subtree
-from outrider.cluster.worker_client import WorkerClient, WorkerError
-from outrider.wire.worker_pb2 import Proposal, ProposeRequest, ProposeTask, Tree
+from outrider.cluster.speculation.draft_tasks import DraftTask, write_budgets
+from outrider.cluster.speculation.hidden_state_backlog import HiddenStateBacklog
+from outrider.cluster.speculation.proposal_checks import Branches, Proposals
+from outrider.cluster.worker_client import WorkerClient
+from outrider.wire.trees import FlatTree
+from outrider.wire.worker_pb2 import Ahead, ProposeReply, ProposeRequest
 
-Tasks = dict[DecoderState, ProposeTask]
+ReadProposals = Callable[[ProposeReply, Sequence[DraftTask], Sequence[Ahead | None]], Proposals]
+
+_NO_BRANCHES: Branches = {}
+
+
+class Order(NamedTuple):
+    """What a job asks for one request."""
+
+    end: int  # the drafter computes the tokens before this position
+    task: DraftTask
+    ahead: Ahead | None = None
+
+
+Orders = dict[DecoderState, Order]
+
+
+class Answer(NamedTuple):
+    length: int  # of the sequence that it continues
+    tree: FlatTree
+    branches: Branches
 
 
 class DraftResult(NamedTuple):
-    proposals: Mapping[DecoderState, tuple[ProposeTask, Proposal]]  # for the job's requests that are still running
+    answers: Mapping[DecoderState, Answer]  # for the job's requests that are still running
     steps: int  # passes of the draft model
     seconds: float  # since the job was submitted
 
 
 @dataclass(eq=False)
 class DraftJob:
-    """What one round asks of one drafter. A task's `sequence` has only its `end` until the job is sent."""
+    """What one round asks of one drafter."""
 
-    tasks: Tasks
+    orders: Orders
     hit_rates: Sequence[float]
     timeout: float  # the job is late so many seconds after it was sent; with 0, no other job waits behind it
     on_result: Callable[[DraftResult], None]
@@ -47,17 +69,19 @@ class SharedDrafter:
         self,
         client: WorkerClient,
         reach: int,
-        is_sound: Callable[[Proposal, ProposeTask], bool],
-        hidden_state_bytes: int,
+        read_proposals: ReadProposals,
+        hidden_states: HiddenStateBacklog,
+        most_positions: int,
     ) -> None:
-        """One call carries at most `hidden_state_bytes` of hidden states to catch up on."""
+        """One call takes the hidden states of at most `most_positions` to catch up on."""
         self.client = client
-        self._hidden_state_bytes = hidden_state_bytes
+        self._most_positions = most_positions
         self.cache = cache_manager_for(client.epoch, client.info, reach)
-        self.hidden_states = HiddenStateBuffer()
+        self.hidden_states = hidden_states
+        self.scratch_draws: dict[DecoderState, Sequence[int]] = {}  # the target's, until the next call
         self.states: set[DecoderState] = set()  # the requests that it drafts for
         self._reach = reach
-        self._is_sound = is_sound
+        self._read_proposals = read_proposals
         self._queued: list[DraftJob] = []
         self._sent: list[DraftJob] = []
         self._late_at = 0.0  # when the call in flight becomes late
@@ -84,11 +108,16 @@ class SharedDrafter:
         """
         if not self.ready or (self._sent and time.monotonic() >= self._late_at):
             return False
-        return all(job.timeout and job.tasks.keys().isdisjoint(states) for job in self.jobs)
+        return all(job.timeout and job.orders.keys().isdisjoint(states) for job in self.jobs)
 
     def lag(self, state: DecoderState) -> int:
         """How many positions of this sequence the drafter has yet to read."""
-        return max(len(state.tokens) - self.cache.computed(state), self.hidden_states.backlog(state))
+        return max(len(state.tokens) - self.cache.computed(state), self.hidden_states.positions(state))
+
+    def is_within(self, state: DecoderState, most_lag: float) -> bool:
+        """Whether its `lag` is at most so much. That is usually plain without working out a rewind."""
+        is_near = len(state.tokens) - self.cache.surely_computed(state) <= most_lag
+        return (is_near and self.hidden_states.positions(state) <= most_lag) or self.lag(state) <= most_lag
 
     def submit(self, job: DraftJob) -> None:
         """The caller has checked `accepts`."""
@@ -101,8 +130,9 @@ class SharedDrafter:
         self.states.discard(state)
         self.cache.release(state)
         self.hidden_states.forget(state)
+        self.scratch_draws.pop(state, None)
         for job in self.jobs:
-            job.tasks.pop(state, None)
+            job.orders.pop(state, None)
 
     async def run(self) -> None:
         while True:
@@ -120,62 +150,65 @@ class SharedDrafter:
 
     async def _call(self) -> None:
         """Runs to its end even if the rounds have stopped waiting, because the call changes the drafter's cache."""
-        tasks = self._tasks_to_send()
-        if not tasks:
+        long, short = self._orders_to_send()
+        if not (orders := long | short):
             return
-        request = ProposeRequest(call=self.cache.next_call(), tasks=tasks.values(), hit_rates=self._sent[0].hit_rates)
-        for state, copied in zip(tasks, request.tasks, strict=True):
-            self.hidden_states.move_into(copied, state)  # adding them to the job's own task would copy them twice
         try:
-            reply = await self.client.propose(request)
+            reply = await self.client.propose(self._request(long, short))
+            tasks, aheads = [order.task for order in orders.values()], [order.ahead for order in long.values()]
+            trees, stored, branches = self._read_proposals(reply, tasks, aheads)
         except WorkerError:
             return
-        if len(reply.proposals) != len(tasks) or not all(map(self._is_sound, reply.proposals, tasks.values())):
+        except ValueError:
             self.client.reject("it sent a malformed proposal")
             return
-        answered = {}
-        for (state, task), proposal in zip(tasks.items(), reply.proposals, strict=True):
-            answered[state] = task, proposal
-            self.cache.acknowledge(state, task.sequence.end, _stored_nodes(task, proposal))
+        answers, by_state, acknowledge = {}, dict(zip(long, branches, strict=True)), self.cache.acknowledge
+        for (state, (end, _, ahead)), tree, count in zip(orders.items(), trees, stored, strict=True):
+            answers[state] = Answer(end, tree, by_state.get(state, _NO_BRANCHES))
+            acknowledge(state, end, FlatTree.of(ahead.tree) if ahead else tree.first(count))
         for job in self._sent:
-            if proposals := {state: answered[state] for state in job.tasks if state in answered}:
-                job.on_result(DraftResult(proposals, reply.steps, time.monotonic() - job.submitted_at))
+            if own := {state: answers[state] for state in job.orders if state in answers}:
+                job.on_result(DraftResult(own, reply.steps, time.monotonic() - job.submitted_at))
 
-    def _tasks_to_send(self) -> Tasks:
-        tasks: Tasks = {}
-        bytes_left = self._hidden_state_bytes
+    def _request(self, long: Orders, short: Orders) -> ProposeRequest:
+        request = ProposeRequest(hit_rates=self._sent[0].hit_rates, sources=self.hidden_states.take([*long, *short]))
+        for state, (end, task, ahead) in long.items():
+            update, draws = self.cache.update(state, end), self.scratch_draws.pop(state, ())
+            request.tasks.add(**task._asdict(), sequence=update, ahead=ahead, scratch_draws=draws)
+        if short:
+            self.cache.write_steps(list(short), request.steps, with_rewinds=True)
+            write_budgets([order.task for order in short.values()], request.budgets)
+        request.call.CopyFrom(self.cache.next_call())
+        return request
+
+    def _orders_to_send(self) -> tuple[Orders, Orders]:
+        """Those that go as tasks, and those that go as steps. Their pages are reserved."""
+        long: Orders = {}
+        short: Orders = {}
+        positions_left, device_entries = self._most_positions, self.client.info.draft_entries
         for job in self._sent:
-            for state, task in job.tasks.items():
+            for state, order in job.orders.items():
                 # A request that drafts is nearly caught up, so its few hidden states are not counted.
-                size = 0 if task.max_len else self.hidden_states.backlog_bytes(state)
-                if (size <= bytes_left or not tasks) and self._prepare(state, task):
-                    tasks[state] = task
-                    bytes_left -= size
-        return tasks
+                positions = 0 if order.task.max_len else self.hidden_states.positions(state)
+                if (positions <= positions_left or not long) and self._reserve(state, order, device_entries):
+                    is_step = order.task.max_len and not order.ahead and state not in self.scratch_draws
+                    (short if is_step and self.cache.knows(state) else long)[state] = order
+                    positions_left -= positions
+        return long, short
 
-    def _prepare(self, state: DecoderState, task: ProposeTask) -> bool:
-        """Reserve a task's pages and fill in its `sequence`. False if the task is out of date, or lacks pages."""
-        end = task.sequence.end
-        if task.max_len:
-            is_needed = end == len(state.tokens)
-        else:
-            is_needed = end > self.cache.computed(state) or self.hidden_states.backlog(state) > 0
-        entries = end + _node_entries(task)
-        if not is_needed or not self.cache.reserve(state, entries):
+    def _reserve(self, state: DecoderState, order: Order, device_entries: int) -> bool:
+        """False if the order is out of date, or lacks pages."""
+        end, task, ahead = order
+        if not task.max_len:
+            is_needed = end > self.cache.computed(state) or self.hidden_states.positions(state) > 0
+            return is_needed and self.cache.reserve(state, end)
+        if end != len(state.tokens):
             return False
-        if task.HasField("ahead") and self.cache.room(state) < entries:  # an attention window limits the room
-            return False
-        task.sequence.CopyFrom(self.cache.update(state, end))
-        return True
-
-
-def _node_entries(task: ProposeTask) -> int:
-    """How many cache entries the drafter may fill for a task, behind those of the sequence's tokens."""
-    if task.HasField("ahead"):
-        return len(task.ahead.tree.tokens) + task.ahead.verdicts * task.max_nodes
-    return max(0, task.max_nodes - 1)  # the last node that it proposes is never computed
-
-
-def _stored_nodes(task: ProposeTask, proposal: Proposal) -> Tree:
-    """The nodes whose KV the drafter holds after a task."""
-    return task.ahead.tree if task.HasField("ahead") else subtree(proposal.tree, range(1, proposal.stored + 1))
+        if ahead:  # an attention window limits the room
+            entries = end + len(ahead.tree.tokens) + ahead.verdicts * task.max_nodes
+            return self.cache.reserve(state, entries) and self.cache.room(state) >= entries
+        # The last node that it proposes is never computed. With too few pages for its device, it drafts on the host.
+        entries = max(0, task.max_nodes - 1)
+        return (device_entries > entries and self.cache.reserve(state, end + device_entries)) or self.cache.reserve(
+            state, end + entries
+        )

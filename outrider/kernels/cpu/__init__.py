@@ -3,11 +3,10 @@
 The C takes bare addresses, so this package checks every shape and index, and keeps alive every tensor that C refers to.
 """
 
-import struct
-from array import array
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from outrider.kernels.cpu.experts import CpuExperts
 from outrider.kernels.cpu.linear import Arena, CpuLinear
 from outrider.kernels.cpu.native import address
 from outrider.kernels.cpu.step import CpuStep, runs_natively
-from outrider.kernels.interface import DrawRule, Draws, Mover, Step, StepSpec
+from outrider.kernels.interface import Draws, Mover, Step, StepSpec
 from outrider.kernels.operations import (
     AddNormSpec,
     Attention,
@@ -30,9 +29,10 @@ from outrider.kernels.operations import (
     LinearSpec,
 )
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.sampling import SampledRows
 from outrider.kernels.weights import WeightFormat
 
-_DRAW_RULE = struct.Struct("<ffiQf")  # as in csrc/ops.h
+_RULE_COLUMNS = np.array([0, 2, 1, 0, 0, 3])  # of a sampling table, for `draw_rule` in csrc/ops.h; the keys replace two
 
 
 class CpuKernels(ReferenceKernels):
@@ -69,23 +69,38 @@ class CpuKernels(ReferenceKernels):
         return CpuMover(cast(Sequence[CpuAttention], layers))
 
     def step(self, spec: StepSpec) -> Step:
-        return CpuStep(spec, self._set) if runs_natively(spec) else spec.eagerly
+        return CpuStep(spec, self._set) if runs_natively(spec) else Step(spec, self.device)
 
-    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
-        rows, vocab = scores.shape
-        if rows != len(rules) or scores.dtype is not torch.float32 or scores.stride(1) != 1:
-            raise ValueError(f"expected {len(rules)} rows of float32 scores, got {scores.dtype} {list(scores.shape)}")
-        packed_rules = array("B", b"".join(_DRAW_RULE.pack(*rule) for rule in rules))
-        draws = Draws(torch.empty((rows, count), dtype=torch.int32), torch.empty((rows, count)))
+    def draw(self, scores: Tensor, rows: SampledRows, count: int = 1) -> Draws:
+        slots, (length, vocab) = rows.slots.numpy(), scores.shape
+        if length != len(slots) or scores.dtype is not torch.float32 or scores.stride(1) != 1:
+            raise ValueError(f"expected {len(slots)} rows of float32 scores, got {scores.dtype} {list(scores.shape)}")
+        rules = rows.table.entries.numpy().take(slots, 0).take(_RULE_COLUMNS, 1)
+        words = rules.view(np.int32)
+        words[:, 2], words[:, 3:5] = rules[:, 2].copy(), rows.keys.numpy()
+        draws = Draws(torch.empty((length, count), dtype=torch.int32), torch.empty((length, count)))
         _native.draw(
             self._set,
             address(scores),
-            rows,
+            length,
             vocab,
             scores.stride(0),
             count,
-            packed_rules.buffer_info()[0],
+            rules.ctypes.data,
             address(draws.tokens),
             address(draws.confidences),
         )
         return draws
+
+    def accept(self, draws: Tensor, tokens: Tensor, parents: Tensor, bounds: Tensor, length: int) -> Tensor:
+        """Each row points to its accepted child, or else to itself, and all the trees follow those at once."""
+        numbers, starts = parents.numpy(), bounds.numpy()
+        above = np.repeat(starts[:-1], starts[1:] - starts[:-1]) + numbers
+        accepted = ((numbers >= 0) & (tokens.numpy() == draws.numpy()[above])).nonzero()[0][::-1]
+        following = np.arange(len(numbers), dtype=np.int32)
+        following[above[accepted]] = accepted  # of equal siblings, the first is written last
+        paths = np.empty((len(starts) - 1, length), np.int32)
+        paths[:, 0] = starts[:-1]
+        for depth in range(1, length):
+            paths[:, depth] = following[paths[:, depth - 1]]
+        return torch.from_numpy(paths)

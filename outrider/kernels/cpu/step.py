@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from outrider.kernels import _native
@@ -12,8 +13,8 @@ from outrider.kernels.cpu.attention import CpuAttention, PageLimits
 from outrider.kernels.cpu.delta_net import CpuDeltaNet, StateLimits
 from outrider.kernels.cpu.elementwise import CpuColumns
 from outrider.kernels.cpu.native import OPERANDS, NativeOperation, OperationTable, address, check_rows, round_up
-from outrider.kernels.interface import StepSpec
-from outrider.kernels.layout import Span, layouts_of
+from outrider.kernels.interface import Step, StepSpec
+from outrider.kernels.layout import Layout
 from outrider.kernels.operations import Columns
 from outrider.kernels.program import HIDDEN, INPUT, Instruction, Operation, layout_name
 
@@ -82,21 +83,21 @@ class _Translation:
         return value.buffer
 
 
-class CpuStep:
+class CpuStep(Step):
     def __init__(self, spec: StepSpec, instruction_set: int) -> None:
-        self._spec, self._set = spec, instruction_set
+        super().__init__(spec, torch.device("cpu"))
+        self._set = instruction_set
         self._program = _Translation(spec, instruction_set)
         for instruction in itertools.chain.from_iterable(spec.layers):
             self._program.add(instruction)
         self._table = OperationTable(self._program.operations)
 
-    def __call__(self, x: Tensor, spans: Sequence[Span], taps: Collection[int]) -> dict[int, Tensor]:
-        spec, program, last = self._spec, self._program, len(self._spec.layers)
+    def compute(self, x: Tensor, layouts: Sequence[Layout], taps: Collection[int] = ()) -> dict[int, Tensor]:
+        spec, program, last = self.spec, self._program, len(self.spec.layers)
         rows = x.shape[0]
         if rows > _MOST_ROWS or any(tap < last for tap in taps):
-            return spec.eagerly(x, spans, taps)
-        check_rows(x, sum(span.rows for span in spans), spec.width)
-        layouts = layouts_of(spans, spec.groups, x.device)
+            return spec.compute(x, layouts, taps)
+        check_rows(x, len(layouts[0].masks), spec.width)
         for group, limits in program.limits:
             limits.check(layouts[group])
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outrider.kernels.gpu import draw as draw_kernels
 from outrider.kernels.gpu import logits as logits_kernels
 from outrider.kernels.gpu.attention import TritonAttention
 from outrider.kernels.gpu.delta_net import TritonDeltaNet
@@ -12,7 +13,7 @@ from outrider.kernels.gpu.experts import TritonExperts
 from outrider.kernels.gpu.linear import TritonLinear
 from outrider.kernels.gpu.rowwise import TritonAddNorm, TritonGate
 from outrider.kernels.gpu.slots import TritonMover
-from outrider.kernels.interface import DrawRule, Draws, Guesses, Mover, RowEdit
+from outrider.kernels.interface import Draws, Masks, Mover
 from outrider.kernels.operations import (
     AddNorm,
     AddNormSpec,
@@ -28,6 +29,7 @@ from outrider.kernels.operations import (
     LinearSpec,
 )
 from outrider.kernels.reference import ReferenceKernels
+from outrider.kernels.sampling import SampledRows, SamplingTable
 
 
 class TritonKernels(ReferenceKernels):
@@ -35,6 +37,8 @@ class TritonKernels(ReferenceKernels):
 
     It stores KV as the reference does, so that any one operation can fall back to that.
     """
+
+    queues_work = True
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         super().__init__(device)
@@ -63,11 +67,16 @@ class TritonKernels(ReferenceKernels):
     def mover(self, layers: Sequence[Attention]) -> Mover:
         return TritonMover(layers)
 
-    def process(self, logits: Tensor, edits: Sequence[RowEdit], vocab: int, columns: Tensor | None = None) -> Tensor:
-        return logits_kernels.process(logits, edits, vocab, columns)
+    def process(
+        self, logits: Tensor, rows: SampledRows, vocab: int, columns: Tensor | None = None, masks: Masks | None = None
+    ) -> Tensor:
+        return logits_kernels.process(logits, rows, vocab, columns, masks)
 
-    def draw(self, scores: Tensor, rules: Sequence[DrawRule], count: int = 1) -> Draws:
-        return logits_kernels.draw(scores, rules, count)
+    def count(self, table: SamplingTable, slots: Tensor, tokens: Tensor) -> None:
+        logits_kernels.count(table, slots, tokens)
 
-    def accept(self, draws: Tensor, trees: Sequence[Guesses], depth: int) -> Tensor:
-        return logits_kernels.accept(draws, trees, depth)
+    def draw(self, scores: Tensor, rows: SampledRows, count: int = 1) -> Draws:
+        return draw_kernels.draw(scores, rows.table.entries, rows.slots, rows.keys, count, rows.filters)
+
+    def accept(self, draws: Tensor, tokens: Tensor, parents: Tensor, bounds: Tensor, length: int) -> Tensor:
+        return logits_kernels.accept(draws, tokens, parents, bounds, length)

@@ -366,11 +366,12 @@ def _check(scores: Tensor, settings: Tensor, slots: Tensor, keys: Tensor, count:
         raise ValueError(f"expected a count of at least 1, got {count}")
 
 
-def draw(scores: Tensor, settings: Tensor, slots: Tensor, keys: Tensor, count: int) -> Draws:
+def draw(scores: Tensor, settings: Tensor, slots: Tensor, keys: Tensor, count: int, filters: int = 2) -> Draws:
     """Draw from each row of `scores` [rows, vocab]. The host reads no value, so a CUDA graph can replay this.
 
     Row i follows `settings[slots[i]]`, which begins with the temperature, top-k, top-p and min-p. `keys[i]` has the low
     and the high word of its noise key. A row takes 67 KiB of scratch, and 1 KiB more for each of its `count` tokens.
+    A caller that knows that no row has more than so many `filters`, of top-k and top-p, saves launches.
     """
     _check(scores, settings, slots, keys, count)
     rows, vocab = scores.shape
@@ -385,7 +386,7 @@ def draw(scores: Tensor, settings: Tensor, slots: Tensor, keys: Tensor, count: i
     shared = scores, scores.stride(0), scratch, count
 
     _survey[rows, blocks](*shared, settings, settings.stride(0), slots, slots.stride(0), vocab, block)
-    for stage in range(3):
+    for stage in range(1 + filters if filters else 0):
         _narrow[grid](*shared, stage, *sizes)
     _choose[grid](*shared, keys, draws.tokens, draws.confidences, *sizes)
     return draws

@@ -1,5 +1,7 @@
 """Paged attention over trees."""
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -48,11 +50,10 @@ class ReferenceAttention:
             self.values[layout.slots] = v.clamp(-largest, largest).to(self.values.dtype)
 
         outputs = []
-        first = 0
-        for table, span in zip(layout.page_tables, layout.spans, strict=True):
-            count = span.rows
-            rows = slice(first, first + count)
-            entries = torch.arange(span.start + count, device=q.device)
+        for table, (first, end) in zip(layout.page_tables, itertools.pairwise(layout.row_starts.tolist()), strict=True):
+            rows = slice(first, end)
+            reach = int(layout.contexts[rows].max()) + 32 * layout.masks.shape[1]
+            entries = torch.arange(min(reach, len(table) * PAGE_SIZE), device=q.device)
             visible = self._visible(layout, rows, entries)
             seen = visible.any(0)  # the pages of the others may be evicted
             slots = (table[entries // PAGE_SIZE] * PAGE_SIZE + entries % PAGE_SIZE)[seen]
@@ -67,7 +68,6 @@ class ReferenceAttention:
                 scores[..., : spec.sinks] = torch.einsum("rhd,ehd->hre", shifted, keys[: spec.sinks])
             weights = self._softmax((scores * spec.score_scale).masked_fill(~visible[:, seen], -torch.inf))
             outputs.append(torch.einsum("hre,ehd->rhd", weights.to(q.dtype), values).flatten(1))
-            first += count
         return torch.cat(outputs)
 
     def _softmax(self, scores: Tensor) -> Tensor:

@@ -1,13 +1,27 @@
 """Editing a row of logits, and the scores from which a token is drawn."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from outrider.kernels.interface import DrawRule, RowEdit
 from outrider.kernels.noise import gumbel_noise
-from outrider.kernels.transfer import upload
+from outrider.kernels.sampling import SampledRows, Sampling
+
+
+class DrawRule(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    noise_key: int = 0
+
+
+def rules_of(rows: SampledRows) -> list[DrawRule]:
+    filters = rows.table.entries[rows.slots, :4].tolist()
+    keys = [low % 2**32 | high % 2**32 << 32 for low, high in rows.keys.tolist()]
+    return [DrawRule(t, int(k), p, least, key) for (t, k, p, least), key in zip(filters, keys, strict=True)]
 
 
 def filtered_scores(logits: Tensor, rule: DrawRule) -> Tensor:
@@ -30,14 +44,11 @@ def noisy_scores(logits: Tensor, rule: DrawRule) -> Tensor:
     return filtered_scores(logits, rule) + gumbel_noise(rule.noise_key, torch.arange(len(logits), device=logits.device))
 
 
-def apply_edit(scores: Tensor, edit: RowEdit) -> None:
-    if edit.bias is not None:
-        scores += edit.bias
-    if edit.counts is not None:
-        path = upload(edit.path, scores.device)
-        in_output = edit.counts[1].index_add(0, path, scores.new_ones(len(path)))
-        lowered = torch.where(scores < 0, scores * edit.repetition, scores / edit.repetition)
-        scores.copy_(torch.where(edit.counts[0] + in_output > 0, lowered, scores))
-        scores -= in_output * edit.frequency + in_output.sign() * edit.presence
-    if edit.allowed is not None:
-        scores.masked_fill_(upload(~edit.allowed, scores.device, bool), -math.inf)
+def apply_edits(scores: Tensor, sampling: Sampling, path: Tensor) -> None:
+    if sampling.bias is not None:
+        scores += sampling.bias
+    if sampling.counts is not None:
+        in_output = sampling.counts[1].index_add(0, path.clamp(min=0), (path >= 0).float())
+        lowered = torch.where(scores < 0, scores * sampling.repetition, scores / sampling.repetition)
+        scores.copy_(torch.where(sampling.counts[0] + in_output > 0, lowered, scores))
+        scores -= in_output * sampling.frequency + in_output.sign() * sampling.presence

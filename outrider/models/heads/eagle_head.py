@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outrider.kernels.interface import StepSpec
 from outrider.kernels.layout import Layout, Span
 from outrider.kernels.program import HIDDEN, first_values, run
-from outrider.kernels.transfer import upload
 from outrider.models.blocks.attention import SelfAttention
 from outrider.models.blocks.base import Instructions
 from outrider.models.blocks.loader import Loader, RmsNorm
@@ -35,7 +35,7 @@ class EagleHead:
         max_entries: int,
     ) -> None:
         self.config, self.pages, self.max_entries = config, pages, max_entries
-        self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
+        self._device, self.dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
         hidden, features = config.hidden_size, len(config.layers) * config.target_size
         own = "embed_tokens.weight" in tensors
         embedding = tensors.read("embed_tokens.weight", config.vocab_size, hidden) if own else target.embedding()
@@ -54,7 +54,7 @@ class EagleHead:
         self._token_norm = norm("midlayer.input_layernorm", hidden)
         self._hidden_norm = norm("midlayer.hidden_norm", hidden)
         load = Loader(tensors, hidden, build.format, tensors.dtype, max_len=max_entries, device=self._device)
-        groups = [
+        self.groups = groups = [
             CacheGroup("windowed", pages, Window(config.window, 0)) if config.window else CacheGroup("full", pages)
         ]
         builder = OperationBuilder(build.kernels)
@@ -62,11 +62,11 @@ class EagleHead:
         self._last_norm = norm("norm", hidden)
         head_norm = None if config.norm_output else RmsNorm("norm", config.norm_eps)
         self._head = build.linear("lm_head", config.draft_vocab_size, hidden, head_norm)
-        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self._dtype, groups, max_entries))
+        self._step = build.kernels.step(StepSpec(self._compute, 2 * hidden, self.dtype, groups, max_entries))
 
     def fuse(self, features: Tensor) -> Tensor:
         """[rows, layers * the target's hidden size] to [rows, hidden]."""
-        features = features.to(self._device, self._dtype)
+        features = features.to(self._device, self.dtype)
         for norm in self._feature_norms:
             features = norm(features)
         if norms := self._layer_norms:
@@ -78,12 +78,19 @@ class EagleHead:
     @torch.inference_mode()
     def forward(self, tokens: Sequence[int], features: Tensor, spans: Sequence[Span]) -> Tensor:
         """Each token beside the fused features, or the output, of the position before it."""
-        embedded = self._embedding[upload(tokens, self._device)].to(self._dtype)
-        return self._step(torch.cat([embedded, features], 1), spans, ())[0]
+        staged = self._step.stage(spans, (), [np.array(tokens)])
+        return staged.run(self._inputs(staged.extras[0], features))[0].clone()
+
+    def compute(self, tokens: Tensor, features: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        """The same, for a pass whose inputs are already on the device."""
+        return self._step.compute(self._inputs(tokens, features), layouts)[0]
 
     def logits(self, outputs: Tensor) -> Tensor:
         """Over the draft vocabulary. `columns` finds the target's tokens in it."""
         return self._head(outputs)
+
+    def _inputs(self, tokens: Tensor, features: Tensor) -> Tensor:
+        return torch.cat([self._embedding.index_select(0, tokens).to(self.dtype), features], 1)
 
     def _compute(self, x: Tensor, layouts: Sequence[Layout], taps: Collection[int]) -> dict[int, Tensor]:
         embedded, features = x.chunk(2, 1)

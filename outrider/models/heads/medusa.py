@@ -81,7 +81,7 @@ class ResidualStack:
 class MedusaHeads:
     def __init__(self, config: MedusaConfig, tensors: HeadTensors, target: Target, build: HeadBuilder) -> None:
         self.config = config
-        self._device, self._dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
+        self._device, self.dtype = build.kernels.device, build.kernels.activation_dtype(tensors.dtype)
         outputs: Sequence[Linear]
         if config.shares_output:
             shared = build.kernels.linear(LinearSpec(Weight(target.output_matrix().to(tensors.dtype), build.format)))
@@ -95,4 +95,4 @@ class MedusaHeads:
         ]
 
     def logits(self, head: int, states: Tensor) -> Tensor:
-        return self._heads[head](states.to(self._device, self._dtype))
+        return self._heads[head](states.to(self._device, self.dtype))

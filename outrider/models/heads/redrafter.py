@@ -1,6 +1,6 @@
 """ReDrafter: the target's last hidden state stays fixed, beside a recurrent state that reads the drafted tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -74,8 +74,8 @@ class RedrafterHead:
         output = build.linear(f"lm_head.{config.blocks}", config.vocab_size, width)
         self._stack = ResidualStack(build, "lm_head", config.blocks, width, output)
 
-    def advance(self, states: Tensor, tokens: Sequence[int]) -> Tensor:
-        embedded = self._embedding[list(tokens)].to(states.dtype)
+    def advance(self, states: Tensor, tokens: Tensor) -> Tensor:
+        embedded = self._embedding[tokens].to(states.dtype)
         if not self._rnn:
             return embedded + states
         of_token, of_state = self._rnn

@@ -4,7 +4,7 @@ Blocks split their heads and their inner widths, and the embedding and the outpu
 that is split by its inputs gives partial sums. The ranks add those up at once, whatever the model does with them next.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -39,10 +39,10 @@ class Shard(Transformer):
         own = super().abilities()
         return own._replace(runs_on=runs_on, warnings=[*own.warnings, *warnings], rank_pids=self._ranks.pids)
 
-    def _embed(self, tokens: Sequence[int]) -> Tensor:
+    def _embed(self, tokens: Tensor) -> Tensor:
         width = len(self._embeddings[0])
-        is_ours = self._indices([token // width == self._ranks.rank for token in tokens])
-        return self._ranks.sum(super()._embed([token % width for token in tokens]) * is_ours[:, None])
+        is_ours = tokens // width == self._ranks.rank
+        return self._ranks.sum(super()._embed(tokens % width) * is_ours[:, None])
 
     def _logits(self, x: Tensor) -> Tensor:
         part = super()._logits(x)

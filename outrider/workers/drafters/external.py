@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+from outrider.decoding.history import History
 from outrider.text.alignment import Alignment
 from outrider.wire import bands
 from outrider.wire.worker_pb2 import ResetReply
@@ -13,6 +14,9 @@ class ExternalDrafter(Drafter):
     def describe(self, reply: ResetReply) -> None:
         """Only the last drafter describes its worker, and this one is last only if there is no other."""
         reply.external_drafts_only = True
+
+    def has_guesses(self, history: History) -> bool:
+        return history.has_external_draft
 
     def extend(self, drafts: Sequence[Draft]) -> int:
         for draft in drafts:

@@ -12,7 +12,7 @@ from outrider.wire import bands
 from outrider.workers.drafters.interface import Draft, Drafter, Node
 
 # A runner-up is added only if its confidence relative to the favourite's, times its parent's chance, is at least this.
-_LEAST_ODDS = 0.07
+LEAST_ODDS = 0.07
 _LEAST_DOUBT = 0.3  # a node is extended only if its present children all miss with at least this chance
 _LEAST_SHARE = 0.25  # of the best node's gain, which another needs in order to be extended in the same step
 
@@ -90,7 +90,7 @@ class GrowingDrafter(Drafter):
     def branches(self, draft: Draft, node: Node, chance: float) -> tuple[Sequence[int], float]:
         """The ranks of the picks that become a node's children, and the least share of the favourite's confidence
         that a runner-up needs."""
-        return range(draft.width), _LEAST_ODDS / max(chance, 1e-9)
+        return range(draft.width), LEAST_ODDS / max(chance, 1e-9)
 
     def _plan(self, draft: Draft, chosen: Sequence[Node], earlier: list[Node]) -> Step:
         """As much of the frontier as there are cache entries for."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from outrider.config import EngineConfig
+from outrider.decoding.history import History
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.models.heads import Head, HeadConfig
 from outrider.models.heads.builder import HeadBuilder
@@ -136,6 +137,10 @@ class Drafter(ABC):
 
     def describe(self, reply: ResetReply) -> None:  # noqa: B027 (most need nothing)
         """Tell the coordinator which KV pages and hidden states it needs."""
+
+    def has_guesses(self, history: History) -> bool:
+        """False saves merging its guesses into a tree that another drafter has grown on the device."""
+        return True
 
     def foresee(self, drafts: Sequence[Draft]) -> list[Draft]:
         """For tasks with `ahead`, guess the target's likeliest verdicts, and return an empty draft that follows each.

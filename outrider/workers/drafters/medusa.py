@@ -8,15 +8,17 @@ from torch import Tensor
 from outrider.config import EngineConfig
 from outrider.decoding.pipeline import LogitsPipeline
 from outrider.errors import StartupError
+from outrider.kernels.layout import Layout
 from outrider.models.heads import Head
 from outrider.models.heads.medusa import MedusaConfig, MedusaHeads
 from outrider.shapes import Choices
 from outrider.workers.drafters.growth import Step
 from outrider.workers.drafters.head import LastStateDrafter
 from outrider.workers.drafters.interface import Draft, DrafterContext, Node
+from outrider.workers.drafters.on_device import DeviceDrafter, DeviceNeeds
 
 
-class MedusaDrafter(LastStateDrafter):
+class MedusaDrafter(LastStateDrafter, DeviceDrafter):
     """Trees follow the heads' confidence, unless `choices` fixes their shape."""
 
     layout = MedusaConfig
@@ -58,3 +60,18 @@ class MedusaDrafter(LastStateDrafter):
             states = torch.stack([self.state(draft) for _, draft in keys])
             rows.update(zip(keys, self._heads.logits(depth, states), strict=True))
         return torch.stack([rows[key] for key in wanted])
+
+    def device_needs(self) -> DeviceNeeds | None:
+        """A tree of a fixed shape is grown by the host."""
+        return (
+            None if self._ranks else DeviceNeeds(feature_width=self._heads.config.hidden_size, dtype=self._heads.dtype)
+        )
+
+    def read(self, tokens: Tensor, states: Tensor, layouts: Sequence[Layout], roots: Tensor) -> Tensor:
+        return states[roots]
+
+    def advance(self, tokens: Tensor, parents: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        return parents
+
+    def predict(self, outputs: Tensor, depth: int) -> Tensor:
+        return self._heads.logits(min(depth, self.max_depth - 1), outputs)  # a deeper step is only padding

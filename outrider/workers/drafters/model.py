@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from outrider.decoding.pipeline import LogitsPipeline, RowContext
+from outrider.kernels.layout import Layout
 from outrider.models.interface import Model
+from outrider.models.transformer import Transformer
 from outrider.wire.worker_pb2 import CACHE_KIND_CHECKPOINTED, CACHE_KIND_PAGED, CACHE_KIND_PRIVATE, ResetReply
 from outrider.workers.description import describe
 from outrider.workers.drafters import ahead
-from outrider.workers.drafters.growth import GrowingDrafter, Step
+from outrider.workers.drafters.growth import Step
 from outrider.workers.drafters.interface import Draft, DrafterContext
+from outrider.workers.drafters.on_device import DeviceDrafter, DeviceNeeds, Unread
+from outrider.workers.sequences import CachedSequence
 
 
-class ModelDrafter(GrowingDrafter):
+class ModelDrafter(DeviceDrafter):
     model: Model
 
     def __init__(self, model: Model, pipeline: LogitsPipeline) -> None:
@@ -61,6 +65,39 @@ class ModelDrafter(GrowingDrafter):
                 draft.stored = [*step.earlier, *step.fresh][1:]
             spans.append(sequence.span(list(masks.values())[stored:], stored))
         wanted = [rows[node] for step in steps.values() for node in step.frontier]
-        if self.columns is not None:  # and it reads them as token 0, which can only cost a few guesses
-            tokens = [token if token < self.model.vocab_size else 0 for token in tokens]
-        return self.model.forward(tokens, spans, wanted).logits
+        return self.model.forward(self._known(tokens), spans, wanted).logits
+
+    def device_needs(self) -> DeviceNeeds | None:
+        """A recurrent state cannot skip the rows that are only padding."""
+        model = self.model
+        if isinstance(model, Transformer) and all(group.kind != "recurrent" for group in model.groups):
+            return DeviceNeeds(model.groups, model.max_len)
+        return None
+
+    def read(self, tokens: Tensor, states: Tensor, layouts: Sequence[Layout], roots: Tensor) -> Tensor:
+        return self.advance(tokens, states, layouts)[roots]
+
+    def advance(self, tokens: Tensor, parents: Tensor, layouts: Sequence[Layout]) -> Tensor:
+        assert isinstance(self.model, Transformer)
+        return self.model.compute(
+            tokens if self.columns is None else tokens * (tokens < self.model.vocab_size), layouts
+        )
+
+    def predict(self, outputs: Tensor, depth: int) -> Tensor:
+        assert isinstance(self.model, Transformer)
+        return self.model.logits(outputs)
+
+    def take_unread(self, sequences: Sequence[CachedSequence], most: int) -> list[Unread]:
+        if behind := [sequence for sequence in sequences if sequence.end - sequence.start > most]:
+            tokens = [token for sequence in behind for token in sequence.unseen[:-1]]
+            self.model.forward(self._known(tokens), [sequence.span(()) for sequence in behind], [])
+            for sequence in behind:
+                sequence.start = sequence.end - 1
+        return [Unread(sequence.unseen) for sequence in sequences]
+
+    def first_entry(self, sequence: CachedSequence, entries: int) -> int:
+        return sequence.start
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        """It reads the added tokens that it lacks as token 0, which can only cost a few guesses."""
+        return tokens if self.columns is None else [token if token < self.model.vocab_size else 0 for token in tokens]

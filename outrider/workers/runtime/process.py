@@ -33,6 +33,8 @@ from outrider.workers.target import TargetWorker
 
 log = logging.getLogger(__name__)
 
+_HEAD_BYTES = 1 << 30  # on a GPU, for the graphs and the scores of a resident head
+
 
 class WorkerProcess:
     def __init__(self, config: WorkerConfig, gpu: bool, processes_on_host: int) -> None:
@@ -57,16 +59,19 @@ class WorkerProcess:
         self._device = torch.device("cuda", own)
 
     def fetch(self) -> None:
-        self._config = with_local_files(self._config)
+        head = self._config.head
+        self._config = replace(with_local_files(self._config), head=head and with_local_files(head))
 
     def footprint(self) -> Footprint:
         config, kernels = self._config, self._kernels
+        configs = [config, config.head] if config.head else [config]
         gpu = self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
         return Footprint(
             device=hardware_name(self._device),
-            weight_bytes=config.weight_bytes(kernels),
+            weight_bytes=sum(each.weight_bytes(kernels) for each in configs)
+            + (_HEAD_BYTES if config.head and gpu else 0),
             free_bytes=free_memory(self._device),
-            kv_bytes_per_token=config.kv_bytes_per_token,
+            kv_bytes_per_token=sum(each.kv_bytes_per_token for each in configs),
             gpu_bytes=gpu.total_memory if gpu else 0,
             vocab_size=len(config.vocabulary),
         )

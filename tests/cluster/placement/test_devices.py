@@ -25,17 +25,34 @@ GIB = 2**30
     ],
 )
 def test_who_gets_which_gpus(gpus, flags, ranks, draft):
-    assert assign_devices(EngineConfig(model="any", **flags), gpus, draft_has_weights=True) == (ranks, draft)
+    assert assign_devices(EngineConfig(model="any", **flags), gpus, draft_has_weights=True) == (ranks, draft, False)
 
 
 @pytest.mark.parametrize(("reach", "ranks", "draft"), [((2, 0), (1,), 0), ((0, 2), (0,), 1), ((1, 1), (1,), 1)])
 def test_a_role_counts_only_the_gpus_of_its_own_hosts(reach, ranks, draft):
     config = EngineConfig(model="any", placement={role: {"resources": {role: 1}} for role in ("target", "draft")})
-    assert assign_devices(config, 2, True, {"target": reach[0], "draft": reach[1]}) == (ranks, draft)
+    assert assign_devices(config, 2, True, {"target": reach[0], "draft": reach[1]}) == (ranks, draft, False)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "expected"),
+    [
+        (1, {}, ((1,), 0, True)),
+        (2, {}, ((1,), 1, False)),
+        (2, {"draft_device": "shared"}, ((1,), 0, True)),
+        (2, {"tensor_parallel_size": 2}, ((1, 1), 0, True)),
+        (2, {"data_parallel_size": 2}, ((1,), 0, True)),
+        (1, {"draft_device": "cpu"}, ((1,), 0, False)),
+        (0, {}, ((0,), 0, False)),
+        (0, {"draft_device": "shared"}, ((0,), 0, True)),
+    ],
+)
+def test_a_head_that_shares_the_targets_device_resides_in_its_process(gpus, flags, expected):
+    assert assign_devices(EngineConfig(model="any", **flags), gpus, True, head_may_reside=True) == expected
 
 
 def test_a_drafter_without_weights_takes_no_gpu():
-    assert assign_devices(EngineConfig(model="any"), 2, draft_has_weights=False) == ((1,), 0)
+    assert assign_devices(EngineConfig(model="any"), 2, draft_has_weights=False) == ((1,), 0, False)
 
 
 @pytest.mark.parametrize(

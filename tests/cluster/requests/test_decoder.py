@@ -7,10 +7,12 @@ from transformers import PreTrainedTokenizerFast
 
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import FinishReason
+from outrider.cluster.requests.outcome import Outcome
 from outrider.cluster.requests.output_text import OutputText
 from outrider.cluster.requests.request import Request
 from outrider.cluster.requests.sequence_group import SequenceGroup
 from outrider.text.vocabulary import Vocabulary
+from outrider.wire.trees import FlatTree
 from outrider.wire.worker_pb2 import SequenceSettings, Tree, Verdict
 from tests.support import tiny
 from tests.support.vocabulary import VOCABULARY
@@ -26,7 +28,7 @@ def new_state(**fields):
 
 def commit_chain(state, chain, accepted):
     verdict = Verdict(path=range(1, accepted + 1), tokens=[*chain[:accepted], 50])
-    state.commit(Tree(tokens=chain, parents=range(len(chain))), verdict)
+    state.commit(Outcome.of(verdict, FlatTree.of(Tree(tokens=chain, parents=range(len(chain))))))
 
 
 def test_the_targets_own_tokens_are_never_accepted_drafts():
@@ -95,6 +97,6 @@ def test_a_sentencepiece_vocabulary():
 )
 def test_a_stop_token_keeps_its_text_on_request_unless_it_is_special(last, include_stop, kept):
     state = new_state(stop_token_ids=frozenset({50}), eos_token_ids=VOCABULARY.eos, include_stop=include_stop)
-    state.commit(Tree(), Verdict(tokens=[40, last]))
+    state.commit(Outcome.of(Verdict(tokens=[40, last])))
     assert state.finished
     assert "".join(text.content for text in state.texts) == tiny.tokenizer().decode(kept)

@@ -7,6 +7,7 @@ import pytest
 
 from outrider.errors import InvalidRequestError, StartupError
 from tests.support import tiny
+from tests.support.calls import long_reply
 from tests.support.local import finish, intercept, local_engine, outcome, random_tokens, script, until
 from tests.support.requests import SCHEMA
 
@@ -185,7 +186,7 @@ async def test_forced_text_is_drafted_without_steps_of_the_model(target, draft):
         script(local, 37, tiny.tokenizer().encode(text))
         worker = local.hosts["draft"].worker
         propose = worker.propose
-        worker.propose = lambda request: replies.append(propose(request)) or replies[-1]
+        worker.propose = lambda request: (reply := propose(request), replies.append(long_reply(reply)))[0]
         completion = await local.complete(PROMPT, structured_outputs={"choice": [text]})
     assert completion.text == text
     assert completion.speculation.accepted > 16

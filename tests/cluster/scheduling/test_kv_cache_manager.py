@@ -10,7 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from outrider.cluster.requests.sequence_group import Fork
 from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
 from outrider.pages import CacheGroup, Window
-from outrider.wire.worker_pb2 import Tree
+from outrider.wire.trees import FlatTree
+from outrider.wire.worker_pb2 import Steps
 from tests.support.fake_worker import LAYOUTS, FakeWorker, make_request, random_tree, run_machine
 
 CHUNK, TREE_NODES = 40, 6
@@ -45,10 +46,10 @@ class CacheMachine(RuleBasedStateMachine):
             self.cache.acknowledge(state, end, tree)
             if end < len(state.tokens) or self.rng.random() < 0.1:
                 continue
-            if not tree.tokens and state in self.still_held and self.rng.random() < 0.3:
+            if not tree.size and state in self.still_held and self.rng.random() < 0.3:
                 self.fork(state)
             else:
-                state.tokens += [*(tree.tokens[node - 1] for node in path), self.rng.randrange(2, 4)]
+                state.tokens += [*(tree.columns()[0][node - 1] for node in path), self.rng.randrange(2, 4)]
         self.in_flight = []
 
     @rule()
@@ -74,20 +75,26 @@ class CacheMachine(RuleBasedStateMachine):
     @rule()
     def call(self):
         self.reply()
-        cache, rng, tasks = self.cache, self.rng, []
+        cache, rng, tasks, short = self.cache, self.rng, [], []
         for state in self.held():
             start = min(cache.computed(state), len(state.tokens) - 1)
             end = min(len(state.tokens), start + rng.choice([1, 17, CHUNK, CHUNK]))
-            tree, path = random_tree(rng, rng.choice([0, TREE_NODES])) if end == len(state.tokens) else (Tree(), [])
-            if rng.random() < 0.85 and cache.reserve(state, end + len(tree.tokens)):
-                assert cache.room(state) >= end + len(tree.tokens)
-                tasks.append((state, cache.update(state, end), tree))
+            tree, path = random_tree(rng, rng.choice([0, TREE_NODES])) if end == len(state.tokens) else (FlatTree(), [])
+            if rng.random() < 0.85 and cache.reserve(state, end + tree.size):
+                assert cache.room(state) >= end + tree.size
+                if end == len(state.tokens) and cache.knows(state) and rng.random() < 0.7:
+                    short.append((state, None, tree))
+                else:
+                    tasks.append((state, cache.update(state, end), tree))
                 self.in_flight.append((state, end, tree, path))
-        call = cache.next_call()
-        self.worker.run(call, tasks)
+        call, steps = cache.next_call(), Steps()
+        cache.write_steps([state for state, _, _ in short], steps, with_rewinds=True)
+        self.seen["moved paths"] += sum(len(update.rewind.path) > 0 for _, update, _ in tasks)
+        self.seen["moved paths of steps"] += sum(map(bool, steps.path_lengths))
+        tasks += short
+        self.worker.run(call, tasks, steps)
         self.still_held = {state for state, _, _ in tasks}
         self.seen.update(f"copies in group {each.group}" for each in call.copies)
-        self.seen["moved paths"] += sum(len(update.rewind.path) > 0 for _, update, _ in tasks)
 
     def held(self):
         return [state for state in self.states if state in self.cache]
@@ -131,7 +138,12 @@ class CacheMachine(RuleBasedStateMachine):
 def test_every_row_reads_what_it_should_and_nothing_leaks(layout, examples):
     groups, seen = LAYOUTS[layout], Counter()
     run_machine(lambda: CacheMachine(groups, seen), examples, steps=50)
-    events = ["hits", "moved paths", *(f"copies in group {index}" for index in range(len(groups)))]
+    events = [
+        "hits",
+        "moved paths",
+        "moved paths of steps",
+        *(f"copies in group {index}" for index in range(len(groups))),
+    ]
     assert min(seen[event] for event in events) > 0, seen
 
 
@@ -158,8 +170,8 @@ class Chats:
             end = cache.call_end(state, min(len(state.tokens), cache.computed(state) + CHUNK))
             update = cache.update(state, end)
             self.most_in_use = max(self.most_in_use, cache.pools[-1].in_use)
-            self.worker.run(cache.next_call(), [(state, update, Tree())])
-            cache.acknowledge(state, end, Tree())
+            self.worker.run(cache.next_call(), [(state, update, FlatTree())])
+            cache.acknowledge(state, end, FlatTree())
             if end == len(state.tokens):
                 state.tokens.append(answer.pop(0))
         cache.release(state)

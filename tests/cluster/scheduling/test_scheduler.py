@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from outrider.cluster import routing
+from outrider.cluster.requests.outcome import Outcome
 from outrider.cluster.requests.request import BeamSettings
 from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
 from outrider.cluster.scheduling.scheduler import Limits, Scheduler
 from outrider.cluster.scheduling.waiting import WaitingQueue
 from outrider.pages import CacheGroup
-from outrider.wire.worker_pb2 import CACHE_KIND_PAGED, Candidate, Reading, ResetReply, Tree, Verdict
+from outrider.wire.worker_pb2 import CACHE_KIND_PAGED, Candidate, Reading, ResetReply, Verdict
 from tests.support.fake_worker import FakeWorker, make_request
 
 
@@ -27,8 +28,8 @@ def run(scheduler, plan):
     for work in plan:
         candidates = [Candidate(token=20 + rank, score=-rank) for rank in range(work.state.group.candidates())]
         verdict = Verdict(candidates=candidates, logprobs=[Reading()]) if candidates else Verdict(tokens=[20])
-        scheduler.cache.acknowledge(work.state, work.end, Tree())
-        scheduler.fork(work.state.group.commit(work.state, Tree(), verdict, work.decodes))
+        scheduler.cache.accept(work.state, work.end, Outcome.of(verdict if work.decodes else Verdict()))
+        scheduler.fork(work.state.group.commit(work.state, Outcome.of(verdict), work.decodes))
     scheduler.retire()
 
 

@@ -6,14 +6,15 @@ import pytest
 
 from outrider.cluster.speculation.draft_length import DraftLengthController
 from outrider.cluster.speculation.verify_cost import ExpertUse, PassShape, VerifyCost, verify_cost_for
-from outrider.wire.worker_pb2 import ExpertCounts, Proposal, Tree
+from outrider.wire.trees import FlatTree, Trees
+from outrider.wire.worker_pb2 import ExpertCounts, Tree
 from tests.support.families import save_family
 from tests.support.local import local_engine, random_tokens
 from tests.support.simulation import ExpertsWorld
 
 ROUND_TRIP = 0.0007  # to a drafter that computes next to nothing
 GRANITE = ExpertCounts(total=768, per_row=192, weight_share=0.9)
-THREE_GUESSES = Proposal(tree=Tree(tokens=[1, 2, 3], parents=[0, 0, 0]), bands=[0, 0, 0])
+THREE_GUESSES = Trees.join([FlatTree.of(Tree(tokens=[1, 2, 3], parents=[0, 0, 0]))])
 # The mean experts that Granite 3.1 1B reads in a layer, by (sequences, rows), on its answers to the bench's prompts.
 MEASURED = {
     (1, 2): 12.7,
@@ -75,7 +76,7 @@ def test_floors_trimming_and_probes_all_pay_for_the_experts():
         controller.acceptance.of = lambda _: 0.8
         controller.acceptance.hit_rates[0] = 0.33
         floor = controller.plan({"a": 4}, alone).budgets["a"].floors[0]
-        kept = len(controller.trim({"a": THREE_GUESSES}, alone, speed=1.1 / cost(alone))["a"].tokens)
+        kept = controller.trim(THREE_GUESSES, [True], alone, speed=1.1 / cost(alone)).sizes[0]
         found.append((floor, kept, -controller.seconds_saved(alone.plus(1), nodes=1, accepted=0)))
     (dense_floor, dense_kept, dense_loss), (floor, kept, loss) = found
     assert floor > 1.4 * dense_floor
@@ -110,7 +111,7 @@ def test_it_tries_a_node_that_looks_too_dear_in_case_experts_cost_less(experts_c
     controller.acceptance.hit_rates[0] = 0.15
     plain, kept = controller.verify_cost(alone), []
     for _ in range(10):
-        kept.append(len(controller.trim({"a": THREE_GUESSES}, alone, speed=1 / plain)["a"].tokens))
+        kept.append(controller.trim(THREE_GUESSES, [True], alone, speed=1 / plain).sizes[0])
         share = 1 - 0.75 ** (1 + kept[-1])
         controller.verify_cost.observe(alone.plus(kept[-1]), plain + experts_cost * (share - 0.25), round(768 * share))
     assert (kept[0], kept[-1]) == (1, nodes)

@@ -28,6 +28,25 @@ def fetched(calls):
     return [bool(task.features.layers) for call in calls for task in call.tasks]
 
 
+def kept_bytes(local):
+    """By sequence, on the target."""
+    return [sum(len(run.data) for run in runs) for runs in local.hosts["target"].worker.kept_states._runs.values()]
+
+
+@pytest.mark.parametrize("tls", [False, True])
+async def test_they_go_from_the_target_to_the_head_and_never_through_the_coordinator(models, tls):
+    async with local_engine(*models, worker_tls=tls) as local:
+        target, replies = local.hosts["target"].worker, []
+        verify = target.verify
+        target.verify = lambda request: (reply := verify(request), replies.append(reply))[0]
+        calls = intercept(local.hosts["draft"], "propose", lambda *_: None)
+        completion = await local.complete(PROMPT, **PINNED)
+        await local.complete(PROMPT, max_tokens=1)
+        assert sum(kept_bytes(local)) == 0
+    assert completion.speculation.rounds > 50
+    assert max(message.ByteSize() for message in (*replies, *calls)) < POSITION_BYTES
+
+
 async def test_none_are_fetched_at_a_scheduled_length_of_zero(models):
     async with local_engine(*models, draft_len_schedule="1:0") as local:
         calls = intercept(local.hosts["target"], "verify", lambda *_: None)
@@ -36,7 +55,7 @@ async def test_none_are_fetched_at_a_scheduled_length_of_zero(models):
 
 
 async def test_the_switch_stops_them_and_the_head_comes_back(models):
-    async with local_engine(*models) as local:
+    async with local_engine(*models, overlap=False) as local:
         pool = local.engine.coordinator.drafters
 
         def switch(_, count):
@@ -51,12 +70,12 @@ async def test_the_switch_stops_them_and_the_head_comes_back(models):
 async def test_an_adaptive_length_of_zero_stops_them_until_a_probe_is_due(models, monkeypatch):
     monkeypatch.setattr(DraftLengthController, "plan", lambda *_: DraftPlan())
     monkeypatch.setattr(Probes, "earn", lambda *_: None)
-    async with local_engine(*models) as local:
-        [replica], [drafter] = local.engine.coordinator.replicas, local.engine.coordinator.drafters.members
+    async with local_engine(*models, overlap=False) as local:
+        [replica] = local.engine.coordinator.replicas
         kept = []
 
         def before(_, count):
-            kept.append(sum(map(drafter.hidden_states.backlog, list(drafter.states))))
+            kept.append(sum(kept_bytes(local)))
             if count == 30:
                 replica._drafting._probes.credit = 1e-9
 
@@ -64,7 +83,7 @@ async def test_an_adaptive_length_of_zero_stops_them_until_a_probe_is_due(models
         await local.complete(PROMPT, **FIELDS)
         await until(lambda: proposals)
     assert fetched(calls)[:31] == [True] * 16 + [False] * 14 + [True]
-    assert kept[16:30] == [0] * 14
+    assert kept[17:30] == [0] * 13
     assert all(proposal.tree.tokens for _, _, proposal in proposals)  # no probe came before its hidden states
 
 
@@ -85,10 +104,12 @@ async def test_they_are_bounded_for_each_request_and_each_call(models, monkeypat
     monkeypatch.setattr(wiring, "HIDDEN_STATE_BYTES", limit := 24 * POSITION_BYTES)
     thaw, kept = threading.Event(), []
     async with local_engine(*models, draft_len_schedule="64:2") as local:
-        [drafter] = local.engine.coordinator.drafters.members
+        drafter, taken = local.hosts["draft"].worker, []
+        take_states = drafter.take_states
+        drafter.take_states = lambda *wanted: (reply := take_states(*wanted), taken.append(reply))[0]
 
         def before(_, count):
-            kept.extend(map(drafter.hidden_states.backlog_bytes, list(drafter.states)))
+            kept.extend(kept_bytes(local))
             if count == 40:
                 thaw.set()
 
@@ -100,9 +121,8 @@ async def test_they_are_bounded_for_each_request_and_each_call(models, monkeypat
         finally:
             thaw.set()
     assert limit / 2 < max(kept) <= limit
-    catching_up = [[task for task in call.tasks if not task.max_len] for call in proposed]
-    sent = [sum(len(states.data) for task in tasks for states in task.hidden_states) for tasks in catching_up]
-    assert limit / 2 < max(sent) <= limit
+    inline = 16 * POSITION_BYTES * max(sum(task.max_len > 0 for task in call.tasks) for call in proposed)
+    assert limit / 2 < max(len(reply.states.data) for reply in taken) <= limit + inline
     assert all(fetched(verified)[:100])  # however many decode, no prompt goes without
     assert verified[0].tasks[0].sequence.end == 12
     assert any(completion.speculation.drafted for completion in completions)

@@ -8,12 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider.bench.prompts import BUILT_IN
-from outrider.decoding.tree import DraftTree
 from outrider.kernels.layout import Span, StateUse
 from outrider.kernels.reference import ReferenceKernels
 from tests.support.families import FAMILIES, save_family
 from tests.support.local import load, logits_of, open_checkpoint, random_tokens
 from tests.support.oracle import PASSAGE, expected_logits, mean_kl
+from tests.support.trees import DraftTree
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = random_tokens(70)  # three and a half windows

@@ -38,7 +38,7 @@ def exercise(model):
     for group, (kind, *_) in enumerate(model.abilities().groups):
         model.move(*(([0], [3]) if kind == "recurrent" else ([6, 7], [5, 6])), group)
     outputs += [model.forward(TOKENS[24:25], [Span([1, 0], 23, 0, [1], state=StateUse(3, accepted=[0, 2, 3]))], [0])]
-    tensors = [t for logits, states, _ in outputs for t in (logits[:, :VOCAB], *(states[i] for i in sorted(states)))]
+    tensors = [t for logits, states, *_ in outputs for t in (logits[:, :VOCAB], *(states[i] for i in sorted(states)))]
     return [tensor.cpu() for tensor in tensors]
 
 

@@ -6,10 +6,12 @@ import random
 import pytest
 
 from tests.support.credit import count_accepted
+from tests.support.device import QueuingKernels
 from tests.support.local import local_engine, outcome, random_tokens
 from tests.support.requests import SCHEMA, random_request, result
 from tests.support.tiny import save_model
 
+RESIDENT_ON_DEVICE = {"draft_device": "shared", "kernels": QueuingKernels}
 METHODS = {
     "tree": {"draft": "model", "draft_width": 3, "max_draft_nodes": 40},
     "ngram": {"draft": "ngram"},
@@ -21,6 +23,10 @@ METHODS = {
     "medusa choices": {"draft": "medusa", "medusa_choices": [[0, 0, 0], [0, 1], [1, 0], [3]]},
     "redrafter": {"draft": "redrafter", "draft_width": 3},
     "prediction": {"draft": None},
+    "tree and ngram on the device": {"draft": "model", "draft_ngram": True, "kernels": QueuingKernels},
+    "resident eagle3": {"draft": "eagle3", "draft_device": "shared"},
+    "resident eagle3 on the device": {"draft": "eagle3", "draft_ngram": True, **RESIDENT_ON_DEVICE},
+    "resident medusa on the device": {"draft": "medusa", "draft_width": 3, **RESIDENT_ON_DEVICE},
 }
 DRAFTERS = {
     "model": "ModelDrafter",

@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama
 
 from outrider.config import EngineConfig
-from outrider.decoding.tree import DraftTree
 from outrider.errors import StartupError
 from outrider.startup.model_setup import ModelSetup
 from tests.support import heads
 from tests.support.heads import DRAFT_VOCAB, HIDDEN, LLAMA, save_head
 from tests.support.local import local_engine, random_tokens, spy_on_drafter, spy_on_logits
 from tests.support.tiny import VOCAB, save_model
+from tests.support.trees import DraftTree
 
 
 def dense(tensors, name, x):

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from outrider.config import EngineConfig
-from outrider.decoding.tree import DraftTree
 from outrider.errors import StartupError
 from outrider.shapes import Lookahead
 from outrider.workers.drafters.lookahead import _Lanes
 from outrider.workers.drafters.ngram import SuffixIndex
 from tests.support.local import local_engine, random_tokens, script, spy_on_drafter
+from tests.support.trees import DraftTree
 
 
 @pytest.mark.parametrize("alphabet", [1, 2, 5, 40])

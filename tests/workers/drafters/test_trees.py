@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from outrider.cluster.trees import depths
-from outrider.decoding.tree import DraftTree
 from tests.support.local import load, local_engine, logits_of, random_tokens, spy_on_drafter
+from tests.support.trees import DraftTree, depths
 
 FIELDS = {"max_tokens": 120, "ignore_eos": True}
 
