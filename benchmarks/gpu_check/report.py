@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check.results import Record, Results
 from benchmarks.gpu_check.steps import STEPS
+from benchmarks.gpu_check.traffic import Traffic
 
 TOY_NOTICE = "This run is at toy sizes. It shows that the check works, and its figures say nothing about a GPU."
 
@@ -15,7 +16,9 @@ _LEGEND = """\
 The weights are random. "Synthetic acceptance" is the share of tokens that the drafter was built to guess right, which
 says nothing of any real drafter. The figures cover the rounds in which the whole batch decodes, except for "with
 prefill", which covers the requests from start to end. "Warm-up" is a short run before each case: if it is long, kernels
-were compiled while requests waited."""
+were compiled while requests waited. Waits, transfers and graphs are those of the commonest round without prefill.
+"Device" is the time in which a kernel or a copy ran in a round of the torch profile, and "Busy" is its share of the
+round as timed without a profiler. With overlap, a round's phases run beside the last round's, and need not add up."""
 
 
 def write_report(folder: Path) -> Path:
@@ -67,7 +70,11 @@ def _speeds(steps: Mapping[str, Results]) -> Iterator[str]:
             yield _table(heading, map(_speed, cases))
             yield "The mean round, with times in milliseconds:"
             heading = ["Case", "Acceptance", "Rounds", "Requests", "Round", *(phase.title() for phase in _PHASES)]
-            yield _table([*heading, "Coordinator CPU", "Target graphs", "Draft graphs"], map(_round, cases))
+            yield _table([*heading, "Coordinator CPU"], map(_round, cases))
+            yield "The device in a round:"
+            heading = ["Case", "Acceptance", "Waits", "Uploads", "Downloads", "Graphs", "Device, ms", "Busy"]
+            profiles = results.read("profile")
+            yield _table(heading, (_device(case, profiles) for case in cases))
 
 
 def _speed(case: Record) -> list[str]:
@@ -86,9 +93,17 @@ def _speed(case: Record) -> list[str]:
 def _round(case: Record) -> list[str]:
     window, rounds = case["window"], case["window"]["rounds"]
     times = [_ratio(1000 * window[name], rounds, 2) for name in ("seconds", *_PHASES, "coordinator_cpu")]
-    replays = [_ratio(window.get(f"{role}_replays", 0), rounds, 1) for role in ("target", "draft")]
     requests = _ratio(window["tokens"] - window["accepted"], rounds, 1)  # the target adds one token for each
-    return [case["name"], _acceptance(case), f"{rounds:.0f}", requests, *times, *replays]
+    return [case["name"], _acceptance(case), f"{rounds:.0f}", requests, *times]
+
+
+def _device(case: Record, profiles: Sequence[Record]) -> list[str]:
+    """The workers share the GPU, so their times add up."""
+    counts = [str(sum(each[name] for each in case["traffic"].values())) for name in Traffic._fields]
+    timed = [each for each in profiles if each["name"] == case["name"] and each["device_seconds"] and each["rounds"]]
+    seconds, window = sum(each["device_seconds"] / each["rounds"] for each in timed), case["window"]
+    busy = [f"{1000 * seconds:.2f}", f"{seconds * window['rounds'] / window['seconds']:.0%}"] if timed else ["-", "-"]
+    return [case["name"], _acceptance(case), *counts, *busy]
 
 
 def _acceptance(case: Record) -> str:

@@ -26,11 +26,13 @@ class Step(NamedTuple):
 
 STEPS = {
     "tests": Step("Kernel and graph tests", 270),
-    "kernels": Step("Kernel benchmarks", 240),
-    "plain": Step("Plain decoding", 240),
-    "model": Step("With a draft model", 360),
-    "eagle": Step("With an EAGLE-3 head", 360),
-    "deterministic": Step("With --deterministic and a draft model", 210),
+    "kernels": Step("Kernel benchmarks", 210),
+    "plain": Step("Plain decoding", 180),
+    "model": Step("With a draft model", 260),
+    "eagle": Step("With a resident EAGLE-3 head", 260),
+    "separate": Step("With an EAGLE-3 head in a worker of its own", 150),
+    "fp8": Step("With an FP8 KV cache and a resident EAGLE-3 head", 140),
+    "deterministic": Step("With --deterministic and a draft model", 170),
 }
 
 

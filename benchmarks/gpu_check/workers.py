@@ -11,27 +11,33 @@ import subprocess
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.gpu_check.profiles import PROFILES, Profile, Tables
+from benchmarks.gpu_check.profiles import PROFILES, Findings, Profile
+from benchmarks.gpu_check.traffic import Calls, Traffic
 from benchmarks.hosts import access
 from outrider.errors import OutriderError, first_line
+from outrider.kernels import transfer
 from outrider.wire.transport import Endpoint
+from outrider.wire.worker_pb2 import ProposeRequest, VerifyRequest
 from outrider.workers.assembly import CacheSizes, WorkerConfig
 from outrider.workers.draft import DraftWorker
 from outrider.workers.runtime.memory import Footprint
 from outrider.workers.runtime.process import WorkerProcess
 from outrider.workers.target import TargetWorker
 
+_shared_access = cache(access)  # a head presents its own secret to the target whose hidden states it takes
+
 
 class Counters(NamedTuple):
-    graph_replays: int
+    steady_calls: Calls  # those in which every sequence simply decodes
     peak_gpu_bytes: int
 
 
@@ -43,7 +49,7 @@ class SubprocessWorker:
 
     def __init__(self, config: WorkerConfig, gpu: bool) -> None:
         self.role: str = config.role
-        self._config, self._gpu, self._access = config, gpu, access()
+        self._config, self._gpu, self._access = config, gpu, _shared_access()
         self._one_order = threading.Lock()
         self._spawn()
 
@@ -80,9 +86,10 @@ class SubprocessWorker:
     def start_profile(self, kind: str) -> None:
         self._order("start_profile", kind)
 
-    def finish_profile(self) -> Tables:
-        tables: Tables = self._order("finish_profile")
-        return tables
+    def finish_profile(self) -> tuple[Findings, Calls]:
+        """Also returns the calls that the profile covers."""
+        findings, calls = self._order("finish_profile")
+        return findings, calls
 
     def _spawn(self) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
@@ -103,20 +110,11 @@ class SubprocessWorker:
 
 
 class Child:
-    """Orders run on the main thread. During a profile so do the worker's calls, so that the profiler sees them."""
+    """Orders run on the main thread."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[object]]] = queue.SimpleQueue()
-        self._profile: Profile | None = None
-        self._graph_replays = 0
-        self._unprofiled_call = threading.Lock()
-
-    def run(self) -> None:
-        wrap(TargetWorker, "verify", self._call)
-        wrap(DraftWorker, "propose", self._call)
-        wrap(torch.cuda.CUDAGraph, "replay", self._replay)
-        self.serve_orders()
 
     def serve_orders(self) -> None:
         threading.Thread(target=self._take_orders, daemon=True).start()
@@ -133,31 +131,6 @@ class Child:
 
     def delegate(self, method: str, *arguments: object) -> object:
         return getattr(self._process, method)(*arguments)
-
-    def counters(self) -> tuple[int, int]:
-        return self._graph_replays, torch.cuda.max_memory_reserved()
-
-    def start_profile(self, kind: str) -> None:
-        with self._unprofiled_call:  # a call that is under way would be seen only in part
-            self._profile = PROFILES[kind]()
-
-    def finish_profile(self) -> Tables:
-        profile, self._profile = self._profile, None
-        assert profile
-        return profile.finish()
-
-    def _call(self, work: Callable[[], object]) -> object:
-        with self._unprofiled_call:
-            if not self._profile:
-                return work()
-        return self._on_main_thread(partial(self._profiled, work))
-
-    def _profiled(self, work: Callable[[], object]) -> object:
-        return self._profile.run(work) if self._profile else work()
-
-    def _replay(self, replay: Callable[[], object]) -> object:
-        self._graph_replays += 1
-        return replay()
 
     def _on_main_thread(self, job: Callable[[], object]) -> object:
         future: Future[object] = Future()
@@ -182,10 +155,72 @@ class Child:
         os._exit(1)
 
 
-def wrap(owner: type, name: str, around: Callable[[Callable[[], object]], object]) -> None:
+class _MeasuredChild(Child):
+    """During a profile the worker's calls move from their stream's thread to the main one, which the profiler sees."""
+
+    def __init__(self, pipe: Connection) -> None:
+        super().__init__(pipe)
+        self._profile: Profile | None = None
+        self._steady_calls, self._profiled_calls = Calls(), Calls()
+        self._events = Counter[str]()  # of the current call, by the fields of `Traffic`
+        self._unprofiled_call = threading.Lock()
+
+    def run(self) -> None:
+        self._measure_calls(TargetWorker, "verify")
+        self._measure_calls(DraftWorker, "propose")
+        wrap(transfer, "wait", partial(self._count, "waits"))
+        wrap(transfer, "_staged", partial(self._count, "uploads"))
+        wrap(transfer, "download", partial(self._count, "downloads"))
+        wrap(torch.cuda.CUDAGraph, "replay", partial(self._count, "graph_replays"))
+        self.serve_orders()
+
+    def start(self, config: WorkerConfig, gpu: bool) -> None:
+        super().start(config, gpu)
+        if not gpu:  # so that the host takes the same path as with a GPU
+            self._process._kernels.queues_work = True
+
+    def counters(self) -> tuple[Calls, int]:
+        return self._steady_calls.copy(), torch.cuda.max_memory_reserved()
+
+    def start_profile(self, kind: str) -> None:
+        with self._unprofiled_call:  # a call that is under way would be seen only in part
+            self._profile, self._profiled_calls = PROFILES[kind](), Calls()
+
+    def finish_profile(self) -> tuple[Findings, Calls]:
+        profile, self._profile = self._profile, None
+        assert profile
+        return profile.finish(), self._profiled_calls.copy()
+
+    def _measure_calls(self, owner: type, name: str) -> None:
+        method = getattr(owner, name)
+        setattr(owner, name, lambda worker, request: self._call(partial(method, worker, request), request))
+
+    def _call(self, work: Callable[[], object], request: VerifyRequest | ProposeRequest) -> object:
+        counted = partial(self._counted, work, request)
+        with self._unprofiled_call:
+            if not self._profile:
+                return counted()
+        return self._on_main_thread(counted)
+
+    def _counted(self, work: Callable[[], object], request: VerifyRequest | ProposeRequest) -> object:
+        self._events.clear()
+        reply = self._profile.run(work) if self._profile else work()
+        traffic = Traffic(**self._events)
+        if self._profile:
+            self._profiled_calls[traffic] += 1
+        if traffic.waits and not request.tasks:  # without a wait, all its sequences had ended
+            self._steady_calls[traffic] += 1
+        return reply
+
+    def _count(self, event: str, work: Callable[[], object]) -> object:
+        self._events[event] += 1
+        return work()
+
+
+def wrap(owner: object, name: str, around: Callable[[Callable[[], object]], object]) -> None:
     method = getattr(owner, name)
     setattr(owner, name, lambda *arguments: around(partial(method, *arguments)))
 
 
 if __name__ == "__main__":
-    Child(Connection(int(sys.argv[1]))).run()
+    _MeasuredChild(Connection(int(sys.argv[1]))).run()

@@ -13,10 +13,12 @@ from packaging.utils import canonicalize_name
 
 from benchmarks.gpu_check import wheels
 from benchmarks.gpu_check.cases import Case, Harness
+from benchmarks.gpu_check.profiles import covered, traffic_in
 from benchmarks.gpu_check.report import TOY_NOTICE, write_report
 from benchmarks.gpu_check.results import Results
 from benchmarks.gpu_check.steps import GRACE, STEPS, run_step
 from benchmarks.gpu_check.synthetic import TOY, Synthetic
+from benchmarks.gpu_check.traffic import Calls, Traffic
 from tests.support.local import local_engine
 
 ON_THE_HOST = {"torch", "triton", "transformers", "numpy", "pytest"}
@@ -39,7 +41,7 @@ async def test_synthetic_checkpoints_give_the_known_tokens_at_the_stated_accepta
     window = results.read("case")[0]["window"]
     assert 3 < 1 + window["accepted"] / window["drafts"] < 4  # 3.4 for independent guesses that are 80% right
     rows = re.findall(r"^\| batch .*", write_report(tmp_path).read_text(), re.MULTILINE)
-    assert ["synthetic acceptance 80%" in row for row in rows] == [True] * 4
+    assert ["synthetic acceptance 80%" in row for row in rows] == [True] * 6
 
 
 async def test_the_checks_notice_another_acceptance_rate_and_a_grammar_that_is_ignored(tmp_path, monkeypatch):
@@ -50,6 +52,45 @@ async def test_the_checks_notice_another_acceptance_rate_and_a_grammar_that_is_i
         "the output fits the schema",
         "drafts are accepted at the synthetic rate",
     ]
+
+
+@pytest.mark.parametrize(
+    ("calls", "failures"),
+    [
+        ({"target": {(1, 2, 1, 2): 9, (1, 3, 1, 2): 1}}, 0),
+        ({"target": {(1, 2, 1, 2): 9, (2, 2, 1, 2): 1}}, 1),  # a single round with another wait
+        ({"target": {(1, 4, 1, 2): 9}}, 1),
+        ({"target": {(1, 2, 1, 1): 9}}, 1),  # the draft is no graph
+        ({"target": {}}, 2),
+        ({"target": {(1, 1, 1, 1): 9}, "draft": {(1, 2, 1, 1): 9}}, 0),
+        ({"target": {(1, 1, 1, 1): 9}, "draft": {(4, 8, 4, 4): 9}}, 2),  # a wait and a graph for each step
+    ],
+)
+def test_the_checks_notice_another_wait_transfer_or_graph(tmp_path, monkeypatch, calls, failures):
+    monkeypatch.setattr(Harness, "_scheduled", lambda *_: None)
+    harness = Harness(None, [], None, Results.of("eagle", tmp_path), on_gpu=True)
+    calls = {role: Calls({Traffic(*counts): n for counts, n in each.items()}) for role, each in calls.items()}
+    harness._check_graphs(Case(256, 4), calls)
+    harness._check_waits(Case(256, 4), calls)
+    assert len(harness.results.failures) == failures
+
+
+def test_the_device_is_busy_for_the_time_of_both_workers_kernels(tmp_path):
+    results, traffic = Results.of("model", tmp_path), Traffic(1, 2, 1, 1)._asdict()
+    window = dict.fromkeys(["tokens", "drafts", "accepted", "plan", "propose", "verify", "commit"], 1)
+    window |= {"coordinator_cpu": 1, "rounds": 100, "seconds": 1}
+    fields = {"overall": 1, "warm_up": 1, "acceptance": None, "peak_gpu_bytes": 0}
+    results.add("case", name="batch 1", window=window, traffic={"target": traffic, "draft": traffic}, **fields)
+    kernels = {"target": [(0.02, 0.025), (0, 0.005), (0.001, 0.002), (0.004, 0.007)], "draft": [(0.01, 0.014)]}
+    for process, intervals in kernels.items():
+        results.add("profile", name="batch 1", process=process, rounds=2, tables={}, device_seconds=covered(intervals))
+    assert "| batch 1 | plain decoding | 2 | 4 | 2 | 2 | 8.00 | 80% |" in write_report(tmp_path).read_text()
+
+
+def test_a_profiles_traffic_leaves_out_the_profilers_own_wait_and_copies_within_the_device():
+    calls = {"cudaStreamSynchronize": 2, "cudaDeviceSynchronize": 1, "Memcpy DtoD (Device -> Device)": 9}
+    calls |= {"Memcpy HtoD (Pinned -> Device)": 3, "Memcpy HtoD (Pageable -> Device)": 1, "cudaGraphLaunch": 5}
+    assert traffic_in([(name, count, 0, 0) for name, count in calls.items()]) == Traffic(2, 4, 0, 5)
 
 
 def test_a_command_that_fails_or_hangs_loses_no_other_and_leaves_no_process(tmp_path):
@@ -72,10 +113,14 @@ def test_a_command_that_fails_or_hangs_loses_no_other_and_leaves_no_process(tmp_
     assert "no good\n42\n" in report
 
 
-def test_the_steps_fit_ten_minutes_each_and_thirty_in_all():
-    seconds = [step.seconds + 2 * GRACE for step in STEPS.values()]
+def test_the_steps_fit_the_documented_four_commands_of_ten_minutes_and_thirty_in_all():
+    documented = re.search(r"run four:(.*?)\n\n", (wheels.ROOT / "docs/gpu.md").read_text(), re.DOTALL)[1]
+    commands = [names.split() for names in re.findall(r'STEPS="(.*?)"', documented)]
+    assert (len(commands), sorted(step for steps in commands for step in steps)) == (4, sorted(STEPS))
+    seconds = [sum(STEPS[step].seconds + 2 * GRACE for step in steps) for steps in commands]
     assert max(seconds) < 600
     assert sum(seconds) <= 1800
+    assert sum(step.seconds for step in STEPS.values()) <= 28 * 60
 
 
 def test_the_wheels_are_pinned_and_include_what_they_require():
@@ -101,5 +146,7 @@ def test_the_whole_check_passes_at_toy_sizes(tmp_path):
     assert TOY_NOTICE in report
     assert report.count("| passed |") == len(STEPS)
     assert "batch 16, drafts of 0 by the schedule" in report
+    for kind in ("without drafts has one wait", "with a resident head has one wait", "with a separate drafter has two"):
+        assert re.search(rf"^\| a round {kind}.* \| [1-9]\d* \| 0 \| 0 \|$", report, re.MULTILINE)
     for process in ("coordinator", "target worker", "draft worker"):
         assert f"{process}, host, Python functions" in report
