@@ -33,7 +33,7 @@ class TargetWorker:
         self.sequences = SequenceTable(model, self.pipeline)
         self.kept_states = KeptStates()
         self.on_queued: Callable[[], None] = lambda: None
-        """Called once a call's work is all on the device, and the host has only to wait."""
+        """Called once a call's pass is queued, from when the device has work for a while."""
 
     @property
     def progress(self) -> int:
@@ -88,11 +88,11 @@ class TargetWorker:
         drafts = self.head.plan(request, verify, indices, keeping) if self.head and keeping else None
 
         verify.queue(self.model, moves, taps, drafts.path_length if drafts else 0)
+        self.on_queued()
         details.queue()
         if drafts:
             drafts.queue()
         keep_states = None if self.head else self._queue_kept_states(request, verify, keeping)
-        self.on_queued()
         verify.downloads.wait()
 
         walks, verdicts = self._collect(verify, details)

@@ -13,7 +13,7 @@ import grpc
 from outrider.wire.worker_pb2 import VerifyReply, VerifyRequest
 
 Verify = Callable[[VerifyRequest, Callable[[], None]], VerifyReply]
-"""It calls its second argument once the call's work is queued, unless there is none."""
+"""It calls its second argument once the call's pass is queued, unless there is none."""
 
 
 def pipelined(requests: Iterator[VerifyRequest], verify: Verify) -> Iterator[VerifyReply]:
