@@ -85,10 +85,11 @@ class TargetWorker:
         keeping = [place for place, index in enumerate(indices) if index in wanted]
         taps = [layer for task in tasks for layer in task.features.layers]
         taps += request.keep_states.features.layers[:] if keeping else []
-        drafts = self.head.plan(request, verify, indices, keeping) if self.head and keeping else None
 
-        verify.queue(self.model, moves, taps, drafts.path_length if drafts else 0)
+        verify.queue(self.model, moves, taps)
         self.on_queued()
+        drafts = self.head.plan(request, verify, indices, keeping) if self.head and keeping else None
+        verify.queue_draws(drafts.path_length if drafts else 0)
         details.queue()
         if drafts:
             drafts.queue()

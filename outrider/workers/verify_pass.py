@@ -67,8 +67,8 @@ class VerifyPass:
     def first_row(self, index: int) -> int:
         return int(self.roots[index]) - self._plain[index]
 
-    def queue(self, model: Model, moves: Moves, taps: Sequence[int], path_length: int = 0) -> None:
-        """Paths are padded to at least `path_length`."""
+    def queue(self, model: Model, moves: Moves, taps: Sequence[int]) -> None:
+        """The device is idle until this has run, so all that can wait is left to `queue_draws`."""
         pipeline, shape = self._pipeline, self.trees.shape
         histories = [self.sequences[index].history for index in self.drawing]
         spans = [each.span(masks) for each, masks in zip(self.sequences, self._all_trees.shape.masks, strict=True)]
@@ -82,21 +82,24 @@ class VerifyPass:
         extras = [*self._sampled_rows(histories), self.trees.tokens, shape.links, shape.bounds]
         extras += [wanted] if taps and not self._is_dense else []
         output = model.forward(self._tokens(), spans, wanted, taps, moves, [*extras, *uncounted])
-        slots, keys, paths, tokens, links, bounds, *self._wanted = output.extras[: len(extras)]
         pipeline.count(output.extras[len(extras) :])
-
+        slots, keys, paths, *self._uploaded_trees = output.extras[:6]
+        self._wanted = output.extras[6 : len(extras)]
+        filters = max([each.sampling.filters for each in sampled], default=0)
+        self._rows = SampledRows(pipeline.table, slots, keys, paths, filters)
         self.logits, self.hidden_states = output.logits, output.hidden_states
-        rows = SampledRows(
-            pipeline.table, slots, keys, paths, max([each.sampling.filters for each in sampled], default=0)
-        )
-        logits = self.logits[: slots.shape[0]] if self._more_rows else self.logits
-        draws, self._failures = pipeline.draw(logits, rows, self._contexts(histories))
+        self._experts = None if output.experts_read is None else self.downloads.add(output.experts_read)
+
+    def queue_draws(self, path_length: int = 0) -> None:
+        """Draw at every node, and walk the trees. Paths are padded to at least `path_length`."""
+        pipeline, rows, (tokens, links, bounds) = self._pipeline, self._rows, self._uploaded_trees
+        logits = self.logits[: rows.slots.shape[0]] if self._more_rows else self.logits
+        draws, self._failures = pipeline.draw(logits, rows, self._contexts())
         self.drawn = draws.tokens.view(-1)
-        length = max(path_length, max(shape.guess_depths, default=0) + 1)
+        length = max(path_length, max(self.trees.shape.guess_depths, default=0) + 1)
         self.paths = pipeline.kernels.accept(self.drawn, tokens, links, bounds, length)
         """[trees, length]: the rows of logits along each accepted path, the last one repeated."""
         self._results = [self.downloads.add(each) for each in (self.paths, self.drawn, draws.confidences.view(-1))]
-        self._experts = None if output.experts_read is None else self.downloads.add(output.experts_read)
 
     def paths_of(self, indices: Collection[int]) -> Tensor:
         """The rows of `paths` for some of the sequences that draw, which must be in their order in the pass."""
@@ -168,9 +171,9 @@ class VerifyPass:
             paths = np.pad(paths, [(0, len(more)), (0, 0)], constant_values=-1)
         return [slots, keys.view(np.int32).reshape(-1, 2), paths]
 
-    def _contexts(self, histories: Sequence[History]) -> Mapping[int, RowContext]:
+    def _contexts(self) -> Mapping[int, RowContext]:
         contexts = {len(self.trees.tokens) + place: each for place, (_, each, _) in enumerate(self._more_draws)}
-        for tree, history in enumerate(histories):
+        for tree, history in enumerate([self.sequences[index].history for index in self.drawing]):
             if history.has_masks or history.is_classic:
                 rows = itertools.count(int(self.trees.shape.roots[tree]))
                 contexts.update(zip(rows, (RowContext(history, p) for p in self.trees[tree].paths()), strict=False))
