@@ -15,7 +15,7 @@ from outrider.cluster.call_stream import PendingCall, UnsentError, WorkerError
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.decoder import DecoderState
 from outrider.cluster.requests.outcome import Outcome, outcomes_of
-from outrider.cluster.requests.sequence_group import SequenceGroup
+from outrider.cluster.requests.publisher import Publisher
 from outrider.cluster.scheduling.kv_cache_manager import KVCacheManager
 from outrider.cluster.scheduling.scheduler import CRASHES_UNTIL_ALONE, Limits, Scheduler, Work
 from outrider.cluster.speculation.drafting import Drafting, Drafts
@@ -48,6 +48,7 @@ class Replica:
         self._overlap = overlap
         self.scheduler = Scheduler(limits, self._blank_cache(), drafting.release)
         self._in_flight: _Sent | None = None
+        self._publisher = Publisher()
         self._wakeup = asyncio.Event()
         client.listeners.append(self._wakeup.set)
 
@@ -102,8 +103,7 @@ class Replica:
             outcomes = outcomes_of(reply, self._drafting.verified(sent.drafts, reply))
             committed = [self._commit_one(*each) for each in zip(sent.drafts.works, outcomes, strict=True)]
             self._drafting.learn(sent.drafts, reply, outcomes, committed, seconds)
-        # The streams are woken only once the next call is on its way, so that encoding them does not hold it up.
-        asyncio.get_running_loop().call_soon(_publish, [work.state.group for work in sent.drafts.works])
+        self._publisher.add([work.state.group for work in sent.drafts.works])
 
     def _commit_one(self, work: Work, outcome: Outcome) -> int:
         """Returns how many tokens became output."""
@@ -181,8 +181,3 @@ class Replica:
 
     def _blank_cache(self) -> KVCacheManager:
         return KVCacheManager(self.client.epoch, self.client.info, self._limits.reach)
-
-
-def _publish(groups: Iterable[SequenceGroup]) -> None:
-    for group in groups:
-        group.publish()

@@ -62,7 +62,7 @@ class SequenceGroup:
         self.error: RequestError | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.on_finish: Callable[[], object] | None = None
-        self._has_news = False
+        self._has_news = self._is_streamed = False
         self._changed = asyncio.Event()
         self._finished = asyncio.Event()
         self._arrived = time.monotonic()
@@ -136,15 +136,17 @@ class SequenceGroup:
         if details is not NO_DETAILS and details.error and not state.finished:
             self.fail(request_error(details.error, details.error_code))
         self._has_news = True
-        if state.finish_reason:
+        if state.finish_reason or length == len(self.request.prompt):  # neither end of an output waits for `publish`
             self._notify()
         return forks
 
-    def publish(self) -> None:
-        """Wake its reader, if anything has been committed."""
-        if self._has_news:
-            self._has_news = False
-            self._changed.set()
+    def publish(self) -> bool:
+        """Announce what has been committed since the last time. Returns whether that woke a stream."""
+        if not self._has_news:
+            return False
+        self._has_news = False
+        self._changed.set()
+        return self._is_streamed
 
     def end(self, reason: FinishReason) -> None:
         if not self.finished:
@@ -163,6 +165,7 @@ class SequenceGroup:
         """The output as it is committed. A slow reader gets larger deltas; nothing queues up for it."""
         sent: dict[int, int] = {}  # how many tokens of each choice
         closed: set[int] = set()  # the choices whose last delta has been sent
+        self._is_streamed = True
         while not closed or len(closed) < len(self.choices) or not self.finished:
             await self._changed.wait()
             self._changed.clear()
