@@ -135,7 +135,8 @@ class DraftLengthController:
         plan = self.plan({state: max_lengths[state] for state in lags}, shape)
         if not plan.speed:  # nothing has been measured yet
             return set(plan.budgets)
-        saved_per_token = (self.verify_cost(shape) - shape.rows / plan.speed) / max(1, len(plan.budgets))
+        sure_speed = plan.speed / _LEAST_SPEED_UP  # the reading is wasted if the gain proves to be an error
+        saved_per_token = (self.verify_cost(shape) - shape.rows / sure_speed) / max(1, len(plan.budgets))
         return {
             state
             for state in plan.budgets
