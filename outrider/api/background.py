@@ -15,6 +15,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _SWITCH_INTERVAL = 0.0002  # while another thread is busy, the event loop waits this long after each system call
+# The first is above what a round of 256 requests holds at once. Full collections come about as often as by default.
+_GC_THRESHOLDS = 5000, 1, 5
 
 _SMALL_BYTES, _MEDIUM_BYTES = 32 << 10, 512 << 10
 _MAX_HELD_BYTES = 512 << 20
@@ -23,8 +25,11 @@ _SLICE, _REST = 0.004, 0.001  # seconds
 
 def tune_interpreter() -> None:
     """For a process that does nothing but serve, once it has started."""
+    # Finished requests are reference cycles, which only a full garbage collection frees. Freezing the objects that are
+    # loaded by now makes full collections quick and frequent.
     gc.freeze()
     gc.collect()
+    gc.set_threshold(*_GC_THRESHOLDS)
     sys.setswitchinterval(_SWITCH_INTERVAL)
 
 

@@ -94,8 +94,6 @@ async def _serve(config: EngineConfig, server: _ServerFlags, graceful_stop: Grac
         click.echo(
             f"Serving {slot.get().model.name} at {url} and gRPC {host_and_port(server.host, grpc.port)}", err=True
         )
-        # Finished requests are reference cycles, which only a full garbage collection frees. Freezing the objects
-        # that are loaded by now makes full collections quick and frequent.
         tune_interpreter()
         send_heartbeats()
         await graceful_stop.wait()

@@ -61,7 +61,12 @@ class KVCacheManager:
         held = self._held.get(state)
         if not held:
             return self._admit(state, entries)
-        if not self._has_windows and entries <= len(held.tables[0].pages) * PAGE_SIZE:
+        if not self._has_windows:  # then there is only one table
+            table = held.tables[0]
+            if entries > len(table.pages) * PAGE_SIZE:
+                if entries > table.room:
+                    return False
+                table.grow(entries)
             return True
         position = min(held.rewind(state.tokens).keep, len(state.tokens) - 1)  # a drafter may compute the root again
         # Only a full group shows where prompts diverge. Without one, any window may be the one that is needed.
@@ -221,23 +226,7 @@ class KVCacheManager:
         if self._states:
             steps.states.extend([self._advance_state(self._held[state], len(state.tokens)) for state in states])
         if with_rewinds:
-            keeps, path_lengths, paths, append_lengths, append = (
-                list[int](),
-                list[int](),
-                list[int](),
-                list[int](),
-                list[int](),
-            )
-            for state, held in zip(states, helds, strict=True):
-                (keep, path), tokens = self._send(state, held, len(state.tokens))
-                keeps.append(keep)
-                path_lengths.append(len(path))
-                append_lengths.append(len(tokens))
-                paths += path
-                append += tokens
-            steps.MergeFrom(
-                Steps(keep=keeps, path_lengths=path_lengths, paths=paths, append_lengths=append_lengths, append=append)
-            )
+            self._write_rewinds(states, helds, steps)
 
     def acknowledge(self, state: DecoderState, end: int, stored: FlatTree) -> None:
         """The worker now holds the tokens up to `end`, and after them the nodes of `stored`."""
@@ -252,6 +241,14 @@ class KVCacheManager:
         held.accept(end, outcome.path, outcome.trees.sizes[outcome.place])
         held.follows_verdict = bool(outcome.tokens) and not self.replays
         self._settle(held, end)
+
+    def _write_rewinds(self, states: Sequence[DecoderState], helds: Sequence[Held], steps: Steps) -> None:
+        sent = [self._send(state, held, len(state.tokens)) for state, held in zip(states, helds, strict=True)]
+        steps.keep.extend([keep for (keep, _), _ in sent])
+        steps.path_lengths.extend([len(path) for (_, path), _ in sent])
+        steps.paths.extend([entry for (_, path), _ in sent for entry in path])
+        steps.append_lengths.extend([len(tokens) for _, tokens in sent])
+        steps.append.extend([token for _, tokens in sent for token in tokens])
 
     def _send(self, state: DecoderState, held: Held, end: int) -> tuple[Rewind, Sequence[int]]:
         """The rewind and the new tokens of a call that computes up to `end`."""
