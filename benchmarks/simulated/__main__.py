@@ -33,7 +33,7 @@ async def _run(args: argparse.Namespace, folder: Path) -> None:
             for case in [Case(drafter, batch, length) for batch in args.batches for length in lengths]:
                 print(f"measuring {case}", file=sys.stderr)
                 totals = await harness.measure(case, args.seconds)
-                results.append(report.result(case, totals, scale, host_scale(repeats=20)))
+                results.append(report.result(case, totals, scale))
                 if args.json:  # after each case, so that an interrupted run leaves its figures
                     run = {"simulated": True, "scale": scale, "http": args.http, "cases": results}
                     args.json.write_text(json.dumps(run))

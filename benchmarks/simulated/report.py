@@ -15,8 +15,8 @@ _COUNTS = ("waits", "uploads", "downloads", "replays", "kernels", "torch")
 _DISTORTING = 0.03  # of a round
 
 
-def result(case: Case, totals: Mapping[tuple[str, ...], float], scale: float, scale_now: float) -> Result:
-    """`totals` are those of one round, and `scale_now` is what the calibration gave just after the case."""
+def result(case: Case, totals: Mapping[tuple[str, ...], float], scale: float) -> Result:
+    """`totals` are those of one round."""
     seconds, busy, tokens, cpu = (totals["server", name] for name in ("seconds", "busy", "tokens", "cpu"))
     overrun = sum(value for key, value in totals.items() if key[-1] == "overrun")
     ours = cpu + sum(value for key, value in totals.items() if key[0] == "process" or key[-1] == "emulation")
@@ -30,7 +30,6 @@ def result(case: Case, totals: Mapping[tuple[str, ...], float], scale: float, sc
         "tokens a request": tokens / case.batch,
         "tokens/s": tokens / seconds,
         "reference tokens/s": scale * tokens / seconds,
-        "host drift": scale_now / scale,
         "other load": max(0, totals["server", "machine cpu"] - ours) / seconds,
     }
     host = {f"{role} process": 1e3 * totals.get(("process", role), 0) for role in ("target", "draft")}
@@ -74,8 +73,7 @@ def tables(results: Sequence[Result]) -> str:
             _table((each["name"] + (" *" if is_distorted(each) else ""), each["pace"]) for each in results),
             f"Overrun is the delay from emulation that the device's time did not hide, and from waking late. A * marks "
             f'over {_DISTORTING:.0%} of a round, and the true share is then between "busy %" and "busy % at most", '
-            'which leaves it out. "reference tokens/s" undoes the scale. "host drift" is the calibration just after '
-            'the case over the scale: above 1, the host was slower than assumed. "other load" is the cores that the '
+            'which leaves it out. "reference tokens/s" undoes the scale. "other load" is the cores that the '
             "clients and other programs took. Where that leaves too few, only CPU times and counts can be trusted.",
             "## Host milliseconds a round (simulated)",
             _table((each["name"], each["host"]) for each in results),
