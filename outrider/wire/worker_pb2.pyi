@@ -1788,8 +1788,11 @@ class ProposeReply(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     TREES_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
+    DEVICE_SECONDS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """How many passes of its model the drafter made."""
+    device_seconds: _builtins.float
+    """How long its device took for the passes, if it made all of them there. The rest of a call's time is overhead."""
     @_builtins.property
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Proposal]:
         """One for each task."""
@@ -1807,10 +1810,11 @@ class ProposeReply(_message.Message):
         steps: _builtins.int = ...,
         trees: Global___PackedTrees | None = ...,
         stored: _abc.Iterable[_builtins.int] | None = ...,
+        device_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["trees", b"trees"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["proposals", b"proposals", "steps", b"steps", "stored", b"stored", "trees", b"trees"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_seconds", b"device_seconds", "proposals", b"proposals", "steps", b"steps", "stored", b"stored", "trees", b"trees"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from outrider.kernels.transfer import Downloads
+from outrider.kernels.transfer import Downloads, stopwatch
 from outrider.wire.bands import PRIORS
 from outrider.wire.trees import FlatTree, Trees
 from outrider.wire.worker_pb2 import (
@@ -45,10 +45,10 @@ class DraftWorker:
         with self.sequences.apply(request.call, [task.sequence for task in request.tasks], request.steps) as sequences:
             work = dict(enumerate(zip(sequences, [*request.tasks, *tasks_of(request.budgets)], strict=True)))
             self._receive_states(request, sequences)
-            trees, device_steps = self._on_device(work, hit_rates)
+            trees, device_steps, seconds = self._on_device(work, hit_rates)
             on_host = {index: each for index, each in work.items() if index not in trees}
             proposals, host_steps = proposer.on_host(list(on_host.values()), hit_rates) if on_host else ([], 0)
-            reply = ProposeReply(steps=device_steps + host_steps)
+            reply = ProposeReply(steps=device_steps + host_steps, device_seconds=0 if host_steps else seconds)
             _write_proposals(reply, len(request.tasks), trees, dict(zip(on_host, proposals, strict=True)))
             return reply
 
@@ -65,8 +65,8 @@ class DraftWorker:
 
     def _on_device(
         self, work: Mapping[int, tuple[CachedSequence, ProposeTask]], hit_rates: Sequence[float]
-    ) -> tuple[dict[int, FlatTree], int]:
-        """The trees of the tasks that can be drafted with one wait, and how many passes they took."""
+    ) -> tuple[dict[int, FlatTree], int, float]:
+        """The trees of the tasks that can be drafted with one wait, and the passes and seconds that they took."""
         proposer, search = self.proposer, self.proposer.search
         fitting = {
             index: (sequence, task)
@@ -78,13 +78,15 @@ class DraftWorker:
             and search.drafter.is_ready(sequence)
         }
         if not search or not fitting:
-            return {}, 0
+            return {}, 0, 0.0
         downloads = Downloads(self.pipeline.kernels.device)
         sequences, tasks = zip(*fitting.values(), strict=True)
+        stop = stopwatch(self.pipeline.kernels.device)
         trees, steps = search.queue(sequences, tasks, hit_rates, downloads)
+        seconds = stop()
         downloads.wait()
         merged = map(proposer.with_other_guesses, sequences, tasks, trees().split(), [hit_rates] * len(tasks))
-        return dict(zip(fitting, merged, strict=True)), steps
+        return dict(zip(fitting, merged, strict=True)), steps, seconds()
 
 
 def _write_proposals(

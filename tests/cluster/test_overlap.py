@@ -12,13 +12,19 @@ from tests.support.local import crash, finish, intercept, local_engine, outcome,
 PROMPT, FIELDS = random_tokens(20), {"max_tokens": 30, "ignore_eos": True}
 
 
-async def calls_sent_while_the_third_is_held(local, **fields):
+async def calls_sent_while_the_third_is_held(local, prompt=PROMPT, **fields):
     thaw, [replica] = threading.Event(), local.engine.coordinator.replicas
-    calls = intercept(local.hosts["target"], "verify", lambda _, count: count == 3 and thaw.wait() and None)
+
+    def hold(_, count):
+        if count == 3:
+            local.hosts["target"].worker.on_queued()  # as if it were the device that took long
+            thaw.wait()
+
+    calls = intercept(local.hosts["target"], "verify", hold)
     # A first pass that was slow by chance must not make the loop wait before it plans the next.
     replica._drafting.expected_seconds = lambda _: 0
     try:
-        generation = await local.start(PROMPT, **FIELDS | fields)
+        generation = await local.start(prompt, **FIELDS | fields)
         await until(lambda: len(calls) == 3)
         await asyncio.sleep(0.05)
         sent = replica.scheduler.cache._serial
@@ -49,6 +55,16 @@ async def test_the_next_round_is_sent_unless_it_depends_on_the_verdicts(target, 
 async def test_drafts_overlap_only_if_the_target_makes_them(pupil, trained, home, sent):
     async with local_engine(pupil, trained["eagle3"][0], kernels=QueuingKernels, **home) as local:
         assert await calls_sent_while_the_third_is_held(local, speculation={"draft_len": 3}) == sent
+
+
+async def test_rounds_overlap_while_the_drafter_is_too_far_behind_to_be_asked(target, draft):
+    thaw = threading.Event()
+    async with local_engine(target, draft, prefill_chunk=999) as local:
+        intercept(local.hosts["draft"], "propose", lambda *_: thaw.wait() and None)
+        try:
+            assert await calls_sent_while_the_third_is_held(local, random_tokens(200)) == 4
+        finally:
+            thaw.set()
 
 
 async def test_every_way_to_end_gives_the_same_result_with_and_without_it(target):

@@ -66,6 +66,7 @@ class DraftLengthController:
         """A drafter that `takes_every_step` cannot stop when it is unsure, so it is given no more than usually pay."""
         self.verify_cost, self._takes_every_step = verify_cost, takes_every_step
         self.step_cost = CostCurve()  # of one draft step, by requests
+        self.call_cost = CostCurve()  # the host's time around a draft on a GPU, by the size of the whole batch
         self.catch_up_cost = CostCurve()  # of the drafter reading committed tokens, by their number
         self.acceptance = AcceptanceEstimates()
         self._scratch_rows = 0  # that the latest proposal brought besides its guesses, as Lookahead's do
@@ -173,6 +174,7 @@ class DraftLengthController:
         candidates.sort(key=lambda candidate: -candidate[0])
         most_tokens = shape.rows + sum([chance * len(cohorts[index].states) for chance, _, index in candidates])
         best_speed, best_count = _LEAST_SPEED_UP * shape.rows / self.verify_cost(shape), 0
+        call_seconds = self.call_cost(shape.sequences)
         tokens, nodes, steps, drafting = float(shape.rows), 0, 0, 0
         for count, (chance, depth, index) in enumerate(candidates, 1):
             size = len(cohorts[index].states)
@@ -180,7 +182,7 @@ class DraftLengthController:
             if depth == 1:
                 drafting += size
             verifying = self.verify_cost(shape.plus(nodes + drafting * self._scratch_rows))
-            seconds = verifying + steps * self.step_cost(drafting)
+            seconds = verifying + call_seconds + steps * self.step_cost(drafting)
             if tokens > best_speed * seconds:
                 best_speed, best_count = tokens / seconds, count
             elif 2 * most_tokens < best_speed * seconds:  # no dip in the measured costs is deep enough to undo this

@@ -27,6 +27,7 @@ class ProposalFetcher:
     def __init__(self, pool: DraftPool, controller: DraftLengthController, probes: Probes) -> None:
         """It tells `controller` and `probes` how long each job has taken."""
         self._pool, self._settings, self._controller, self._probes = pool, pool.settings, controller, probes
+        self.last_verdicts_at = math.inf  # on the monotonic clock
         self._ahead = DraftAhead()
         self._ahead_jobs: list[DraftJob] = []
         self._received: dict[DecoderState, Answer] = {}
@@ -57,7 +58,8 @@ class ProposalFetcher:
         for drafter, states in self._by_drafter(lacking, most_lag):
             orders = {state: self._order(state, budgets[state]) for state in states}
             is_probe = self._probes.due in states
-            jobs.append(self._submit(drafter, orders, self._timeout(orders, shape), partial(self._on_drafts, is_probe)))
+            on_drafts = partial(self._on_drafts, shape.sequences, is_probe)
+            jobs.append(self._submit(drafter, orders, self._timeout(orders, shape), on_drafts))
             if is_probe:
                 self._probes.start()
         await _wait(jobs, max((job.time_left for job in jobs), default=0))
@@ -167,7 +169,7 @@ class ProposalFetcher:
         """In seconds, if the drafter takes every step that it may."""
         tasks = {id(order.task): order.task for order in orders.values()}.values()
         steps = max(min(task.max_len, len(task.floors) or task.max_len) for task in tasks)
-        return steps * self._controller.step_cost(len(orders))
+        return self._controller.call_cost(len(orders)) + steps * self._controller.step_cost(len(orders))
 
     def _timeout(self, orders: Orders, shape: PassShape) -> float:
         return 2 * self._drafting_cost(orders) + self._controller.verify_cost(shape) + _JITTER
@@ -179,11 +181,15 @@ class ProposalFetcher:
         drafter.submit(job)
         return job
 
-    def _on_drafts(self, is_probe: bool, result: DraftResult) -> None:
+    def _on_drafts(self, batch_size: int, is_probe: bool, result: DraftResult) -> None:
         self._received.update(result.answers)
-        self._controller.step_cost.observe(len(result.answers), result.seconds / max(result.steps, 1))
+        requests, seconds = len(result.answers), result.seconds
+        self._controller.step_cost.observe(requests, (result.device_seconds or seconds) / max(result.steps, 1))
+        if result.device_seconds:  # the target has also waited for the commit and the plan, which otherwise overlap
+            seconds = max(seconds, time.monotonic() - self.last_verdicts_at)
+            self._controller.call_cost.observe(batch_size, seconds - result.device_seconds)
         if is_probe:
-            self._probes.charge(result.seconds)
+            self._probes.charge(seconds)
 
     def _on_caught_up(self, tokens: int, is_probe: bool, result: DraftResult) -> None:
         self._controller.catch_up_cost.observe(tokens, result.seconds)

@@ -1,5 +1,6 @@
 """The propose step with drafters that are workers of their own. Their trees pass through the coordinator."""
 
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -49,7 +50,7 @@ class RemoteDrafting(Drafting):
                 self._pool.drafter_for(state).hidden_states.forget(state)
         behind = [work for work in plan if work.state not in proposed] if len(proposed) < len(plan) else []
         self._fetcher.catch_up(self._worth_catching_up(behind, scheduler.expected_batch_size))
-        self.needs_verdicts = bool(budgets) or self._will_draft(plan, scheduler.expected_batch_size)
+        self.needs_verdicts = bool(fixed) or self._will_draft(plan, chosen.budgets, scheduler.expected_batch_size)
 
         works = await self._without_late(plan, [state for state in fixed if state not in proposed], asked)
         proposals = Trees.join([proposed.get(work.state, _NO_TREE) for work in works])
@@ -82,6 +83,7 @@ class RemoteDrafting(Drafting):
 
     def verified(self, drafts: Drafts, reply: VerifyReply) -> Trees:
         assert isinstance(drafts, RemoteDrafts)
+        self._fetcher.last_verdicts_at = time.monotonic()
         return drafts.trees
 
     def learn(
@@ -128,9 +130,10 @@ class RemoteDrafting(Drafting):
             await self._fetcher.wait_briefly(skipping)
         return [work for work in plan if work.state not in skipping]
 
-    def _will_draft(self, plan: Plan, expected_batch_size: int) -> bool:
-        """Whether the next round may want a proposal, although this one wanted none."""
-        if (due := self._probes.due) and self._fetcher.is_caught_up(due):
+    def _will_draft(self, plan: Plan, chosen: Budgets, expected_batch_size: int) -> bool:
+        """Whether the next round may ask for a proposal. It will not for a request whose drafter has fallen behind."""
+        due = self._probes.due
+        if any(map(self._fetcher.is_caught_up, [*chosen, due] if due else chosen)):
             return True
         fixed, adaptive = self._split_by_length([w for w in plan if w.decodes and not w.may_draft], expected_batch_size)
         return bool(fixed or self._controller.plan(adaptive, decoding(expected_batch_size)).budgets)

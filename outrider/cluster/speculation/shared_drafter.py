@@ -45,6 +45,7 @@ class DraftResult(NamedTuple):
     answers: Mapping[DecoderState, Answer]  # for the job's requests that are still running
     steps: int  # passes of the draft model
     seconds: float  # since the job was submitted
+    device_seconds: float  # of those, what the steps took on a device, or 0 if the host took part
 
 
 @dataclass(eq=False)
@@ -168,7 +169,9 @@ class SharedDrafter:
             acknowledge(state, end, FlatTree.of(ahead.tree) if ahead else tree.first(count))
         for job in self._sent:
             if own := {state: answers[state] for state in job.orders if state in answers}:
-                job.on_result(DraftResult(own, reply.steps, time.monotonic() - job.submitted_at))
+                seconds = time.monotonic() - job.submitted_at
+                device_seconds = reply.device_seconds if 0 < reply.device_seconds < seconds else 0.0
+                job.on_result(DraftResult(own, reply.steps, seconds, device_seconds))
 
     def _request(self, long: Orders, short: Orders) -> ProposeRequest:
         request = ProposeRequest(hit_rates=self._sent[0].hit_rates, sources=self.hidden_states.take([*long, *short]))

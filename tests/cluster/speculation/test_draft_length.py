@@ -47,6 +47,20 @@ async def test_it_falls_to_zero_and_rises_again(monkeypatch, bad_spell):
     assert await world.speed_up(0.8, 0.006) > 0.9 * best_fixed(0.8, 0.006)
 
 
+def test_a_calls_overhead_is_charged_once_and_so_favours_deeper_drafts():
+    def steps_for(call_seconds, step_seconds):
+        controller, shape = DraftLengthController(VerifyCost(), takes_every_step=True), PassShape(1, 1)
+        for rows in range(1, 10):
+            controller.verify_cost.observe(PassShape(1, rows), 0.02)
+        controller.call_cost.observe(1, call_seconds)
+        controller.step_cost.observe(1, step_seconds)
+        request = Request((1,), 99, SequenceSettings())
+        [state] = SequenceGroup(request, Vocabulary([b"a"], frozenset(), frozenset()), iter([1]), Metrics("m")).members
+        return sum(len(budget.floors) for budget in controller.plan({state: 8}, shape).budgets.values())
+
+    assert [steps_for(1e-6, 0.009), steps_for(0.008, 0.001), steps_for(0.03, 0.001)] == [1, 5, 0]
+
+
 def test_a_schedule_has_inclusive_bounds():
     schedule = Schedule.parse("8:2, 4:4,32:1")
     assert [schedule(size) for size in (1, 4, 5, 8, 9, 32, 33)] == [4, 4, 2, 2, 1, 1, 0]

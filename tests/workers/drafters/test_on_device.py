@@ -113,6 +113,7 @@ async def test_a_round_with_a_separate_drafter_has_two_waits(pupil, trained, met
     ) as local:
         calls = count_traffic(local, monkeypatch)
         await batch(local, [speculation] * size, max_tokens=80)
+        assert local.engine.coordinator.replicas[0]._drafting._controller.call_cost(size) > 0
     for role in ("target", "draft"):
         assert {(call["waits"], call["downloads"]) for call in calls if call[role] and call["steps"]} == {(1, 1)}
     assert {call["uploads"] for call in steady(calls, size) if call["target"]} == {1}
