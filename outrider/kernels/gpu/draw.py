@@ -388,5 +388,6 @@ def draw(scores: Tensor, settings: Tensor, slots: Tensor, keys: Tensor, count: i
     _survey[rows, blocks](*shared, settings, settings.stride(0), slots, slots.stride(0), vocab, block)
     for stage in range(1 + filters if filters else 0):
         _narrow[grid](*shared, stage, *sizes)
-    _choose[grid](*shared, keys, draws.tokens, draws.confidences, *sizes)
+    warps = 4 if block == _MIN_BLOCK else 8  # with more scores for each thread, it would spill
+    _choose[grid](*shared, keys, draws.tokens, draws.confidences, *sizes, num_warps=warps)
     return draws
