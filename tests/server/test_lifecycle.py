@@ -3,6 +3,7 @@ import re
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import httpx
 import openai
@@ -32,6 +33,14 @@ def test_the_server_connects_and_listens_on_loopback_only(server, sandbox):
     assert sum(connection.status == psutil.CONN_LISTEN for connection in sockets) > 4
     assert [connection for connection in sockets if not is_loopback(connection.laddr.ip)] == []
     assert list((sandbox / "home").iterdir()) == []
+
+
+def test_ctrl_c_reaches_rays_processes_only_through_the_server(server):
+    """It goes to the whole process group, and a server that drains still needs them."""
+    for name in ("gcs_server", "raylet"):
+        [process] = [process for process in server.family() if process.name() == name]
+        blocked = re.search(r"SigBlk:\s(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+        assert int(blocked, 16) >> signal.SIGINT - 1 & 1
 
 
 @pytest.mark.slow

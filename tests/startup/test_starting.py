@@ -134,12 +134,14 @@ async def test_ray_outlasts_slow_agents_shows_ranks_their_gpus_and_keeps_a_dead_
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     setup, frozen = ModelSetup.open(EngineConfig(model=target, tensor_parallel_size=2)), []
-    freezing = asyncio.create_task(freeze_agents(frozen))
+    freezing, forks = asyncio.create_task(freeze_agents(frozen)), []
+    os.register_at_fork(before=lambda: forks.append(1))
     with pytest.raises(StartupError, match=r"the target worker died while starting.*Fatal: injected") as raised:
         async with private_ray():
             from outrider.cluster.placement import actors, slots
 
             await asyncio.wait_for(freezing, 60)
+            assert not forks  # where gRPC is in use, a forked child can abort before it has become Ray's process
             folder = Path(frozen[0].environ()[MARKER])
             [ranks] = (await slots.reserve(setup.config, False, lambda: None, print))["target"]
             worker = actors.WorkerActors("target", Rank, setup.worker("target"), ranks, Access("secret"))

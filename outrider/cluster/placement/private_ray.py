@@ -2,9 +2,11 @@
 
 import asyncio
 import functools
+import importlib
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import subprocess
@@ -14,10 +16,12 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import Any
 
 from outrider.cluster.placement import janitor
 from outrider.cluster.placement.ray_agents import agents_not_awaited
 from outrider.cluster.placement.ray_logs import ProcessError, keep_logs, silence_ray
+from outrider.cluster.placement.tether import tethered
 from outrider.errors import OutriderError, RequestError, StartupError, first_line
 
 _LONGEST_TEMP_PATH = 16  # Ray adds some 70 characters, and a Unix socket's path may have 103
@@ -33,6 +37,25 @@ def _environment(changes: Mapping[str, str]) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def _without_forking() -> Iterator[None]:
+    """Wraps `ray.init`. What its `preexec_fn` does for each process is done here in other ways: `tether` says why."""
+    services: Any = importlib.import_module("ray._private.services")
+    real = services.ConsolePopen
+
+    def popen(command: list[str], **options: Any) -> Any:
+        return real(tethered(command), **options | {"preexec_fn": None})
+
+    if sys.platform == "linux":
+        services.ConsolePopen = popen
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # children inherit it, and so ignore Ctrl-C
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        services.ConsolePopen = real
 
 
 @functools.cache
@@ -71,7 +94,7 @@ def _start(folder: Path, port_holder: socket.socket) -> None:
         if ray.is_initialized() or ray._private.ray_constants.ENABLE_RAY_CLUSTER:
             raise StartupError("Outrider starts a private Ray, and cannot in a process that already uses Ray")
         silence_ray()
-        with agents_not_awaited(port_holder):
+        with agents_not_awaited(port_holder), _without_forking():
             ray.init(
                 address="local",
                 num_cpus=0,  # workers reserve none, and Ray would start an idle process for each

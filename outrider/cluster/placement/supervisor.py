@@ -1,9 +1,7 @@
 """Keeping a server running on a cluster, as a detached actor that starts it again whenever it ends or freezes."""
 
 import contextlib
-import ctypes
 import logging
-import signal
 import subprocess
 import tempfile
 import threading
@@ -15,6 +13,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from outrider.cluster.placement.tether import tethered
 from outrider.config import HEARTBEAT_VARIABLE
 from outrider.errors import StartupError
 
@@ -24,7 +23,6 @@ _NAMESPACE = "outrider"
 _STEADY_SECONDS = 60  # a server that ends sooner is started again more and more slowly
 _FROZEN_SECONDS = 30  # a server that sends no heartbeat for this long is killed; they start once it is ready
 _POLL = 0.2  # seconds
-_PR_SET_PDEATHSIG = 1
 
 
 class Program(NamedTuple):
@@ -58,17 +56,16 @@ class _Supervisor:
             pause = 0.5 if time.monotonic() - started > _STEADY_SECONDS else min(2 * pause + 0.5, 30)
 
     def _run(self) -> None:
-        program, prctl = self._program, ctypes.CDLL(None).prctl
+        program = self._program
         with self._log.open("ab") as output, tempfile.TemporaryDirectory() as folder:
             heartbeat = Path(folder) / "heartbeat"
             server = subprocess.Popen(
-                program.command,
+                tethered(program.command),  # so that `ray stop` ends it too
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 cwd=program.folder,
                 env={**program.environment, HEARTBEAT_VARIABLE: str(heartbeat)},
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # so that `ray stop` ends it too
             )
             # The silence is counted in polls, not by the clock, so that pausing the whole host does not count.
             is_ready, silent_seconds = False, 0.0
