@@ -77,13 +77,13 @@ class ProposalFetcher:
                     orders[state] = self._order(state, budgets[state], ahead)
                 self._ahead_jobs.append(self._submit(drafter, orders, self._timeout(orders, shape), self._ahead.keep))
 
-    async def take_made_ahead(self, budgets: Budgets) -> dict[DecoderState, FlatTree]:
+    async def take_made_ahead(self, budgets: Budgets, shape: PassShape) -> dict[DecoderState, FlatTree]:
         """Wait for the last round's `ask_ahead`, and return the proposals that were made for the right verdict."""
         jobs, self._ahead_jobs = self._ahead_jobs, []
         started = time.monotonic()
         for job in jobs:
             if requests := len(job.orders):
-                in_turn = self._drafting_cost(job.orders)
+                in_turn = self._drafting_cost(job.orders, shape)
                 await _wait([job], job.time_left)
                 waited = time.monotonic() - started if job.done.is_set() else math.inf
                 self._ahead.learn(requests, waited, in_turn)
@@ -165,14 +165,14 @@ class ProposalFetcher:
                     tokens += backlog or end - start
         return orders, tokens
 
-    def _drafting_cost(self, orders: Orders) -> float:
+    def _drafting_cost(self, orders: Orders, shape: PassShape) -> float:
         """In seconds, if the drafter takes every step that it may."""
         tasks = {id(order.task): order.task for order in orders.values()}.values()
         steps = max(min(task.max_len, len(task.floors) or task.max_len) for task in tasks)
-        return self._controller.call_cost(len(orders)) + steps * self._controller.step_cost(len(orders))
+        return self._controller.call_cost(shape.sequences) + steps * self._controller.step_cost(len(orders))
 
     def _timeout(self, orders: Orders, shape: PassShape) -> float:
-        return 2 * self._drafting_cost(orders) + self._controller.verify_cost(shape) + _JITTER
+        return 2 * self._drafting_cost(orders, shape) + self._controller.verify_cost(shape) + _JITTER
 
     def _submit(
         self, drafter: SharedDrafter, orders: Orders, timeout: float, on_result: Callable[[DraftResult], None]

@@ -110,7 +110,7 @@ class RemoteDrafting(Drafting):
         self, budgets: Budgets, fixed: Budgets, adaptive: MaxLengths, shape: PassShape
     ) -> tuple[Collection[DecoderState], Collection[DecoderState]]:
         """Take the proposals that were made ahead, and ask for the rest. Returns the requests of each kind."""
-        made_ahead = await self._fetcher.take_made_ahead(budgets)
+        made_ahead = await self._fetcher.take_made_ahead(budgets, shape)
         if made_ahead and (missed := {state: most for state, most in adaptive.items() if state not in made_ahead}):
             # The whole batch would wait for these few, so their drafts have to repay the call on their own.
             nodes = sum(tree.size for state, tree in made_ahead.items() if state in adaptive)

@@ -1,11 +1,14 @@
 """Draft-length control, against simulated workers and a simulated clock."""
 
+from unittest.mock import AsyncMock
+
 import pytest
 
 from outrider.cluster.metrics import Metrics
 from outrider.cluster.requests.request import Request
 from outrider.cluster.requests.sequence_group import SequenceGroup
-from outrider.cluster.speculation.draft_length import DraftLengthController
+from outrider.cluster.speculation import proposals
+from outrider.cluster.speculation.draft_length import DraftBudget, DraftLengthController
 from outrider.cluster.speculation.verify_cost import PassShape, VerifyCost
 from outrider.shapes import Schedule
 from outrider.text.vocabulary import Vocabulary
@@ -59,6 +62,15 @@ def test_a_calls_overhead_is_charged_once_and_so_favours_deeper_drafts():
         return sum(len(budget.floors) for budget in controller.plan({state: 8}, shape).budgets.values())
 
     assert [steps_for(1e-6, 0.009), steps_for(0.008, 0.001), steps_for(0.03, 0.001)] == [1, 5, 0]
+
+
+async def test_one_draft_in_a_large_batch_is_given_the_whole_batchs_overhead(monkeypatch):
+    world = World(monkeypatch, batch=32)
+    world.drafting._controller.call_cost.observe(32, 0.05)
+    monkeypatch.setattr(proposals, "_wait", AsyncMock())
+    await world.drafting._fetcher.ask({world.states[0]: DraftBudget(1)}, PassShape(32, 32))
+    [job] = world.pool.members[0].jobs
+    assert job.timeout > 2 * 0.05
 
 
 def test_a_schedule_has_inclusive_bounds():
