@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.wire.worker_pb2 import PackedTrees, Tree
+from outrider.wire.worker_pb2 import PackedTrees, Proposal, Tree
 
 NODE_BYTES = 12
 _CACHED_SHAPES = 64
@@ -34,6 +34,10 @@ class FlatTree(NamedTuple):
             raise ValueError("each node of a tree needs one parent")
         nodes = zip(tree.tokens, tree.parents, itertools.chain(bands, itertools.repeat(0)), strict=False)
         return cls(array("I", itertools.chain.from_iterable(nodes)).tobytes(), tree.scratch)
+
+    @classmethod
+    def proposed(cls, proposal: Proposal) -> "FlatTree":
+        return cls.of(proposal.tree, proposal.bands)
 
     @property
     def size(self) -> int:

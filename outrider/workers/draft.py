@@ -99,6 +99,6 @@ def _write_proposals(
         else:
             reply.proposals.append(proposals[index])
     if steps := range(tasks, len(trees) + len(proposals)):
-        flat = {index: FlatTree.of(each.tree, each.bands) for index, each in proposals.items() if index >= tasks}
+        flat = {index: FlatTree.proposed(each) for index, each in proposals.items() if index >= tasks}
         Trees.join([trees[index] if index in trees else flat[index] for index in steps]).write(reply.trees)
         reply.stored.extend([proposals[index].stored if index in proposals else 0 for index in steps])

@@ -70,4 +70,4 @@ class Proposer:
         for token, parent, band in zip(*tree.columns(), strict=True):
             nodes.append(draft.add(nodes[parent], token, band))
         proposal = draft.proposal()
-        return FlatTree.of(proposal.tree, proposal.bands)
+        return FlatTree.proposed(proposal)

@@ -52,7 +52,7 @@ class ResidentHead:
             made, report.steps = self.proposer.on_host(list(on_host.values()), hit_rates)
             report.seconds = time.perf_counter() - started
             for index, proposal in zip(on_host, made, strict=True):
-                proposals[index] = FlatTree.of(proposal.tree, proposal.bands)
+                proposals[index] = FlatTree.proposed(proposal)
 
         proposed = Trees.join(proposals)
         verified = _trimmed(proposed, orders, hit_rates, rooms)

@@ -18,7 +18,7 @@ from outrider.wire.worker_pb2 import ExpertCounts, ResetReply, Verdict, VerifyRe
 from outrider.workers.description import describe
 from outrider.workers.hidden_states import KeptStates
 from outrider.workers.resident import ResidentHead
-from outrider.workers.sequences import NO_WALK, CachedSequence, SequenceTable, Walk
+from outrider.workers.sequences import NO_WALK, CachedSequence, SequenceTable, SlotMoves, Walk
 from outrider.workers.verdict_details import VerdictDetails, queue_states
 from outrider.workers.verify_pass import VerifyPass
 
@@ -53,7 +53,8 @@ class TargetWorker:
 
     def verify(self, request: VerifyRequest) -> VerifyReply:
         started, reply = time.perf_counter(), VerifyReply()
-        updates, moves = [task.sequence for task in request.tasks], dict[int, tuple[list[int], list[int]]]()
+        updates = [task.sequence for task in request.tasks]
+        moves: SlotMoves = {}
         with self.sequences.apply(request.call, updates, request.steps, moves) as sequences:
             self.kept_states.forget(request.call.released)
             # A step that was sent before its sequence's last verdict is known may find that the sequence has ended.

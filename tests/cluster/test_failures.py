@@ -113,7 +113,7 @@ async def test_the_target_gets_no_larger_tree_than_it_is_sized_for(target):
 )
 def test_sizes_are_checked_before_any_node(monkeypatch, branches, sound):
     if not sound:
-        monkeypatch.setattr(proposal_checks, "_flat", lambda *_: crash())
+        monkeypatch.setattr(proposal_checks.FlatTree, "proposed", lambda *_: crash())
     ahead = Ahead(tree=Tree(tokens=[1], parents=[0]), verdicts=2)
     reply, task = ProposeReply(proposals=[Proposal(branches=branches)]), DraftTask(max_len=2, max_nodes=2)
     with contextlib.nullcontext() if sound else pytest.raises(ValueError, match="malformed"):

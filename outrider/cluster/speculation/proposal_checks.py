@@ -49,11 +49,13 @@ def read_proposals(
     for proposal, task, ahead in zip(reply.proposals, tasks, aheads, strict=False):
         _check_sizes(proposal, task, ahead or Ahead(), settings)
 
-    trees = Trees.join([*map(_flat, reply.proposals), *steps.split()]) if aheads else steps
+    trees = Trees.join([*map(FlatTree.proposed, reply.proposals), *steps.split()]) if aheads else steps
     _check_nodes(trees, tasks, settings, vocab_size)
     guesses = trees.shape.guess_counts
     _require(all(count <= min(most, task.max_nodes) for count, most, task in zip(stored, guesses, tasks, strict=True)))
-    branches = [{tuple(each.tokens): _flat(each.proposal) for each in one.branches} for one in reply.proposals]
+    branches = [
+        {tuple(each.tokens): FlatTree.proposed(each.proposal) for each in one.branches} for one in reply.proposals
+    ]
     if branch_tasks := [task for task, by_verdict in zip(tasks, branches, strict=False) for _ in by_verdict]:
         made_ahead = Trees.join([tree for by_verdict in branches for tree in by_verdict.values()])
         _check_nodes(made_ahead, branch_tasks, settings, vocab_size)
@@ -87,10 +89,6 @@ def _check_nodes(trees: Trees, tasks: Sequence[DraftTask], settings: DraftSettin
         _require(max(trees.scratch) <= settings.scratch_nodes)
         _require(not (shape.is_scratch & (shape.links[shape.above] >= 0)).any())  # none depends on a guess
         _require(bool((shape.depths <= np.array([task.scratch_depth for task in tasks])[shape.tree_of]).all()))
-
-
-def _flat(proposal: Proposal) -> FlatTree:
-    return FlatTree.of(proposal.tree, proposal.bands)
 
 
 def _require(holds: bool) -> None:
