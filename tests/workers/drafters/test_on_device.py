@@ -141,7 +141,8 @@ async def test_a_head_drafts_on_after_its_target_has_failed_or_preempted(pupil, 
         await local.assert_idle()
         assert local.engine.status().preemptions > 0
     assert [*map(outcome, completions)] == [*map(outcome, expected)]
-    assert sum(completion.speculation.accepted > 5 for completion in completions) > 6  # its own pages are short too
+    # The rounds before the first failure can have drafted at most 3 * 9 tokens for a request.
+    assert all(completion.speculation.drafted > 27 and completion.speculation.accepted for completion in completions)
 
 
 async def test_a_resident_head_leaves_out_nodes_that_do_not_pay_and_reports_them(pupil, trained):
