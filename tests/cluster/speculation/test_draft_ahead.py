@@ -62,10 +62,17 @@ async def test_proposals_made_ahead_are_those_made_in_turn(roomy, in_time, flags
     assert runs[0] == runs[1]
 
 
+def make_drafting_pay(controller):
+    """Whatever the load on this machine, every pass counts as 20 ms and the drafter as free."""
+    observe = controller.verify_cost.observe
+    controller.verify_cost.observe = lambda shape, _, experts: observe(shape, 0.02, experts)
+    controller.step_cost.observe = controller.catch_up_cost.observe = lambda *_: None
+
+
 async def test_adaptive_requests_in_a_small_pool_get_plain_tokens(target, draft, in_time):
     prompts, fields = [random_tokens(20, seed) for seed in range(4)], FIELDS | {"speculation": {}}
     async with local_engine(target, draft, draft_ahead=True, pages=16) as local:
-        intercept(local.hosts["target"], "verify", lambda *_: threading.Event().wait(0.02))  # so that drafting pays
+        make_drafting_pay(local.engine.coordinator.replicas[0]._drafting._controller)
         together = await asyncio.gather(*(local.complete(prompt, **fields) for prompt in prompts))
         assert local.engine.status().draft_ahead.hits
         local.engine.coordinator.set_speculation(False)
