@@ -69,5 +69,4 @@ class Proposer:
         nodes = [draft.root]
         for token, parent, band in zip(*tree.columns(), strict=True):
             nodes.append(draft.add(nodes[parent], token, band))
-        proposal = draft.proposal()
-        return FlatTree.proposed(proposal)
+        return FlatTree.proposed(draft.proposal())
