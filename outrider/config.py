@@ -245,6 +245,11 @@ class EngineConfig:
         return max(8, *scheduled, self.lanes.depth + 1 if self.lanes else 0)
 
     @property
+    def targets_per_drafter(self) -> int:
+        """Rounded up. A drafter's cache is so many times the size of a target's."""
+        return -(-self.data_parallel_size // self.draft_replicas)
+
+    @property
     def replica_counts(self) -> dict[Role, int]:
         """How many workers of each role get processes of their own. Without a draft method, no draft worker does."""
         has_method = self.draft or self.draft_ngram

@@ -115,7 +115,7 @@ class _Demand:
         )
         self.useful_tokens = min(longest * config.max_num_seqs, 2**31 if on_gpu else max(longest, _CPU_KV_TOKENS))
         self.most_pages = pages_for(config.kv_cache_tokens or self.useful_tokens)
-        self.scale = {"target": 1, "draft": -(-config.data_parallel_size // config.draft_replicas)}
+        self.scale = {"target": 1, "draft": config.targets_per_drafter}
         self._footprints = footprints
         self._needs: dict[Role, list[_Need]] = {}
         for role, worker in workers.items():

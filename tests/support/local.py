@@ -213,14 +213,10 @@ def spy_on_logits(local):
 async def local_engine(target, draft=None, *, disguise=None, kernels=None, pages=256, deadlines=None, **flags):
     setup = ModelSetup.open(EngineConfig(model=target, draft=draft, **flags))
 
-    def pages_of(role):
-        """As in a real start, a drafter has as many as its share of the targets have together."""
-        targets = -(-setup.config.data_parallel_size // setup.config.draft_replicas)
-        return pages * targets if role == "draft" else pages
-
     def worker(role):
         config = setup.worker(role)
-        built = build_worker(config, kernels(config) if kernels else CpuKernels(2), pages_of(role))
+        scale = setup.config.targets_per_drafter if role == "draft" else 1
+        built = build_worker(config, kernels(config) if kernels else CpuKernels(2), pages * scale)
         return disguise(built, setup.vocabulary) if disguise and role == "draft" else built
 
     counts = {"target": setup.config.data_parallel_size, "draft": setup.config.draft_replicas}
